@@ -1,0 +1,1 @@
+"""Adapters for other training frameworks, each behind an extra of the same name."""

@@ -1,0 +1,35 @@
+import os
+
+# Set before any library is imported, and inherited by every process that a test starts.
+os.environ.update(
+    MLFLOW_DISABLE_TELEMETRY="true",
+    DO_NOT_TRACK="true",
+    FLWR_TELEMETRY_ENABLED="0",
+    FLWR_DISABLE_UPDATE_CHECK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
+)
+for name in ("MLFLOW_TRACKING_URI", "TRACKER_PLUGINS"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    """Where a test's run goes. Spaces and accents keep every code path honest about paths."""
+    return tmp_path / "runs" / "première run"

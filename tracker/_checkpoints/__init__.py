@@ -1,0 +1,1 @@
+"""Checkpoint files: their index, their contents and the background writer."""

@@ -1,0 +1,1 @@
+"""Small parts that every layer uses: files, text, config and the plugin bus."""

@@ -1,0 +1,173 @@
+"""Turning a user's config into plain, masked JSON, and comparing two of them."""
+
+import argparse
+import dataclasses
+import enum
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from tracker._core.text import encodable
+from tracker.errors import UsageError
+
+MASK = "***"
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
+SECRET_KEYS = (
+    *("password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization"),
+    *("api_key", "apikey", "access_key", "private_key", "webhook", "webhook_url"),
+    *("api_token", "access_token", "auth_token", "bearer_token", "refresh_token", "session_token"),
+    *("hf_token", "hub_token", "github_token", "tracking_token", "=token"),
+)
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]{1,2048}@")
+_QUERY_SECRET = re.compile(
+    r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|key|sig|signature|credential)=)[^&;\s]+", re.I
+)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+
+
+def mask_text(text: str) -> str:
+    """The text with the credentials of any URI in it masked."""
+    if "://" not in text:
+        return text
+    return _QUERY_SECRET.sub(rf"\1{MASK}", _USERINFO.sub(f"{MASK}@", text))
+
+
+def _words(key: str) -> str:
+    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key)
+    return "_" + re.sub(r"[\W_]+", "_", spaced.lower()).strip("_") + "_"
+
+
+def is_secret(key: str, secret_keys: Iterable[str]) -> bool:
+    """Whether one of ``secret_keys`` is among the key's words; ``=word`` must be the whole key."""
+    words, last = _words(key), _words(key.rpartition(".")[2])
+    return any(
+        _words(secret) == last if secret.startswith("=") else _words(secret) in words
+        for secret in secret_keys
+    )
+
+
+def mask_command(command: Sequence[str], secret_keys: Sequence[str]) -> list[str]:
+    """Masks ``--api-key VALUE``, ``--api-key=VALUE``, ``api_key=VALUE`` and URIs."""
+    masked = []
+    for previous, word in zip(["", *command], command, strict=False):
+        key, equals, _ = word.partition("=")
+        flagged = previous.startswith("-") and "=" not in previous
+        if flagged and is_secret(previous, secret_keys) and not word.startswith("--"):
+            word = MASK
+        elif equals and is_secret(key, secret_keys):
+            word = f"{key}={MASK}"
+        masked.append(encodable(mask_text(word)))
+    return masked
+
+
+def _as_mapping(value: object) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
+        return vars(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+class _Normaliser:
+    def __init__(self, secret_keys: Sequence[str]) -> None:
+        self._secret_keys = secret_keys
+        self._budget = MAX_BYTES  # spent as we go, so that shared references cannot blow up
+
+    def _spend(self, size: int) -> None:
+        self._budget -= size
+        if self._budget < 0:
+            raise UsageError("the config is over 1 MiB; keep bulk data with run.log_artifact")
+
+    def visit(self, value: Any, depth: int, secret: bool) -> Any:
+        if depth > MAX_DEPTH:
+            raise UsageError(
+                f"the config is over {MAX_DEPTH} levels deep or holds itself; flatten it"
+            )
+        self._spend(2)
+        if isinstance(value, enum.Enum):
+            value = value.value
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int | float):
+            return self._number(value)
+        if (mapping := _as_mapping(value)) is not None:
+            return dict(self._entry(key, item, depth, secret) for key, item in mapping.items())
+        if isinstance(value, set | frozenset):
+            value = sorted(value, key=repr)
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
+            return [self.visit(item, depth + 1, secret) for item in value]
+        if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
+            self._spend(math.prod(value.shape))
+            return self.visit(value.tolist(), depth + 1, secret)
+        text = _text(value)
+        self._spend(len(text))
+        return MASK if secret and text else encodable(mask_text(text))
+
+    def _entry(self, key: object, item: object, depth: int, secret: bool) -> tuple[str, Any]:
+        name = encodable(_text(key))
+        self._spend(len(name) + 2)
+        return name, self.visit(item, depth + 1, secret or is_secret(name, self._secret_keys))
+
+    def _number(self, value: float) -> float | str:
+        self._spend(len(str(value)))
+        if isinstance(value, int):
+            return int(value)
+        return float(value) if math.isfinite(value) else json.dumps(value)
+
+
+def _text(value: Any) -> str:
+    """Text that is the same in every process, or each resume would see a changed config."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if callable(value) and hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    return str(value) if isinstance(value, str) else _ADDRESS.sub("", str(value))
+
+
+def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[str, Any]:
+    """A config of any supported kind as masked JSON data."""
+    if _as_mapping(config) is None:
+        raise UsageError(
+            "config must be a mapping, a dataclass, a pydantic model or an argparse namespace, "
+            f"not {type(config).__name__}"
+        )
+    result: dict[str, Any] = _Normaliser(secret_keys).visit(config, 0, False)
+    return result
+
+
+def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested keys joined by dots. A key that is already taken gets a ``'`` so that none is lost."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = flatten(value) if isinstance(value, Mapping) and value else None
+        pairs = {f"{key}.{inner}": item for inner, item in nested.items()} if nested else None
+        for name, item in (pairs or {key: value}).items():
+            while name in flat:
+                name += "'"
+            flat[name] = item
+    return flat
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """One ``key: old -> new`` for each key that differs."""
+    before, after = flatten(old), flatten(new)
+
+    def show(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key])[:200] if key in values else "(absent)"
+
+    return [
+        f"{key}: {show(before, key)} -> {show(after, key)}"
+        for key in sorted(before.keys() | after.keys())
+        if key not in before or key not in after or before[key] != after[key]
+    ]

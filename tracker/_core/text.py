@@ -1,0 +1,44 @@
+"""Messages for people, and keeping users' text inert where it is shown."""
+
+import difflib
+import logging
+import re
+from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MOST_CHOICES = 30
+
+
+def printable(text: str) -> str:
+    """One line that cannot steer a terminal: control characters appear as escapes."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def encodable(text: str) -> str:
+    """The text with lone surrogates, as in an undecodable file name, written as escapes."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A CSV cell that a spreadsheet shows as text rather than runs as a formula."""
+    return "'" + text if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def warn(message: str) -> None:
+    """Tell the user, through the ``tracker`` logger: unlike ``warnings``, it can never raise."""
+    logging.getLogger("tracker").warning("tracker: %s", printable(message))
+
+
+def describe(error: BaseException) -> str:
+    """An exception's type and message."""
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def choices(wrong: str, valid: Iterable[str]) -> str:
+    """The cure for a wrong name: the nearest right one, and what there is."""
+    names = sorted(valid)
+    if not names:
+        return "there are none"
+    listed = ", ".join(names[:_MOST_CHOICES]) + (", ..." if len(names) > _MOST_CHOICES else "")
+    nearest = difflib.get_close_matches(wrong.lower(), names, n=1)
+    return (f"did you mean {nearest[0]!r}? " if nearest else "") + f"choose from: {listed}"

@@ -1,0 +1,1 @@
+"""The training-process side of a run."""

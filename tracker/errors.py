@@ -1,0 +1,36 @@
+"""Every error that tracker raises on purpose. Each message names the cause and the cure."""
+
+
+class TrackerError(Exception):
+    """The base of them all."""
+
+
+class UsageError(TrackerError, ValueError):
+    """An argument, option or config value cannot be used."""
+
+
+class MetricError(UsageError, TypeError):
+    """A value given to ``run.log`` is not one number."""
+
+
+class ResumeError(TrackerError):
+    """The run in a folder cannot be opened as asked: it is finished, changed or in use."""
+
+
+class LogError(TrackerError):
+    """A folder holds no log that this release can read, or none can be created there."""
+
+
+class UnknownMetricError(TrackerError, KeyError):
+    """A run has no metric of that name."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the message in quotes
+
+
+class CheckpointError(TrackerError):
+    """A checkpoint is missing, damaged or could not be saved."""
+
+
+class RankError(TrackerError):
+    """Another rank died, fell silent or is at a different place in the loop."""

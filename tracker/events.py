@@ -1,0 +1,303 @@
+"""The typed events that make up a run. One event is one line of the log.
+
+Define your own by subclassing ``Event`` with a dotted ``type``, and record it with ``run.emit``::
+
+    class Confusion(Event):
+        type: Literal["acme.confusion"] = "acme.confusion"
+        matrix: list[list[int]]
+
+A process that has not imported your class sees an ``Unknown`` with the same fields.
+"""
+
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from tracker.errors import UsageError
+
+Status = Literal["running", "finished", "failed", "killed"]
+Mode = Literal["min", "max"]
+Role = Literal["last", "best", "periodic", "final"]
+
+_classes: dict[str, type["Event"]] = {}
+
+
+class Position(NamedTuple):
+    """A place in the log: a byte offset into one attempt's file."""
+
+    attempt: int
+    offset: int
+
+
+class Model(BaseModel):
+    """The base of events and of any model nested in one: frozen, with NaN and inf kept."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+
+class Event(Model):
+    """Something that happened at ``step``, at ``time`` seconds since the Unix epoch."""
+
+    type: str
+    step: int = 0
+    time: float = 0.0
+
+    #: A lasting event is about the job, not about a step of training, so no rewind abandons it.
+    _lasting: ClassVar[bool] = False
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        name = cls.model_fields["type"].default
+        if not isinstance(name, str):
+            return
+        if name in _classes and _classes[name].__module__ == __name__:
+            raise UsageError(
+                f"{cls.__name__}: the event type {name!r} is built in; "
+                f"give yours a dotted name such as 'myproject.{name}'"
+            )
+        _classes[name] = cls
+
+
+class Unknown(Event):
+    """An event whose type this process has no class for. Its fields are attributes."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+# The life of a run
+
+
+class SinkInfo(Model):
+    """A sink that an attempt fed, for ``tracker sync``. Only portable options are kept."""
+
+    name: str
+    options: dict[str, Any] = {}
+    destination: str = ""
+
+
+class Parent(Model):
+    """The run and step that a fork branched from."""
+
+    run_id: str
+    name: str
+    step: int
+
+
+class Start(Event):
+    """A process opened the run. ``step`` is where it goes on from."""
+
+    _lasting = True
+    type: Literal["start"] = "start"
+    run_id: str
+    attempt: int
+    name: str = ""
+    host: str = ""
+    pid: int = 0
+    command: list[str] = []
+    world_size: int = 1
+    sinks: list[SinkInfo] = []
+    parent: Parent | None = None
+    #: The history goes on from this place, and what came after it is abandoned.
+    from_position: Position | None = None
+    #: The steps after this one are abandoned.
+    from_step: int | None = None
+    #: This attempt's file may hold ``Supersede`` events.
+    supersedes: bool = False
+
+
+class Supersede(Event):
+    """Earlier attempts' ``of`` events with these names are abandoned from ``step`` on."""
+
+    type: Literal["supersede"] = "supersede"
+    of: str
+    names: list[str]
+
+
+class Config(Event):
+    """The whole config as it now stands, with secrets masked."""
+
+    _lasting = True
+    type: Literal["config"] = "config"
+    values: dict[str, Any]
+
+
+class Parameters(Event):
+    """The parameter counts of the attached modules."""
+
+    _lasting = True
+    type: Literal["parameters"] = "parameters"
+    trainable: int
+    total: int
+
+
+class Goal(Event):
+    """The metric that says which weights are best. Without this event it is ``valid/loss``."""
+
+    _lasting = True
+    type: Literal["goal"] = "goal"
+    name: str
+    mode: Mode
+
+
+class Tags(Event):
+    """Tags to add or change. A plain tag has the empty string as its value."""
+
+    _lasting = True
+    type: Literal["tags"] = "tags"
+    tags: dict[str, str]
+
+
+class Note(Event):
+    """A remark on the run."""
+
+    _lasting = True
+    type: Literal["note"] = "note"
+    text: str
+
+
+class Alert(Event):
+    """Something a person should know. The core raises ``lost_events`` and ``inexact_resume``."""
+
+    _lasting = True
+    type: Literal["alert"] = "alert"
+    kind: str
+    message: str
+    level: Literal["info", "warning", "error"] = "warning"
+
+
+class SystemSample(Event):
+    """Readings of the machine. They follow the clock, so a step may have several."""
+
+    _lasting = True
+    type: Literal["system"] = "system"
+    values: dict[str, float]
+
+
+class End(Event):
+    """An attempt ended. Another may follow it."""
+
+    _lasting = True
+    type: Literal["end"] = "end"
+    status: Literal["finished", "failed", "killed"]
+    reason: str = ""
+    traceback: str = ""
+    #: Events that could not be written, as on a full disk.
+    lost: int = 0
+
+
+# Training
+
+
+class Metrics(Event):
+    """The numbers of one ``run.log`` call, or a pass's means as ``<phase>/<name>``."""
+
+    type: Literal["metrics"] = "metrics"
+    values: dict[str, float]
+    n: float = 1.0
+
+
+class RankTime(Model):
+    """How one rank spent a pass."""
+
+    steps: int
+    seconds: float
+    data_seconds: float
+
+
+class PassEnd(Event):
+    """A pass over data ended. The ``Metrics`` event before it holds the same means."""
+
+    type: Literal["pass_end"] = "pass_end"
+    phase: str
+    epoch: int
+    steps: int
+    #: Time in the pass, less the passes nested in it; ``data_seconds`` of it went on fetching.
+    seconds: float
+    data_seconds: float
+    #: Weighted means over all ranks, by plain name, and the sum of ``n`` behind each.
+    means: dict[str, float]
+    weights: dict[str, float]
+    #: By rank. Empty in a single process.
+    ranks: list[RankTime] = []
+
+
+class EpochEnd(Event):
+    """An epoch ended. ``total_seconds`` sums the epochs of the surviving history."""
+
+    type: Literal["epoch_end"] = "epoch_end"
+    epoch: int
+    seconds: float
+    total_seconds: float
+
+
+class Score(Model):
+    """A value of the watched metric, and which way is better."""
+
+    name: str
+    mode: Mode
+    value: float
+
+    def beats(self, other: "Score | None") -> bool:
+        """Whether this is strictly better. NaN never is; a score of another name is no rival."""
+        if self.value != self.value:
+            return False
+        if other is None or (other.name, other.mode) != (self.name, self.mode):
+            return True
+        return self.value < other.value if self.mode == "min" else self.value > other.value
+
+
+class Checkpoint(Event):
+    """A checkpoint is whole on disk. It may have been pruned since."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    #: Relative to the run folder.
+    path: str
+    epoch: int
+    roles: list[Role]
+    score: Score | None = None
+    #: Where the log stood when the state was taken. The event survives as long as that place does.
+    position: Position
+    size: int
+    sha256: str
+
+
+# Media. A path is relative to the run folder: open it with ``SinkContext.path``.
+
+
+class Image(Event):
+    """A PNG picture."""
+
+    type: Literal["image"] = "image"
+    name: str
+    path: str
+    width: int
+    height: int
+
+
+class Histogram(Event):
+    """Counts between ``edges``, which is one longer, and the moments of the finite values."""
+
+    type: Literal["histogram"] = "histogram"
+    name: str
+    edges: list[float]
+    counts: list[int]
+    sum: float
+    sum_squares: float
+    non_finite: int = 0
+
+
+class Text(Event):
+    """Plain text, such as a generated sample."""
+
+    type: Literal["text"] = "text"
+    name: str
+    text: str
+
+
+class Artifact(Event):
+    """A file kept with the run. ``name`` is what the user called it, and may hold slashes."""
+
+    type: Literal["artifact"] = "artifact"
+    name: str
+    path: str
+    size: int

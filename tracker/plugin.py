@@ -1,0 +1,148 @@
+"""What plugins are handed and may build on. The hooks are in ``tracker.hooks``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from tracker._core.config import flatten, mask_text
+from tracker._core.files import inside, write_atomically
+from tracker._core.text import printable, spreadsheet_safe, warn
+from tracker.events import Checkpoint, Mode, Role, Score
+
+if TYPE_CHECKING:
+    from tracker._run.run import Run
+
+__all__ = [
+    "Boundary",
+    "Options",
+    "Portable",
+    "Progress",
+    "Retry",
+    "SinkContext",
+    "Watch",
+    "flatten",
+    "mask_text",
+    "printable",
+    "spreadsheet_safe",
+    "warn",
+    "write_atomically",
+]
+
+
+class Options(BaseModel):
+    """The base of a plugin's ``Options``. Field descriptions appear in ``tracker plugins``."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Portable:
+    """Marks a sink's option as safe to take from a run folder: ``Annotated[int, Portable]``.
+
+    Only such options are written to the log and reused by ``tracker sync``. Never mark an address,
+    a path or a secret: a folder may come from a stranger.
+    """
+
+
+class Retry(Exception):
+    """Raised by a sink whose back end is away for now. ``after`` is the least pause in seconds."""
+
+    def __init__(self, message: str, *, after: float = 0.0) -> None:
+        super().__init__(message)
+        self.after = after
+
+
+@dataclass(frozen=True)
+class SinkContext:
+    """The run that a sink is about to be fed."""
+
+    dir: Path
+    #: Use this, not ``Start.run_id``: a fork's history begins with its parent's events.
+    run_id: str
+    #: The number of the run's latest attempt.
+    attempt: int
+    #: Delivery begins at the first event, so earlier output is about to be repeated.
+    from_start: bool
+
+    def path(self, relative: str) -> Path:
+        """A path in the run folder. Raises ``LogError`` if it leads out, by ``..`` or a link."""
+        return inside(self.dir, relative)
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a pass has got. One object serves the whole pass and is updated in place."""
+
+    phase: str
+    #: The ``n`` of ``run.epochs(n)``, if the pass is inside one.
+    epochs: int | None = None
+    #: Steps that the pass will have, if known.
+    total: int | None = None
+    #: Steps done in this pass. ``skipped`` of them were done before a resume.
+    steps: int = 0
+    skipped: int = 0
+    #: Seconds in this pass, less nested passes and checkpoints, and those spent waiting for data.
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+    #: The same for the latest step alone.
+    step_seconds: float = 0.0
+    step_data_seconds: float = 0.0
+    #: The latest batch. Do not keep it.
+    batch: Any = None
+
+
+@dataclass
+class Boundary:
+    """A point where the run's state is whole, so that it can be judged, saved or stopped."""
+
+    kind: Literal["step", "epoch", "end"]
+    #: The latest value of each watched name that was recorded since the previous boundary.
+    values: Mapping[str, float]
+    #: Someone called ``run.request_checkpoint``, or a signal is about to end the run.
+    checkpoint_requested: bool
+    #: The checkpoints of the surviving history, oldest first, one still being written included.
+    kept: Sequence[Checkpoint]
+    _keep: dict[Role, int | None] = field(default_factory=dict, init=False)
+    _score: Score | None = field(default=None, init=False)
+
+    def save(self, role: Role, *, keep: int | None = 1, score: Score | None = None) -> None:
+        """Save a checkpoint once all callbacks have run; several roles share one file.
+
+        ``keep`` is how many of this role stay, the best by ``score`` for ``best`` and otherwise the
+        newest; None keeps all. With nothing attached, nothing is saved.
+        """
+        self._keep[role] = keep
+        self._score = score or self._score
+
+
+class Watch:
+    """Follows one metric across boundaries; ``train/loss`` stands in until it first appears.
+
+    ``name`` and ``mode`` default to the run's goal. Keep ``seen`` in your plugin's state.
+    """
+
+    def __init__(self, name: str | None = None, mode: Mode | None = None) -> None:
+        self._name = name
+        self._mode = mode
+        #: The watched name, once it has appeared.
+        self.seen: str | None = None
+
+    def start(self, run: Run) -> None:
+        """Call from ``on_run_start``."""
+        if self._name:
+            run.decide_at(after=[self._name])
+
+    def read(self, run: Run, boundary: Boundary) -> Score | None:
+        """The evaluation that this boundary follows, if there was one."""
+        name = self._name or run.goal.name
+        if name in boundary.values:
+            self.seen = name
+            mode = self._mode or (run.goal.mode if name == run.goal.name else "min")
+            return Score(name=name, mode=mode, value=boundary.values[name])
+        if self.seen != name and "train/loss" in boundary.values:
+            return Score(name="train/loss", mode="min", value=boundary.values["train/loss"])
+        return None
