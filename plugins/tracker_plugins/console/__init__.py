@@ -1,0 +1,191 @@
+"""Shows progress: live bars on a terminal or in a notebook, plain lines anywhere else."""
+
+from __future__ import annotations
+
+import math
+import sys
+import time
+from typing import TYPE_CHECKING, Any, TextIO
+
+from tracker import events, hookimpl
+from tracker.plugin import Progress, printable
+from tracker_plugins.console import _text
+from tracker_plugins.console._display import Background, Display, Lines, Notebook, is_terminal
+from tracker_plugins.console._meters import Meters
+from tracker_plugins.console._options import ConsoleOptions
+from tracker_plugins.console._pace import Pace, Pass
+from tracker_plugins.console._terminal import Terminal
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from tracker import Run
+
+__all__ = ["Console"]
+
+_TERMINAL_INTERVAL = 0.2
+_NOTEBOOK_INTERVAL = 0.5
+
+
+class Console:
+    """Progress with smoothed values and the ETA of the pass and of the run."""
+
+    Options = ConsoleOptions
+
+    def __init__(
+        self,
+        options: ConsoleOptions | None = None,
+        *,
+        stream: TextIO | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._options = options or ConsoleOptions()
+        self._stream = stream
+        self._clock = clock
+        self._display: Display | None = None
+        self._live = False
+        self._interval = self._options.interval
+        self._started = 0.0
+        self._due = math.inf
+        self._forget()
+
+    def _forget(self) -> None:
+        #: By phase, since values from a device may arrive while a nested pass runs.
+        self._meters: dict[str | None, Meters] = {}
+        self._pace = Pace()
+        self._stepping: Progress | None = None
+        self._has_passes = False
+
+    def state_dict(self) -> dict[str, Any]:
+        meters = [[phase, meters.state()] for phase, meters in self._meters.items()]
+        return {"meters": meters, "pace": self._pace.state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for phase, saved in state["meters"]:
+            self._meters[phase] = Meters(self._options)
+            self._meters[phase].restore(saved)
+        self._pace.restore(state["pace"])
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        stream = self._stream or getattr(sys, self._options.stream)
+        if run.rank != 0 or stream is None:
+            return
+        if self._stream is None and Notebook.is_running():
+            self._display, self._live, self._interval = Notebook(), True, _NOTEBOOK_INTERVAL
+        elif is_terminal(stream):
+            self._display = Background(Terminal(stream), live=True)
+            self._live, self._interval = True, _TERMINAL_INTERVAL
+        else:
+            self._display = Background(Lines(stream), live=False)
+        self._started = self._clock()
+        self._due = self._started + self._interval
+        resumed = f", resumed at step {run.step}" if run.resumed else ""
+        self._say(printable(f"run {run.dir}{resumed}"))
+
+    @hookimpl
+    def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
+        try:
+            meters = self._meters[phase]
+        except KeyError:
+            meters = self._meters[phase] = Meters(self._options)
+        meters.add(event.values, event.n)
+        if phase is None and not self._has_passes and self._clock() >= self._due:
+            self._show([self._row_without_pass(event.step)])
+
+    @hookimpl
+    def on_step(self, run: Run, progress: Progress) -> None:
+        if progress is not self._stepping:
+            self._stepping, self._has_passes = progress, True
+            self._pace.enter(progress)
+        if self._clock() >= self._due:
+            passes = self._pace.passes if self._live else self._pace.passes[-1:]
+            self._show([self._row(run, known) for known in passes])
+
+    @hookimpl
+    def on_record(self, run: Run, event: events.Event) -> None:
+        if self._display is None:
+            if isinstance(event, events.PassEnd):
+                self._forget()
+            return
+        match event:
+            case events.PassEnd():
+                self._pace.end_pass(event)
+                self._meters.pop(event.phase, None)
+                self._stepping = None
+                title = self._title(event.epoch, event.phase)
+                self._say(_text.finished_pass(title, event, self._options))
+                if ranks := _text.rank_times(event.ranks):
+                    self._say(ranks)
+            case events.EpochEnd():
+                self._pace.end_epoch(event)
+                times = [f"in {_text.span(event.seconds)}", self._elapsed()]
+                if event.epoch != self._pace.epochs:
+                    times += self._run_eta(event.epoch + 1)
+                title = self._title(event.epoch, "done")
+                self._say(str(_text.Row(title, times, self._take_values_outside_passes())))
+            case events.Alert():
+                self._say(printable(f"{event.level} at step {event.step}: {event.message}"))
+
+    @hookimpl
+    def on_run_end(self, run: Run, event: events.End) -> None:
+        reason = f" ({printable(event.reason)})" if event.reason else ""
+        title = f"{event.status} at step {run.step}{reason}"
+        self._say(str(_text.Row(title, [self._elapsed()], self._take_values_outside_passes())))
+        if self._display:
+            self._display.close()
+        self._display, self._due = None, math.inf
+        self._forget()
+
+    def _say(self, line: str) -> None:
+        if self._display:
+            self._display.say(line)
+
+    def _show(self, rows: list[_text.Row]) -> None:
+        self._due = self._clock() + self._interval
+        if self._display:
+            self._display.show(rows)
+
+    def _title(self, epoch: int, subject: str) -> str:
+        of_epochs = f"/{self._pace.epochs}" if self._pace.epochs else ""
+        return (f"epoch {epoch}{of_epochs} " if epoch else "") + printable(subject)
+
+    def _elapsed(self) -> str:
+        return f"elapsed {_text.duration(self._clock() - self._started)}"
+
+    def _run_eta(self, epoch: int) -> list[str]:
+        seconds = self._pace.run_eta(epoch)
+        if seconds is None:
+            return []
+        return [f"run ETA {_text.duration(seconds)}{'' if self._pace.has_seen_an_epoch else '+'}"]
+
+    def _values(self, phase: str | None) -> list[str]:
+        meters = self._meters.get(phase)
+        if meters is None:
+            return []
+        fields = _text.meter_values(meters.read(), self._options)
+        if not self._live and (total := meters.end_interval()) is not None:
+            fields.append(f"total loss {total:.6g}")
+        return fields
+
+    def _take_values_outside_passes(self) -> list[str]:
+        meters = self._meters.pop(None, None)
+        return _text.meter_values(meters.read(), self._options) if meters else []
+
+    def _row(self, run: Run, known: Pass) -> _text.Row:
+        progress, eta = known.progress, known.eta()
+        times = [] if eta is None else [f"ETA {_text.duration(eta)}"]
+        innermost = known is self._pace.passes[-1]
+        if innermost:
+            times += [*self._run_eta(run.epoch), self._elapsed()]
+        times += _text.pace(*known.pace())
+        if innermost:
+            times += _text.device_memory()
+        of_total = "" if progress.total is None else f"/{progress.total}"
+        title = f"{self._title(run.epoch, progress.phase)} {progress.steps}{of_total}"
+        done = min(progress.steps / progress.total, 1.0) if progress.total else None
+        return _text.Row(title, times, self._values(progress.phase), done)
+
+    def _row_without_pass(self, step: int) -> _text.Row:
+        times = [self._elapsed(), *_text.device_memory()]
+        return _text.Row(f"step {step}", times, self._values(None))

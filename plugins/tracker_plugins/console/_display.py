@@ -1,0 +1,156 @@
+"""Where the text goes: a pipe, a terminal or a notebook."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol, TextIO
+
+from tracker_plugins.console._text import Row
+
+_MOST_UNWRITTEN_LINES = 1000
+_ORDER_PATIENCE = 0.05
+_CLOSE_PATIENCE = 2.0
+
+
+class Display(Protocol):
+    def show(self, rows: Sequence[Row]) -> None:
+        """Progress, outermost pass first, in place of that shown before."""
+
+    def say(self, line: str) -> None:
+        """A line that stays. It takes the progress away until the next ``show``."""
+
+    def close(self) -> None: ...
+
+
+def write(stream: TextIO, text: str) -> None:
+    """Write at once, with escapes for what the stream's encoding lacks."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    data = text.encode(encoding, "backslashreplace")
+    if stream is sys.__stdout__ or stream is sys.__stderr__:
+        # Text left in the buffer of a closed pipe would make Python's exit status 120.
+        stream.flush()
+        while data:
+            data = data[os.write(stream.fileno(), data) :]
+    else:
+        stream.write(data.decode(encoding))
+        stream.flush()
+
+
+class Lines:
+    """Plain lines for a pipe or a file."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def show(self, rows: Sequence[Row]) -> None:
+        self.say(str(rows[-1]))
+
+    def say(self, line: str) -> None:
+        write(self._stream, line + "\n")
+
+    def close(self) -> None:
+        pass
+
+
+class Background:
+    """Runs a display on a thread, so that a slow or stopped reader never holds up training."""
+
+    def __init__(self, display: Display, *, live: bool) -> None:
+        self._display = display
+        self._live = live
+        self._queue: deque[str | Sequence[Row]] = deque(maxlen=_MOST_UNWRITTEN_LINES)
+        self._changed = threading.Condition()
+        self._busy = self._closed = self._stuck = False
+        self._thread = threading.Thread(target=self._work, name="tracker-console", daemon=True)
+        self._thread.start()
+
+    def show(self, rows: Sequence[Row]) -> None:
+        with self._changed:
+            if self._live and self._queue and not isinstance(self._queue[-1], str):
+                self._queue.pop()
+            self._queue.append(rows)
+            self._changed.notify_all()
+
+    def say(self, line: str) -> None:
+        with self._changed:
+            self._queue.append(line)
+            self._changed.notify_all()
+            if not self._stuck:  # a moment's wait keeps the line in order with the user's own
+                self._stuck = not self._changed.wait_for(self._is_idle, _ORDER_PATIENCE)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._thread.join(_CLOSE_PATIENCE)
+
+    def _is_idle(self) -> bool:
+        return not (self._queue or self._busy)
+
+    def _next(self) -> str | Sequence[Row] | None:
+        with self._changed:
+            self._busy = False
+            if not self._queue:
+                self._stuck = False
+                self._changed.notify_all()
+            self._changed.wait_for(lambda: self._queue or self._closed)
+            self._busy = bool(self._queue)
+            return self._queue.popleft() if self._queue else None
+
+    def _work(self) -> None:
+        while (item := self._next()) is not None:
+            try:
+                if isinstance(item, str):
+                    self._display.say(item)
+                else:
+                    self._display.show(item)
+            except (OSError, ValueError):
+                continue  # the reader has gone, the disk is full or the stream was closed
+        self._display.close()
+
+
+class Notebook:
+    """One output, updated in place. It stays on the calling thread, which decides the cell."""
+
+    _BAR_WIDTH = 20
+
+    def __init__(self) -> None:
+        self._display = sys.modules["IPython.display"].display
+        self._handle: Any = None
+
+    @staticmethod
+    def is_running() -> bool:
+        return "IPython.display" in sys.modules and hasattr(
+            sys.modules["IPython"].get_ipython(), "kernel"
+        )
+
+    def show(self, rows: Sequence[Row]) -> None:
+        lines = []
+        for row in rows:
+            filled = round((row.done or 0) * self._BAR_WIDTH)
+            bar = [] if row.done is None else [("█" * filled).ljust(self._BAR_WIDTH, "░")]
+            lines += ["  ".join([row.title, *bar, *row.times]), "  " + "  ".join(row.values)]
+        content = {"text/plain": "\n".join(lines)}
+        if self._handle is None:
+            self._handle = self._display(content, raw=True, display_id=True)
+        else:
+            self._handle.update(content, raw=True)
+
+    def say(self, line: str) -> None:
+        if self._handle is None:
+            sys.stdout.write(line + "\n")
+        else:
+            self._handle.update({"text/plain": line}, raw=True)
+            self._handle = None
+
+    def close(self) -> None:
+        pass
+
+
+def is_terminal(stream: TextIO) -> bool:
+    try:
+        return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    except (AttributeError, ValueError):
+        return False

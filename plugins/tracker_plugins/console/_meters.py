@@ -1,0 +1,128 @@
+"""Smoothed values. Logging only appends to a list; the sums are made in bulk."""
+
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from operator import itemgetter, mul
+from typing import Any
+
+from tracker_plugins.console._options import ConsoleOptions, source
+
+#: No screen has room for more, beyond those that the options name.
+MOST_METERS = 16
+_MOST_WAITING = 1500
+
+
+class Meter:
+    """The latest values of one name, and the weighted sum of them all."""
+
+    def __init__(self, window: int) -> None:
+        self.window: deque[float] = deque(maxlen=window)
+        self.total = 0.0
+        self.count = 0.0
+
+    def extend(self, values: Sequence[float], weights: list[float] | float) -> None:
+        """Add values, with a weight each or one for all."""
+        self.window.extend(values[-(self.window.maxlen or 0) :])
+        if isinstance(weights, list):
+            self.total += sum(map(mul if all(weights) else _weighted, values, weights))
+            self.count += sum(weights)
+        else:
+            self.total += _weighted(sum(values), weights)
+            self.count += weights * len(values)
+
+    @property
+    def global_avg(self) -> float:
+        return self.total / self.count if self.count else math.nan
+
+    def statistics(self) -> dict[str, float]:
+        # NaN has no place in an order, and must not be hidden.
+        ordered = [math.nan] if any(map(math.isnan, self.window)) else sorted(self.window)
+        return {
+            "value": self.window[-1],
+            "median": ordered[(len(ordered) - 1) // 2],
+            "avg": sum(self.window) / len(self.window),
+            "max": ordered[-1],
+            "global_avg": self.global_avg,
+            "total": self.total,
+            "count": self.count,
+        }
+
+
+def _weighted(value: float, weight: float) -> float:
+    return value * weight if weight else 0.0  # the mean of an empty batch is NaN
+
+
+class Meters:
+    """The meters of one pass."""
+
+    def __init__(self, options: ConsoleOptions) -> None:
+        self._options = options
+        self._meters: dict[str, Meter] = {}
+        self._wanted = wanted_names(options)
+        # Plain dicts and floats rather than events, which would keep the garbage collector busy.
+        self._rows: list[Mapping[str, float]] = []
+        self._weights: list[float] = []
+        self._waiting = 0
+        self._interval_loss = Meter(1)
+
+    def add(self, values: Mapping[str, float], weight: float) -> None:
+        self._rows.append(values)
+        self._weights.append(weight)
+        self._waiting += len(values) + 1
+        if self._waiting > _MOST_WAITING:
+            self._fold()
+
+    def read(self) -> Mapping[str, Meter]:
+        self._fold()
+        return self._meters
+
+    def end_interval(self) -> float | None:
+        """The total loss since the previous call, if any was logged."""
+        self._fold()
+        meter, self._interval_loss = self._interval_loss, Meter(1)
+        return meter.total if meter.window else None
+
+    def state(self) -> dict[str, Any]:
+        return {name: [list(m.window), m.total, m.count] for name, m in self.read().items()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for name, (window, total, count) in state.items():
+            if meter := self._meter(name):
+                meter.window.extend(window)
+                meter.total, meter.count = total, count
+
+    def _meter(self, name: str) -> Meter | None:
+        if name not in self._meters and (len(self._meters) < MOST_METERS or name in self._wanted):
+            own = self._options.meters.get(name)
+            self._meters[name] = Meter((own and own.window) or self._options.window)
+        return self._meters.get(name)
+
+    def _fold(self) -> None:
+        rows, weights = self._rows, self._weights
+        if not rows:
+            return
+        self._rows, self._weights, self._waiting = [], [], 0
+        if len(self._meters) < MOST_METERS and not self._meters.keys() >= set().union(*rows):
+            for row in rows:
+                for name in row:
+                    self._meter(name)
+        for name in self._wanted.difference(self._meters):
+            if any(name in row for row in rows):
+                self._meter(name)
+        shared = weights[0] if weights.count(weights[0]) == len(weights) else weights
+        for name, meter in self._meters.items():
+            try:
+                values, own = list(map(itemgetter(name), rows)), shared
+            except KeyError:
+                values = [row[name] for row in rows if name in row]
+                own = [n for row, n in zip(rows, weights, strict=True) if name in row]
+            meter.extend(values, own)
+            if name == "loss":
+                self._interval_loss.extend(values, own)
+
+
+def wanted_names(options: ConsoleOptions) -> set[str]:
+    """The metrics that are shown however many others there are."""
+    names = {"loss", source(options.perplexity), source(options.psnr), *options.meters}
+    return {name for name in names if name}

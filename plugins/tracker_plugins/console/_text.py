@@ -1,0 +1,131 @@
+"""The words and numbers that the console shows, whatever it shows them on."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tracker.events import PassEnd, RankTime
+from tracker.plugin import printable
+from tracker_plugins.console._meters import MOST_METERS, Meter, wanted_names
+from tracker_plugins.console._options import ConsoleOptions, source
+
+_MOST_RANKS = 8
+#: A rank is a straggler when it lags the median rank by this share of a step.
+_STRAGGLING = 0.2
+
+
+@dataclass(frozen=True)
+class Row:
+    """The progress of one pass. Its text is safe to print."""
+
+    title: str
+    times: list[str]
+    values: list[str]
+    #: The share that is done, if the pass has a length.
+    done: float | None = None
+
+    def __str__(self) -> str:
+        return "  ".join([self.title, *self.values, *self.times])
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
+
+
+def span(seconds: float) -> str:
+    """A measured time, where a short one deserves its decimals."""
+    return f"{seconds:.2f} s" if seconds < 60 else duration(seconds)
+
+
+def pace(seconds: float, data_seconds: float) -> list[str]:
+    return [f"{seconds:.4f} s/step", f"data {data_seconds:.4f} s"]
+
+
+def perplexity(mean_loss: float) -> float:
+    try:
+        return math.exp(mean_loss)
+    except OverflowError:
+        return math.inf
+
+
+def psnr(mean_squared_error: float, peak: float) -> float:
+    if mean_squared_error > 0:
+        return 20 * math.log10(peak) - 10 * math.log10(mean_squared_error)
+    return math.inf if mean_squared_error == 0 else math.nan
+
+
+def _derived(means: Mapping[str, float], options: ConsoleOptions) -> list[str]:
+    fields = []
+    if (name := source(options.perplexity)) and name in means:
+        fields.append(f"perplexity {perplexity(means[name]):.4g}")
+    if (name := source(options.psnr)) and name in means:
+        fields.append(f"PSNR {psnr(means[name], options.peak):.2f} dB")
+    return fields
+
+
+def meter_values(meters: Mapping[str, Meter], options: ConsoleOptions) -> list[str]:
+    fields = []
+    for name, meter in meters.items():
+        own = options.meters.get(name)
+        template = (own and own.format) or options.format
+        fields.append(printable(f"{name} {template.format_map(meter.statistics())}"))
+    return fields + _derived({name: meter.global_avg for name, meter in meters.items()}, options)
+
+
+def mean_values(means: Mapping[str, float], options: ConsoleOptions) -> list[str]:
+    wanted = wanted_names(options)
+    shown = [name for index, name in enumerate(means) if index < MOST_METERS or name in wanted]
+    more = [f"(+{len(means) - len(shown)} more)"] if len(shown) < len(means) else []
+    fields = [f"{printable(name)} {means[name]:.4g}" for name in shown]
+    return fields + more + _derived(means, options)
+
+
+def finished_pass(title: str, event: PassEnd, options: ConsoleOptions) -> str:
+    values = mean_values(event.means, options)
+    if "loss" in event.means:
+        values.append(f"total loss {event.means['loss'] * event.weights['loss']:.6g}")
+    times = [f"{event.steps} step{'s' * (event.steps != 1)} in {span(event.seconds)}"]
+    if event.steps:
+        times += pace(event.seconds / event.steps, event.data_seconds / event.steps)
+    return str(Row(title, times + device_memory(), values))
+
+
+def rank_times(ranks: Sequence[RankTime]) -> str:
+    """Each rank's pace, or in a large job that of the slowest few."""
+    paces = {
+        rank: (time.seconds / time.steps, time.data_seconds / time.steps)
+        for rank, time in enumerate(ranks)
+        if time.steps
+    }
+    if len(paces) < 2:
+        return ""
+    middle = (len(paces) - 1) // 2
+    usual_step, usual_data = (sorted(times)[middle] for times in zip(*paces.values(), strict=True))
+    # Gradient exchange makes all ranks wait for the slowest, so its data time may be the only sign.
+    lag = {rank: max(step - usual_step, data - usual_data) for rank, (step, data) in paces.items()}
+    shown = sorted(sorted(paces, key=lag.__getitem__, reverse=True)[:_MOST_RANKS])
+    fields = [
+        f"{rank}: {paces[rank][0]:.4f} ({paces[rank][1]:.4f})"
+        + (" straggler" if lag[rank] > _STRAGGLING * usual_step else "")
+        for rank in shown
+    ]
+    if len(shown) < len(paces):
+        fields.append(f"median of {len(paces)}: {usual_step:.4f} ({usual_data:.4f})")
+    return "  s/step (data) by rank  " + "  ".join(fields)
+
+
+def device_memory() -> list[str]:
+    """From the allocator's own counters, so nothing waits for the device."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
+        return []
+    counters = cuda.memory_stats_as_nested_dict()
+    if not counters:
+        return []
+    peak = counters["allocated_bytes"]["all"]["peak"] / 2**30
+    used = counters["reserved_bytes"]["all"]["current"] / 2**30
+    total = cuda.get_device_properties(cuda.current_device()).total_memory / 2**30
+    return [f"memory peak {peak:.2f} GiB, {used:.2f}/{total:.2f} GiB ({used / total:.0%})"]

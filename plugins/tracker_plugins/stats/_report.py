@@ -1,0 +1,143 @@
+"""The text of the Stats file as a function of events. A new kind needs a case in ``take``."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+
+from tracker import events
+from tracker.plugin import printable
+from tracker_plugins.stats._block import Block
+
+_STAND_IN = "train/loss"
+
+
+@dataclass
+class Result:
+    """A score and where it was reached."""
+
+    score: events.Score
+    step: int
+    #: None until its block ends; 0 outside epochs.
+    epoch: int | None = None
+    path: str = ""
+
+    def __str__(self) -> str:
+        epoch = f"epoch {self.epoch}, " if self.epoch else ""
+        path = f" ({self.path})" if self.path else ""
+        return f"{self.score.name} {self.score.value:.6g} at {epoch}step {self.step}{path}"
+
+
+@with_config(ConfigDict(ser_json_inf_nan="strings"))
+@dataclass
+class Report:
+    """All that later text depends on. Its size does not grow with the length of the run."""
+
+    parameters: str = "unknown"
+    #: The count that the body last gave. Empty while the body is.
+    parameters_written: str = ""
+    block: Block = field(default_factory=Block)
+    last_epoch: int = 0
+    total_seconds: float = 0.0
+    clock: float | None = None
+    status: str = "running"
+    goal: str = "valid/loss"
+    mode: events.Mode = "min"
+    best_logged: Result | None = None
+    best_saved: Result | None = None
+
+    def state(self) -> Any:
+        return json.loads(_ADAPTER.dump_json(self))
+
+    @staticmethod
+    def restored(state: object) -> "Report | None":
+        try:
+            return _ADAPTER.validate_python(state)
+        except ValidationError:
+            return None
+
+    def take(self, event: events.Event) -> str:
+        """Account for the event, and return the text that it makes final."""
+        match event:
+            case events.Metrics():
+                text = self._advance(event)
+                self.block.add_metrics(event)
+                self._judge(event)
+                return text
+            case events.PassEnd():
+                text = self._advance(event)
+                self.block.add_pass(event)
+                self.block.complete = event.epoch in (0, self.last_epoch)
+                self.block.epoch = 0 if self.block.complete else event.epoch
+                return text
+            case events.EpochEnd():
+                self._tick(event)
+                self.block.epoch = self.last_epoch = event.epoch
+                self.block.seconds, self.total_seconds = event.seconds, event.total_seconds
+                return self._close(f"Epoch {event.epoch} (step {event.step})")
+            case events.Checkpoint(score=events.Score() as score) if "best" in event.roles:
+                if score.beats(self.best_saved.score if self.best_saved else None):
+                    self.best_saved = Result(score, event.step, event.epoch, event.path)
+            case events.Goal() if (event.name, event.mode) != (self.goal, self.mode):
+                self.goal, self.mode, self.best_logged = event.name, event.mode, None
+            case events.Parameters():
+                of_total = f" of {event.total:,}" if event.total != event.trainable else ""
+                self.parameters = f"{event.trainable:,}{of_total}"
+            case events.Start():
+                self.status, self.clock = "running", event.time
+            case events.End():
+                self.status = event.status + (f" ({event.reason})" if event.reason else "")
+        return ""
+
+    def ending(self) -> str:
+        """The text that later events may still change."""
+        text = self._heading()
+        if self.block.passes or self.block.logged:
+            text += self.block.text(self._open_title(), self.total_seconds)
+        best = self.best_saved or self.best_logged or f"none ({self.goal} has no value)"
+        return f"{text}Status: {printable(self.status)}\nBest: {printable(str(best))}\n"
+
+    def _advance(self, event: events.Event) -> str:
+        over = self.block.complete and event.step != self.block.step
+        text = self._close(self._open_title()) if over else ""
+        self._tick(event)
+        return text
+
+    def _tick(self, event: events.Event) -> None:
+        """Outside epochs, time is that between events, less the gaps between attempts."""
+        seconds = 0.0 if self.clock is None else max(event.time - self.clock, 0.0)
+        self.clock = event.time
+        self.total_seconds += seconds
+        self.block.seconds += seconds
+        self.block.step = event.step
+
+    def _open_title(self) -> str:
+        if self.block.epoch:
+            return f"Unfinished epoch {self.block.epoch} (step {self.block.step})"
+        return f"Step {self.block.step}"
+
+    def _heading(self) -> str:
+        changed = self.parameters != self.parameters_written
+        return f"Trainable parameters: {self.parameters}\n\n" if changed else ""
+
+    def _close(self, title: str) -> str:
+        text = self._heading() + self.block.text(title, self.total_seconds)
+        if self.best_logged and self.best_logged.epoch is None:
+            self.best_logged.epoch = self.block.epoch
+        self.parameters_written, self.block = self.parameters, Block()
+        return text
+
+    def _judge(self, event: events.Metrics) -> None:
+        best = self.best_logged.score if self.best_logged else None
+        if self.goal in event.values:
+            score = events.Score(name=self.goal, mode=self.mode, value=event.values[self.goal])
+        elif _STAND_IN in event.values and (best is None or best.name == _STAND_IN):
+            score = events.Score(name=_STAND_IN, mode="min", value=event.values[_STAND_IN])
+        else:
+            return
+        if score.beats(best):
+            self.best_logged = Result(score, event.step)
+
+
+_ADAPTER = TypeAdapter(Report)

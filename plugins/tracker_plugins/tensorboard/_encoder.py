@@ -1,0 +1,163 @@
+"""Turns events into TensorBoard's records. A new kind of event needs a case in ``_fill``."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from tracker import events
+from tracker.errors import LogError
+from tracker.plugin import SinkContext, flatten, warn
+from tracker_plugins.tensorboard._backend import event_pb2, hparams_pb2, types_pb2
+
+_HYPERPARAMETERS_TAG = "_hparams_/session_start_info"
+_RESERVED_TAGS = (_HYPERPARAMETERS_TAG, "_hparams_/session_end_info", "_hparams_/experiment", "")
+_MOST_IMAGE_BYTES = 32 * 2**20
+_LARGEST_EXACT_INTEGER = 2**53
+
+
+class _Series(BaseModel):
+    #: By kind of value, then by name.
+    tags: dict[str, dict[str, str]] = Field(default_factory=dict)
+    #: By event type, how many there were of those that are numbered rather than placed at a step.
+    counts: dict[str, int] = Field(default_factory=dict)
+
+
+class Encoder:
+    """The same history always gives the same records."""
+
+    def __init__(self, context: SinkContext) -> None:
+        self._context = context
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._series = _Series()
+        self._taken = set(_RESERVED_TAGS)
+
+    def state(self) -> dict[str, Any]:
+        return self._series.model_dump()
+
+    def restore(self, state: object) -> bool:
+        try:
+            self._series = _Series.model_validate(state)
+        except ValidationError:
+            return False
+        for tags in self._series.tags.values():
+            self._taken.update(tags.values())
+        return True
+
+    def record(self, event: events.Event) -> bytes | None:
+        """The event as a record, unless TensorBoard has no place for it."""
+        record = event_pb2.Event(wall_time=event.time)
+        try:
+            record.step = event.step
+            self._fill(record, event)
+        except (OSError, LogError, ValueError) as error:
+            warn(f"tensorboard: left out the {event.type} event at step {event.step}: {error}")
+            return None
+        return record.SerializeToString() if record.summary.value else None
+
+    def hyperparameters(self, event: events.Event) -> bytes | None:
+        """The record that puts a config in the HParams dashboard, beside all the run's scalars."""
+        if not isinstance(event, events.Config) or not event.values:
+            return None
+        data = hparams_pb2.HParamsPluginData()
+        for key, setting in flatten(event.values).items():
+            slot = data.session_start_info.hparams[key]
+            if isinstance(setting, bool):
+                slot.bool_value = setting
+            elif isinstance(setting, float) or (
+                isinstance(setting, int) and abs(setting) <= _LARGEST_EXACT_INTEGER
+            ):
+                slot.number_value = setting
+            else:
+                slot.string_value = setting if isinstance(setting, str) else _json(setting)
+        record = event_pb2.Event(wall_time=event.time)
+        plugin = record.summary.value.add(tag=_HYPERPARAMETERS_TAG).metadata.plugin_data
+        plugin.plugin_name = "hparams"
+        plugin.content = data.SerializeToString(deterministic=True)
+        return bytes(record.SerializeToString())
+
+    def _fill(self, record: Any, event: events.Event) -> None:
+        match event:
+            case events.Metrics():
+                self._scalars(record, "scalar", event.values)
+            case events.SystemSample():
+                self._number(record, event)
+                readings = {f"system/{name}": value for name, value in event.values.items()}
+                self._scalars(record, "system", readings)
+            case events.Image():
+                self._image(record, event)
+            case events.Histogram():
+                self._histogram(record, event)
+            case events.Text():
+                self._text(record, self._tag("text", event.name), event.text)
+            case events.Config() if event.values:
+                self._remark(record, event, "config", _json(event.values, indent=2))
+            case events.Note():
+                self._remark(record, event, "notes", f"step {event.step}: {event.text}")
+            case events.Alert():
+                text = f"step {event.step}: {event.level}: {event.message}"
+                self._remark(record, event, "alerts", text)
+
+    def _tag(self, kind: str, name: str) -> str:
+        """A tag holds one kind of value, so a name that another kind has taken gets a suffix."""
+        tags = self._series.tags.setdefault(kind, {})
+        if name not in tags:
+            tag = name
+            while tag in self._taken:
+                tag += f" ({kind})"
+            self._taken.add(tag)
+            tags[name] = tag
+        return tags[name]
+
+    def _number(self, record: Any, event: events.Event) -> None:
+        """TensorBoard keeps one value a step, so events that follow the clock are counted."""
+        counts = self._series.counts
+        record.step = counts[event.type] = counts.get(event.type, 0) + 1
+
+    def _scalars(self, record: Any, kind: str, values: Mapping[str, float]) -> None:
+        known, add = self._series.tags.setdefault(kind, {}), record.summary.value.add
+        for name, value in values.items():
+            add(tag=known.get(name) or self._tag(kind, name), simple_value=value)
+
+    def _image(self, record: Any, event: events.Image) -> None:
+        path = self._context.path(event.path)
+        if path.stat().st_size > _MOST_IMAGE_BYTES:
+            raise ValueError(f"{event.path} is over 32 MiB")
+        png = path.read_bytes()
+        image = record.summary.value.add(tag=self._tag("image", event.name)).image
+        image.width, image.height, image.encoded_image_string = event.width, event.height, png
+
+    def _histogram(self, record: Any, event: events.Histogram) -> None:
+        filled = [index for index, count in enumerate(event.counts) if count]
+        if not filled:
+            return
+        if len(event.edges) != len(event.counts) + 1:
+            raise ValueError("it needs one more edge than it has counts")
+        # TensorBoard drops empty bins at the ends and takes min and max for the outer edges.
+        first, end = filled[0], filled[-1] + 1
+        histogram = record.summary.value.add(tag=self._tag("histogram", event.name)).histo
+        histogram.min, histogram.max = event.edges[first], event.edges[end]
+        histogram.num = sum(event.counts)
+        histogram.sum, histogram.sum_squares = event.sum, event.sum_squares
+        histogram.bucket_limit.extend(event.edges[first + 1 : end + 1])
+        histogram.bucket.extend(event.counts[first:end])
+
+    def _remark(self, record: Any, event: events.Event, name: str, text: str) -> None:
+        self._number(record, event)
+        self._text(record, self._tag("run", name), text)
+
+    def _text(self, record: Any, tag: str, text: str) -> None:
+        value = record.summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name = "text"
+        value.tensor.dtype = types_pb2.DT_STRING
+        # TensorBoard renders Markdown; an indented block is shown as it is.
+        block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
+        value.tensor.string_val.append(block.encode())
+
+
+def _json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)

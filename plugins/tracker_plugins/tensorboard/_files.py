@@ -1,0 +1,133 @@
+"""The event files of a run: one that grows, and a small one with the hyperparameters.
+
+The growing file is cut back to its last flushed size after a crash, so each record is in it once.
+Whenever bytes are taken back it gets a new name, which makes a running TensorBoard read it anew.
+"""
+
+import errno
+import functools
+import os
+import re
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tracker.plugin import Retry, SinkContext, write_atomically
+from tracker_plugins.tensorboard._backend import event_pb2, masked_crc32c
+
+_FOLDER = "tensorboard"
+# The first number tells one build of the file from the next; the second counts its cuts.
+_GROWING = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.tracker")
+# TensorBoard keeps the first hyperparameters it meets, so a changed config must replace a file.
+_HYPERPARAMETERS = "events.out.tfevents.0.tracker-hparams"
+_MOST_BUFFERED = 2**20
+
+
+@functools.lru_cache(maxsize=1024)
+def _header(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + struct.pack("<I", masked_crc32c(packed))
+
+
+def _framed(record: bytes) -> bytes:
+    # tensorboardX's RecordWriter does the same, but cannot go on with an existing file.
+    return _header(len(record)) + record + struct.pack("<I", masked_crc32c(record))
+
+
+# Without this version, the Python readers take a step that goes back as a reason to drop points.
+_OPENING = _framed(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+
+
+@contextmanager
+def _waiting_for_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise Retry("the disk is full") from error
+        raise
+
+
+class EventFiles:
+    """Every method that touches the disk may raise ``Retry``, and can then be called again."""
+
+    def __init__(self, context: SinkContext) -> None:
+        self._context = context
+        self._build = self._cuts = self._size = 0
+        self._buffer = bytearray()
+        self._synced = True
+        self._hyperparameters: bytes | None = None
+
+    def state(self) -> tuple[int, int]:
+        return self._build, self._size
+
+    def restore(self, state: object) -> bool:
+        """Go back to a flushed state. False if the file no longer holds that much."""
+        found = {int(m[1]): int(m[2]) for name in self._names() if (m := _GROWING.fullmatch(name))}
+        match state:
+            case [int(build), int(size)] if build in found and size > 0:
+                self._build, self._cuts, self._size = build, found[build], size
+            case _:
+                return False
+        path = self._growing()
+        excess = path.stat().st_size - size
+        if excess > 0:
+            self._cuts += 1
+            with _waiting_for_space():
+                os.truncate(path, size)
+                path.rename(self._growing())
+        return excess >= 0
+
+    def start_over(self) -> None:
+        """Remove our files. Any that the user's own writer put in the folder stay."""
+        for name in self._names():
+            if _GROWING.fullmatch(name) or name == _HYPERPARAMETERS:
+                (self._context.path(_FOLDER) / name).unlink(missing_ok=True)
+        self._build, self._cuts, self._size = time.time_ns(), 0, 0
+        self._buffer = bytearray(_OPENING)
+        self._hyperparameters = None
+
+    def append(self, record: bytes) -> None:
+        self._buffer += _framed(record)
+
+    def set_hyperparameters(self, record: bytes) -> None:
+        self._hyperparameters = _OPENING + _framed(record)
+
+    def make_room(self) -> None:
+        if len(self._buffer) > _MOST_BUFFERED:
+            self._write(sync=False)
+
+    def flush(self) -> None:
+        if self._hyperparameters:
+            with _waiting_for_space():
+                write_atomically(self._path(_HYPERPARAMETERS), self._hyperparameters, durable=True)
+            self._hyperparameters = None
+        if self._buffer or not self._synced:
+            self._write(sync=True)
+
+    def _write(self, *, sync: bool) -> None:
+        path = self._growing()
+        with _waiting_for_space():
+            if not self._size:
+                path.parent.mkdir(exist_ok=True)
+                path.touch()
+            with path.open("r+b") as file:
+                file.seek(self._size)  # over whatever a failed write left
+                file.write(self._buffer)
+                file.flush()
+                if sync:
+                    os.fsync(file.fileno())
+        self._size += len(self._buffer)
+        self._buffer.clear()
+        self._synced = sync
+
+    def _path(self, name: str) -> Path:
+        return self._context.path(f"{_FOLDER}/{name}")
+
+    def _growing(self) -> Path:
+        return self._path(f"events.out.tfevents.{self._build}.{self._cuts}.tracker")
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self._context.path(_FOLDER).glob("events.out.tfevents.*")]
