@@ -33,3 +33,16 @@ def pytest_runtest_setup(item):
 def run_dir(tmp_path):
     """Where a test's run goes. Spaces and accents keep every code path honest about paths."""
     return tmp_path / "runs" / "première run"
+
+
+@pytest.fixture(scope="session")
+def mlflow_uri(tmp_path_factory):
+    """A real ``mlflow server`` on loopback. One serves the session, and all its xdist workers."""
+    from support.mlflow_server import mlflow_server, shared_server
+
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        yield shared_server(base.parent / "mlflow-server", owner=os.getppid())
+    else:
+        with mlflow_server(base / "mlflow-server") as uri:
+            yield uri

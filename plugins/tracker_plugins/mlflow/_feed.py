@@ -1,0 +1,86 @@
+"""Moving events through an outbox, with the run's claim kept ahead of what it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from tracker.events import End, Event, Metrics, SystemSample
+from tracker_plugins.mlflow import _names as names
+from tracker_plugins.mlflow._history import Claim, Tally
+from tracker_plugins.mlflow._outbox import Outbox
+from tracker_plugins.mlflow._runs import Runs, set_tags
+from tracker_plugins.mlflow._store import Refused, Store
+from tracker_plugins.mlflow._translate import Translator
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_EVENTS_AT_ONCE = 5000
+
+
+@dataclasses.dataclass
+class Feed:
+    """The delivery to one MLflow run."""
+
+    store: Store
+    runs: Runs
+    outbox: Outbox
+    translator: Translator
+    claim: Claim
+    tally: Tally
+    #: Events to go through before those that the follower offers.
+    missed: Iterator[Event]
+    ended: bool = False
+
+    def __post_init__(self) -> None:
+        # MLflow is several times slower on points that it has than on new ones. If it refused
+        # some, offer all of them again.
+        self._skip = 0 if names.REFUSED in self.run.data.tags else self.claim.delivered
+        self._delivered = self.claim.delivered
+
+    @property
+    def run(self) -> Run:
+        return self.outbox.run
+
+    def deliver(self, waiting: list[Event], *, everything: bool) -> None:
+        """Empties ``waiting``. After a failure, the next call goes on where this one stopped."""
+        self._send(everything=False)
+        while missed := list(islice(self.missed, _EVENTS_AT_ONCE)):
+            self._take(missed)
+            self._send(everything=False)
+        self._take(waiting)
+        waiting.clear()
+        self._send(everything=everything)
+        if everything:
+            self._delivered = max(self._delivered, self.tally.count)
+            if self.ended:
+                self._stake()
+                self.runs.delete_twins(self.run)
+                self.ended = False
+
+    def _take(self, events: Sequence[Event]) -> None:
+        for event in events:
+            self.tally.add(event)
+            self.ended = self.ended or isinstance(event, End)
+            if self.tally.count > self._skip or not isinstance(event, Metrics | SystemSample):
+                self.translator.add(event, self.tally)
+
+    def _send(self, *, everything: bool) -> None:
+        if self.tally.count > self.claim.upto.count:
+            self._stake()
+        self.outbox.send(everything=everything)
+
+    def _stake(self) -> None:
+        ahead = self.tally.count >= self.claim.upto.count
+        claim = Claim(
+            dataclasses.replace(self.tally if ahead else self.claim.upto), self._delivered
+        )
+        try:
+            set_tags(self.store, self.run.info.run_id, {names.HISTORY: claim.to_tag()})
+        except Refused:
+            self.outbox.current()
+            raise
+        self.claim = claim

@@ -1,0 +1,89 @@
+"""Telling whether what an MLflow run holds is still a beginning of the log's history.
+
+Before anything is sent, a tag on the MLflow run is set to a checksum of the history up to there.
+Whoever has the log can compare, with no cursor and no other state.
+"""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from tracker.events import (
+    Artifact,
+    End,
+    Event,
+    Image,
+    Metrics,
+    Note,
+    Start,
+    SystemSample,
+    Tags,
+    Text,
+)
+
+#: The events that leave something in MLflow which cannot be taken back.
+DATA = (Metrics, SystemSample, Image, Text, Artifact)
+#: The events that set what a user may also edit in MLflow. No rewind abandons them.
+ANNOTATIONS = (Tags, Note)
+
+
+@dataclass(slots=True)
+class Tally:
+    """A summary of the history up to some event."""
+
+    count: int = 0
+    checksum: int = 0
+    annotations: int = 0
+    attempt: int = 0
+    time: float = 0.0
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, DATA):
+            self.count += 1
+            # Names and times tell one event from another. A rewind can take names out of one.
+            names = event.values if isinstance(event, Metrics | SystemSample) else [event.name]
+            identity = f"{event.step} {event.time!r} {' '.join(names)}"
+            self.checksum = zlib.crc32(identity.encode(errors="replace"), self.checksum)
+        elif isinstance(event, ANNOTATIONS):
+            self.annotations += 1
+        elif isinstance(event, Start):
+            self.attempt += 1
+        if not isinstance(event, End):  # one supplied for a dead process has only a rough time
+            self.time = max(self.time, event.time)
+
+    def same_data(self, other: "Tally") -> bool:
+        return (self.count, self.checksum) == (other.count, other.checksum)
+
+
+@dataclass
+class Claim:
+    """An MLflow run holds the first ``delivered`` data events, and none beyond ``upto``."""
+
+    upto: Tally
+    delivered: int = 0
+
+    def to_tag(self) -> str:
+        return _CLAIM.dump_json(self).decode()
+
+    @staticmethod
+    def from_tag(text: str | None) -> "Claim":
+        try:
+            return Claim(Tally()) if text is None else _CLAIM.validate_json(text)
+        except ValidationError:
+            return Claim(Tally(count=-1))  # edited by hand: it matches no history
+
+
+_CLAIM = TypeAdapter(Claim)
+
+
+def compare(held: Tally, history: Iterable[Event]) -> Literal["prefix", "abandoned", "newer"]:
+    """How what a run holds relates to the history: ``newer`` if the log is an outdated copy."""
+    tally = Tally()
+    for event in history:
+        tally.add(event)
+        if tally.same_data(held):
+            return "prefix"
+    return "newer" if (held.attempt, held.time) > (tally.attempt, tally.time) else "abandoned"

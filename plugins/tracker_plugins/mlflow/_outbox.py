@@ -1,0 +1,270 @@
+"""What waits to go to one MLflow run, and sending it.
+
+Filling an outbox needs no network. An item leaves it only once MLflow has answered, and MLflow
+ignores an exact repeat, so ``send`` can be called again after any failure.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from urllib.parse import unquote
+
+from tracker.plugin import Retry, mask_text, warn
+from tracker_plugins.mlflow import _names as names
+from tracker_plugins.mlflow import _runs as runs
+from tracker_plugins.mlflow._store import Failed, Refused, Store, StoreError
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+Kind = Literal["metrics", "params", "tags"]
+
+_MOST: dict[Kind, int] = {"metrics": 1000, "params": 100, "tags": 100}
+_TRIES = 3
+_MOST_WARNINGS = 20
+
+
+class _Annotation(NamedTuple):
+    number: int
+    tags: Mapping[str, str]
+    note: str
+
+
+class _Upload(NamedTuple):
+    path: str
+    source: Callable[[], Path | bytes]
+
+
+def milliseconds(seconds: float) -> int:
+    """Never 0, for which MLflow's client would put the present."""
+    return int(seconds * 1000) if 1e-3 <= seconds < 1e15 else 1
+
+
+class Outbox:
+    """``artifact_limit`` is a folder that the run's artifact location must lie in."""
+
+    def __init__(self, store: Store, run: Run, artifact_limit: Path | None = None) -> None:
+        self.run = run
+        self._store = store
+        self._id: str = run.info.run_id
+        self._artifact_limit = artifact_limit
+        # What the run holds once everything here is sent.
+        self._params: dict[str, str] = dict(run.data.params)
+        self._tags: dict[str, str] = dict(run.data.tags)
+        self._status: tuple[str, int | None] = (run.info.status, run.info.end_time)
+        self._status_sent = self._status
+
+        self._points: list[Any] = []
+        self._new: dict[Kind, dict[str, str]] = {"params": {}, "tags": {}}
+        self._batches: deque[tuple[Kind, list[Any]]] = deque()
+        self._annotations: list[_Annotation] = []
+        self._uploads: deque[_Upload] = deque()
+
+        self._keys: dict[str, str] = {}
+        self._accepted: set[str] = set(run.data.metrics)
+        self._strikes: Counter[str] = Counter()
+        self._upload_failures = 0
+        self._reported: set[str] = set()
+
+    def key(self, name: str, *, force: bool = False) -> str:
+        """MLflow's key for a name. If they differ, a tag keeps the name."""
+        key = names.key_for(name, force=force)
+        if key != name:
+            self.tag(names.original_tag(key) or key, name)
+        return key
+
+    def points(self, values: Mapping[str, float], step: int, time: float) -> None:
+        from mlflow.entities import Metric
+
+        if not -(2**63) <= step < 2**63:
+            self._report("steps beyond 64 bits", f"it has no room for step {step}")
+            return
+        keys, timestamp = self._keys, milliseconds(time)
+        for name, value in values.items():
+            key = keys.get(name) or keys.setdefault(name, self.key(name))
+            self._points.append(Metric(key, value, timestamp, step))
+
+    def param(self, name: str, value: str) -> None:
+        """MLflow never changes a param, so a later value goes into a tag."""
+        key, value = self.key(name), names.fit(value, names.MAX_PARAM)
+        if key not in self._params:
+            self._params[key] = self._new["params"][key] = value
+        elif value != self._params[key] or names.key_for(names.CURRENT + name) in self._tags:
+            self.tag(self.key(names.CURRENT + name), value)
+
+    def tag(self, key: str, value: str) -> None:
+        """An empty value clears the tag if it is there, and creates none."""
+        value = names.fit(value, names.MAX_TAG)
+        if self._tags.get(key, "") != value:
+            self._tags[key] = self._new["tags"][key] = value
+
+    def annotate(self, number: int, tags: Mapping[str, str], note: str = "") -> None:
+        """The run's ``number``-th change of tags or notes; made once, so edits in MLflow stay."""
+        self._annotations.append(_Annotation(number, tags, note))
+
+    def upload(self, path: str, source: Callable[[], Path | bytes]) -> None:
+        self._uploads.append(_Upload(path, source))
+
+    def status(self, status: str, time: float | None = None) -> None:
+        self._status = (status, None if time is None else milliseconds(time))
+
+    def send(self, *, everything: bool) -> None:
+        """Without ``everything``, points wait for a full request, and the status for them."""
+        self._pack(everything)
+        while self._batches:
+            self._send_batch()
+        self._send_annotations()
+        while self._uploads:
+            self._send_upload()
+        if everything:
+            self._send_status()
+
+    def _pack(self, everything: bool) -> None:
+        from mlflow.entities import Param, RunTag
+
+        self._queue("params", [Param(*item) for item in self._new["params"].items()])
+        self._queue("tags", [RunTag(*item) for item in self._new["tags"].items()])
+        self._new = {"params": {}, "tags": {}}
+        ready = len(self._points) - (0 if everything else len(self._points) % _MOST["metrics"])
+        self._queue("metrics", self._points[:ready])
+        del self._points[:ready]
+
+    def _queue(self, kind: Kind, items: list[Any]) -> None:
+        most = _MOST[kind]
+        self._batches.extend((kind, items[at : at + most]) for at in range(0, len(items), most))
+
+    def _send_batch(self) -> None:
+        kind, items = self._batches[0]
+        if kind == "metrics" and self._strikes:
+            items = [item for item in items if not self._is_banned(item.key)]
+        try:
+            with self._store.request() as client:
+                batch: dict[str, Any] = {kind: items}
+                client.log_batch(self._id, **batch, synchronous=True)
+        except Refused as refusal:
+            self.current()  # a deleted run is refused with the same code as a bad item
+            self._batches.popleft()
+            self._narrow_down(kind, items, refusal)
+        else:
+            self._batches.popleft()
+            if kind == "metrics":
+                self._accepted.update(item.key for item in items)
+
+    def _narrow_down(self, kind: Kind, items: list[Any], refusal: Refused) -> None:
+        """One bad item fails its whole request, so try each half, keeping each key together."""
+        if len(items) > 1:
+            items, half = sorted(items, key=lambda item: item.key), len(items) // 2
+            self._batches.extendleft([(kind, items[half:]), (kind, items[:half])])
+            return
+        if kind == "metrics":
+            self._strikes[items[0].key] += 1
+        self._report(f"the {kind.removesuffix('s')} {items[0].key!r}", refusal)
+
+    def _is_banned(self, key: str) -> bool:
+        """Whether the name itself is what MLflow refuses; each point would cost requests."""
+        return self._strikes[key] >= _TRIES and key not in self._accepted
+
+    def _send_annotations(self) -> None:
+        if not self._annotations:
+            return
+        held = self.current().data.tags
+        done = held.get(names.ANNOTATIONS, "")
+        todo = [one for one in self._annotations if not done.isdecimal() or one.number > int(done)]
+        tags = {key: value for one in todo for key, value in one.tags.items()}
+        # One request, so that the count shows whether the notes were added.
+        last = {names.ANNOTATIONS: str(self._annotations[-1].number)}
+        if notes := [one.note for one in todo if one.note]:
+            before = tags.get(names.NOTE, held.get(names.NOTE))
+            tags.pop(names.NOTE, None)
+            last[names.NOTE] = "\n\n".join([before, *notes] if before else notes)
+        if todo:
+            self._set_tags(tags)
+            self._set_tags(last)
+        self._annotations.clear()
+
+    def _set_tags(self, tags: Mapping[str, str]) -> None:
+        from mlflow.entities import RunTag
+
+        self._queue("tags", [RunTag(key, names.fit(tags[key], names.MAX_TAG)) for key in tags])
+        while self._batches:
+            self._send_batch()
+
+    def _send_upload(self) -> None:
+        upload = self._uploads[0]
+        try:
+            self._put(upload)
+        except Failed as failure:
+            # A file that the server cannot store must not hold up the points for ever.
+            self._upload_failures += 1
+            if self._upload_failures < _TRIES:
+                raise
+            self._report(f"the file {upload.path!r}", failure)
+        except (Retry, ConnectionError, TimeoutError):
+            raise
+        except Exception as error:  # each artifact store has a client, with errors of its own
+            self.current()
+            self._report(f"the file {upload.path!r}", error)
+        self._uploads.popleft()
+        self._upload_failures = 0
+
+    def _put(self, upload: _Upload) -> None:
+        self._check_artifact_location()
+        target, source = PurePosixPath(upload.path), upload.source()
+        with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
+            staged = Path(scratch) / target.name  # MLflow names an artifact after its file
+            if isinstance(source, bytes):
+                staged.write_bytes(source)
+            elif source.is_file():
+                staged.symlink_to(source.absolute())
+            else:
+                raise FileNotFoundError(f"{source} is missing")
+            with self._store.request() as client:
+                client.log_artifact(self._id, str(staged), "/".join(target.parent.parts) or None)
+
+    def _check_artifact_location(self) -> None:
+        location, limit = self.run.info.artifact_uri, self._artifact_limit
+        if limit is None:
+            return
+        path = Path(unquote(location.removeprefix("file://")))
+        local = location.startswith(("/", "file:///"))
+        if not (local and path.resolve().is_relative_to(limit)):
+            raise StoreError(
+                f"the store keeps artifacts at {location}, outside its own folder, as after a "
+                "move; delete it and replay, or name it with the option 'uri' to allow that"
+            )
+
+    def _send_status(self) -> None:
+        status, end = self._status
+        if self._status != self._status_sent:
+            try:
+                with self._store.request() as client:
+                    if end is None:
+                        client.update_run(self._id, status)
+                    else:
+                        client.set_terminated(self._id, status, end)
+            except Refused:
+                self.current()
+                raise
+            self._status_sent = self._status
+        if self._new["tags"]:  # a report of something refused
+            self.send(everything=True)
+
+    def current(self) -> Run:
+        """The run as MLflow has it now. Raises if it was deleted."""
+        run = runs.get(self._store, self._id)
+        if run is None or run.info.lifecycle_stage != "active":
+            raise runs.deleted(self._store, self._id)
+        return run
+
+    def _report(self, what: str, cause: object) -> None:
+        if what in self._reported or len(self._reported) >= _MOST_WARNINGS:
+            return
+        self._reported.add(what)
+        last = "; no more of these are shown" if len(self._reported) == _MOST_WARNINGS else ""
+        warn(f"mlflow: skipped {what}, which stays in the log: {mask_text(str(cause))}{last}")
+        if names.REFUSED not in self._tags:
+            self.tag(names.REFUSED, what)

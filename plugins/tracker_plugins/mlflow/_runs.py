@@ -1,0 +1,161 @@
+"""Finding, creating and replacing the MLflow run of a tracker run. Every step may be repeated."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from tracker_plugins.mlflow import _names as names
+from tracker_plugins.mlflow._store import Refused, Store, StoreError
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_DEFAULT_EXPERIMENT = "Default"
+_EXPERIMENTS_PER_SEARCH = 100
+
+
+def experiment_ids(store: Store) -> Iterator[str]:
+    """Every experiment that is not deleted."""
+    token = None
+    while True:
+        with store.request() as client:
+            page = client.search_experiments(page_token=token)
+        yield from (experiment.experiment_id for experiment in page)
+        if not (token := page.token):
+            return
+
+
+def search(store: Store, experiments: Sequence[str], query: str = "") -> Iterator[Run]:
+    """The runs that match and are not deleted."""
+    for first in range(0, len(experiments), _EXPERIMENTS_PER_SEARCH):
+        some, token = list(experiments[first : first + _EXPERIMENTS_PER_SEARCH]), None
+        while True:
+            with store.request() as client:
+                page = client.search_runs(some, query, page_token=token)
+            yield from page
+            if not (token := page.token):
+                break
+
+
+def get(store: Store, mlflow_id: str) -> Run | None:
+    """The run with that id, deleted or not."""
+    try:
+        with store.request() as client:
+            return client.get_run(mlflow_id)
+    except Refused:
+        return None
+
+
+def set_tags(store: Store, mlflow_id: str, tags: Mapping[str, str]) -> None:
+    from mlflow.entities import RunTag
+
+    with store.request() as client:
+        entities = [RunTag(key, value) for key, value in tags.items()]
+        client.log_batch(mlflow_id, tags=entities, synchronous=True)
+
+
+def deleted(store: Store, mlflow_id: str) -> StoreError:
+    return StoreError(
+        f"run {mlflow_id} was deleted from MLflow at {store.address.public}; restore it there and "
+        "use 'tracker sync', or make a new one with 'tracker replay'"
+    )
+
+
+class Runs:
+    """The MLflow runs that carry one tracker run's id."""
+
+    def __init__(self, store: Store, run_id: str, experiment: str | None) -> None:
+        self._store = store
+        self._experiment = experiment
+        # The id comes from a run folder and goes into a search query.
+        plain = re.fullmatch(r"[\w.-]{1,200}", run_id)
+        self._run_id = run_id if plain else uuid.uuid5(uuid.NAMESPACE_OID, ascii(run_id)).hex
+
+    def find(self, known_id: str | None) -> Run | None:
+        """The current run. ``known_id`` is the one that was being fed, if delivery is under way."""
+        known = get(self._store, known_id) if known_id else None
+        if known and known.data.tags.get(names.RUN_ID) != self._run_id:
+            known = None
+        if self._experiment:
+            experiments = [self._experiment_id(self._experiment)]
+        elif known:
+            experiments = [known.info.experiment_id]
+        else:
+            experiments = list(experiment_ids(self._store))
+        active = {run.info.run_id: run for run in self._search(experiments)}
+        replaced = {run.data.tags.get(names.REPLACES) for run in active.values()}
+        candidates = [
+            run
+            for key, run in active.items()
+            if key not in replaced and names.REPLACED_BY not in run.data.tags
+        ]
+        if not candidates:
+            wanted = known and known.info.experiment_id in experiments
+            if known and wanted and names.REPLACED_BY not in known.data.tags:
+                raise deleted(self._store, known.info.run_id)
+            return None
+        run = max(candidates, key=lambda run: (names.HISTORY in run.data.tags, run.info.run_id))
+        # Once the new run has been fed, an old one that is active was restored on purpose.
+        if run.data.tags.get(names.REPLACES) in active and names.HISTORY not in run.data.tags:
+            self._retire(run.data.tags[names.REPLACES], run)
+        return run
+
+    def create(self, name: str, start_ms: int, tags: Mapping[str, str]) -> Run:
+        experiment = self._experiment_id(self._experiment or _DEFAULT_EXPERIMENT)
+        return self._create(experiment, start_ms, {**tags, names.RUN_NAME: name})
+
+    def replace(self, old: Run) -> Run:
+        """An empty run with ``old``'s name, tags and notes; ``old`` is tagged and deleted."""
+        tags = {
+            key: value
+            for key, value in old.data.tags.items()
+            if key not in (names.HISTORY, names.REFUSED) and not key.startswith("mlflow.logged")
+        }
+        tags[names.REPLACES] = old.info.run_id
+        new = self._create(old.info.experiment_id, old.info.start_time, tags)
+        self._retire(old.info.run_id, new)
+        return new
+
+    def delete_twins(self, run: Run) -> None:
+        """A request to create ``run`` that timed out may have been carried out after all."""
+        for other in self._search([run.info.experiment_id]):
+            unused = not {names.HISTORY, names.REPLACED_BY} & other.data.tags.keys()
+            if unused and other.info.run_id != run.info.run_id:
+                self._retire(other.info.run_id, run)
+
+    def _search(self, experiments: Sequence[str]) -> list[Run]:
+        return list(search(self._store, experiments, f"tags.`{names.RUN_ID}` = '{self._run_id}'"))
+
+    def _create(self, experiment: str, start_ms: int, tags: Mapping[str, str]) -> Run:
+        with self._store.request() as client:
+            return client.create_run(
+                experiment, start_ms, {**tags, names.RUN_ID: self._run_id}, tags.get(names.RUN_NAME)
+            )
+
+    def _retire(self, mlflow_id: str, successor: Run) -> None:
+        set_tags(self._store, mlflow_id, {names.REPLACED_BY: successor.info.run_id})
+        with self._store.request() as client:
+            client.delete_run(mlflow_id)
+
+    def _experiment_id(self, name: str) -> str:
+        with self._store.request() as client:
+            experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            root = self._store.artifact_root
+            try:
+                with self._store.request() as client:
+                    return client.create_experiment(name, root.as_uri() if root else None)
+            except Refused:  # by now another job may have made it
+                with self._store.request() as client:
+                    experiment = client.get_experiment_by_name(name)
+                if experiment is None:
+                    raise
+        if experiment.lifecycle_stage != "active":
+            raise StoreError(
+                f"the experiment {name!r} is deleted in MLflow at {self._store.address.public}, "
+                "which keeps its name; restore it or set the option 'experiment' to another"
+            )
+        return str(experiment.experiment_id)

@@ -1,0 +1,197 @@
+"""The sink: keeps one MLflow run equal to the log's surviving history."""
+
+from __future__ import annotations
+
+import getpass
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+import tracker
+from tracker import plugin
+from tracker.events import Event, Start
+from tracker.plugin import Portable, SinkContext
+from tracker_plugins.mlflow import _names as names
+from tracker_plugins.mlflow import _runs as runs
+from tracker_plugins.mlflow._address import Address
+from tracker_plugins.mlflow._feed import Feed
+from tracker_plugins.mlflow._history import Claim, Tally, compare
+from tracker_plugins.mlflow._outbox import Outbox, milliseconds
+from tracker_plugins.mlflow._store import Store, StoreError, configure
+from tracker_plugins.mlflow._translate import Translator
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+
+class _State(BaseModel):
+    """The run being fed, and the history up to the cursor."""
+
+    mlflow_id: str = Field(pattern=r"^[\w-]{1,256}$")
+    tally: Tally
+
+
+class MlflowSink:
+    """Sends params, metrics, tags, media and status to MLflow, each point once."""
+
+    class Options(plugin.Options):
+        uri: str | None = Field(
+            None,
+            repr=False,
+            description="The tracking URI. Default: MLFLOW_TRACKING_URI, else mlflow.db beside "
+            "the run folder.",
+        )
+        experiment: Annotated[str | None, Portable] = Field(
+            None,
+            pattern=r"\S",
+            max_length=500,
+            description="Created if missing. Default: MLFLOW_EXPERIMENT_NAME, else the one that "
+            "holds the run already, else 'Default'.",
+        )
+        run_name: Annotated[str | None, Portable] = Field(
+            None, min_length=1, description="The name of a new MLflow run. Default: the run's own."
+        )
+        on_rewind: Annotated[Literal["replace", "keep"], Portable] = Field(
+            "replace",
+            description="When delivered points are abandoned: 'replace' the MLflow run, or 'keep' "
+            "its id and both values.",
+        )
+        artifacts: Annotated[bool, Portable] = Field(
+            True, description="Upload images, text and artifacts."
+        )
+        timeout: Annotated[int | None, Portable] = Field(
+            None,
+            ge=1,
+            description="Seconds to wait for an answer. Default: MLFLOW_HTTP_REQUEST_TIMEOUT, "
+            "else 60.",
+        )
+
+        @model_validator(mode="before")
+        @classmethod
+        def _experiment_from_environment(cls, given: Any) -> Any:
+            # As an option it is recorded, so 'tracker sync' needs no such variable.
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "").strip()
+            if name and isinstance(given, Mapping) and given.get("experiment") is None:
+                return {**given, "experiment": name}
+            return given
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options or self.Options()
+        uri = self._options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        self._address = Address.parse(uri) if uri else None
+        self.destination = self._address.public if self._address else ""
+        self._state: _State | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.model_dump() if self._state else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        try:
+            self._state = _State.model_validate(state)
+        except ValidationError:
+            self._state = None  # it only saves work: the log and the store say the same
+
+    @tracker.hookimpl
+    def on_open(self, context: SinkContext) -> None:
+        configure(self._options.timeout)
+        import mlflow  # noqa: F401  # takes seconds, better spent before the first event
+
+        self._context = context
+        self._folder = context.dir.resolve().parent
+        self._store = Store(self._address or Address.of_database(self._folder / "mlflow.db"))
+        self._runs = runs.Runs(self._store, context.run_id, self._options.experiment)
+        self._begin(from_start=context.from_start)
+
+    @tracker.hookimpl
+    def on_events(self, events: Sequence[Event]) -> None:
+        # Send the earlier events first: if that raises Retry, these are offered again.
+        self._deliver(everything=False)
+        self._waiting += events
+
+    @tracker.hookimpl
+    def on_flush(self) -> None:
+        self._deliver(everything=True)
+
+    @tracker.hookimpl
+    def on_reset(self) -> bool:
+        if self._options.on_rewind == "keep":
+            return False
+        # Whether MLflow ever got the abandoned events is settled on connecting again.
+        self._begin(from_start=True)
+        return True
+
+    def _begin(self, *, from_start: bool) -> None:
+        self._from_start = from_start
+        self._waiting: list[Event] = []
+        self._feed: Feed | None = None
+        if from_start:
+            self._state = None
+
+    def _deliver(self, *, everything: bool) -> None:
+        if self._feed is None:
+            if not self._waiting:
+                return
+            self._feed = self._connect()
+        feed = self._feed
+        feed.deliver(self._waiting, everything=everything)
+        self._state = _State(mlflow_id=feed.run.info.run_id, tally=feed.tally)
+
+    def _connect(self) -> Feed:
+        """Finds or makes an MLflow run that holds nothing but a beginning of the history."""
+        state = self._state
+        run = self._runs.find(state.mlflow_id if state else None) or self._create()
+        claim, tally = Claim.from_tag(run.data.tags.get(names.HISTORY)), Tally()
+        if state and state.mlflow_id == run.info.run_id and claim.upto.same_data(state.tally):
+            return self._feed_for(run, claim, state.tally, iter(()))
+        verdict = compare(claim.upto, self._history()) if claim.upto.count else "prefix"
+        if verdict == "newer":
+            raise StoreError(
+                f"MLflow run {run.info.run_id} holds a later history than {self._context.dir}; "
+                "deliver the newest copy of the folder, or delete that run first"
+            )
+        if verdict == "abandoned":
+            claim = Claim(Tally())
+            if self._options.on_rewind == "replace":
+                run = self._runs.replace(run)
+            else:
+                tally.checksum = 1  # the run is a mixture, and must match no history from now on
+        return self._feed_for(run, claim, tally, self._before_cursor())
+
+    def _feed_for(self, run: Run, claim: Claim, tally: Tally, missed: Iterator[Event]) -> Feed:
+        # A store that was merely found beside the run may be a stranger's, like the run itself.
+        outbox = Outbox(self._store, run, None if self._address else self._folder)
+        translator = Translator(outbox, self._context, artifacts=self._options.artifacts)
+        return Feed(self._store, self._runs, outbox, translator, claim, tally, missed)
+
+    def _create(self) -> Run:
+        # A fork's history begins with its parent's events.
+        starts = (event for event in self._history() if isinstance(event, Start))
+        start = next((start for start in starts if start.run_id == self._context.run_id), None)
+        name = self._options.run_name or (start and start.name) or self._context.dir.resolve().name
+        began = milliseconds((start or self._waiting[0]).time)
+        tags = {}
+        with suppress(OSError, KeyError):  # a container's user may have no name
+            tags["mlflow.user"] = getpass.getuser()
+        return self._runs.create(names.fit(name, names.MAX_KEY), began, tags)
+
+    def _history(self) -> Iterator[Event]:
+        return iter(tracker.load(self._context.dir).events())
+
+    def _before_cursor(self) -> Iterator[Event]:
+        """What the follower takes as delivered, for a store that is not as it was left."""
+        if self._from_start:
+            return iter(())
+        # An End may have been supplied for a dead process, and then is not in the log.
+        first = next((event for event in self._waiting if not isinstance(event, End)), None)
+        if first is None:
+            ended = self._waiting[-1].time
+            return takewhile(lambda e: not isinstance(e, Start) or e.time <= ended, self._history())
+        text = first.model_dump_json()  # compared as text, since NaN does not equal itself
+        return takewhile(
+            lambda event: event.time != first.time or event.model_dump_json() != text,
+            self._history(),
+        )

@@ -1,0 +1,123 @@
+"""What each event becomes in MLflow."""
+
+import io
+import json
+import shlex
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from tracker import events
+from tracker.plugin import SinkContext, flatten
+from tracker_plugins.mlflow import _names as names
+from tracker_plugins.mlflow._history import Tally
+from tracker_plugins.mlflow._outbox import Outbox, milliseconds
+
+_THUMBNAIL = (256, 256)
+_MAX_IMAGE_KEY = 160
+
+
+class Translator:
+    """Fills one run's outbox. It never uses the network, so it never has to be repeated."""
+
+    def __init__(self, outbox: Outbox, context: SinkContext, *, artifacts: bool) -> None:
+        self._outbox = outbox
+        self._context = context
+        self._artifacts = artifacts
+
+    def add(self, event: events.Event, tally: Tally) -> None:
+        """``tally`` already includes ``event``."""
+        outbox = self._outbox
+        match event:
+            case events.Metrics():
+                outbox.points(event.values, event.step, event.time)
+            case events.SystemSample():
+                values = {
+                    names.SYSTEM + name.removeprefix(names.SYSTEM): value
+                    for name, value in event.values.items()
+                }
+                outbox.points(values, event.step, event.time)
+            case events.Start():
+                self._start(event)
+            case events.End():
+                self._end(event)
+            case events.Config():
+                self._config(event.values)
+            case events.Tags():
+                tags = {
+                    outbox.key(name, force=name.startswith(names.OURS)): value
+                    for name, value in event.tags.items()
+                }
+                outbox.annotate(tally.annotations, tags)
+            case events.Note():
+                outbox.annotate(tally.annotations, {}, event.text)
+            case events.Parameters():
+                outbox.tag("tracker.parameters.trainable", str(event.trainable))
+                outbox.tag("tracker.parameters.total", str(event.total))
+            case events.Goal():
+                outbox.tag(names.GOAL, f"{event.mode} {event.name}")
+            case events.Alert():
+                outbox.tag(outbox.key(names.ALERT + event.kind), event.message)
+            case events.Image() if self._artifacts:
+                self._image(event)
+            case events.Text() if self._artifacts:
+                self._text(f"text/{self._path(event.name)}/{event.step}.txt", event.text)
+            case events.Artifact() if self._artifacts:
+                outbox.upload(self._path(event.name), lambda: self._context.path(event.path))
+
+    def _start(self, event: events.Start) -> None:
+        outbox = self._outbox
+        outbox.status("RUNNING")
+        outbox.tag(names.REASON, "")
+        outbox.tag("tracker.attempt", str(event.attempt))
+        outbox.tag("tracker.host", event.host)
+        outbox.tag("tracker.command", shlex.join(event.command))
+        if event.parent:
+            outbox.tag("tracker.forked_from", f"{event.parent.run_id} at step {event.parent.step}")
+
+    def _end(self, event: events.End) -> None:
+        self._outbox.status(event.status.upper(), event.time)
+        self._outbox.tag(names.REASON, event.reason)
+        if event.traceback:
+            self._text("tracker/traceback.txt", event.traceback)
+
+    def _config(self, config: Mapping[str, Any]) -> None:
+        params = {name: str(value) for name, value in flatten(config).items()}
+        for name, value in params.items():
+            self._outbox.param(name, value)
+        if any(len(value) > names.MAX_PARAM for value in params.values()):
+            self._text("tracker/config.json", json.dumps(config, indent=2, ensure_ascii=False))
+
+    def _path(self, name: str, *, flat: bool = False) -> str:
+        """``flat`` is for a path that must fit into one file name."""
+        path = names.path_for(name)
+        if flat and len(path.encode()) > _MAX_IMAGE_KEY:
+            path = names.path_for(path.replace("/", "~"))
+        if path != name:
+            self._outbox.tag(names.path_tag(path), name)
+        return path
+
+    def _text(self, path: str, text: str) -> None:
+        if self._artifacts:
+            self._outbox.upload(path, lambda: text.encode(errors="backslashreplace"))
+
+    def _image(self, event: events.Image) -> None:
+        # The layout that MLflow's image grid reads. Its own log_image puts a random id in the
+        # name, so that every repeat would add a picture.
+        key = self._path(event.name, flat=True).replace("/", "~")
+        content = names.path_for(PurePosixPath(event.path).stem[:16])
+        stem = f"images/{key}+step+{event.step}+timestamp+{milliseconds(event.time)}+{content}"
+        self._outbox.upload(f"{stem}.png", lambda: self._context.path(event.path))
+        self._outbox.upload(
+            f"{stem}+compressed.webp", lambda: _thumbnail(self._context.path(event.path))
+        )
+        self._outbox.tag("mlflow.loggedImages", "True")
+
+
+def _thumbnail(path: Path) -> bytes:
+    from PIL import Image
+
+    with Image.open(path, formats=["PNG"]) as picture, io.BytesIO() as out:
+        picture.thumbnail(_THUMBNAIL)
+        picture.save(out, "WEBP")
+        return out.getvalue()
