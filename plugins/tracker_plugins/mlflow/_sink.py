@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 import tracker
 from tracker import plugin
-from tracker.events import Event, Start
+from tracker.events import End, Event, Start
 from tracker.plugin import Portable, SinkContext
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class _State(BaseModel):
     """The run being fed, and the history up to the cursor."""
 
-    mlflow_id: str = Field(pattern=r"^[\w-]{1,256}$")
+    mlflow_id: str = Field(pattern=r"^[0-9A-Za-z_-]+$", max_length=256)
     tally: Tally
 
 
