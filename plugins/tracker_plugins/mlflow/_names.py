@@ -60,7 +60,7 @@ def original_tag(key: str) -> str | None:
 
 def name_for(key: str, tags: Mapping[str, str]) -> str:
     """The inverse of ``key_for``, given the run's tags."""
-    name = tags.get(original_tag(key) or "", key)
+    name = tags.get(original_tag(key) or "", "")
     return name if key_for(name, force=True) == key else key
 
 

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 Kind = Literal["metrics", "params", "tags"]
 
 _MOST: dict[Kind, int] = {"metrics": 1000, "params": 100, "tags": 100}
-_TRIES = 3
+_STRIKES = 3
+_UPLOAD_TRIES = 5
 _MOST_WARNINGS = 20
 
 
@@ -166,7 +167,7 @@ class Outbox:
 
     def _is_banned(self, key: str) -> bool:
         """Whether the name itself is what MLflow refuses; each point would cost requests."""
-        return self._strikes[key] >= _TRIES and key not in self._accepted
+        return self._strikes[key] >= _STRIKES and key not in self._accepted
 
     def _send_annotations(self) -> None:
         if not self._annotations:
@@ -197,10 +198,12 @@ class Outbox:
         upload = self._uploads[0]
         try:
             self._put(upload)
+            self._upload_failures = 0
         except Failed as failure:
-            # A file that the server cannot store must not hold up the points for ever.
+            # A file that the server cannot store must not hold up the points for ever. The count
+            # goes on to the next file, or a broken artifact store would cost every one a wait.
             self._upload_failures += 1
-            if self._upload_failures < _TRIES:
+            if self._upload_failures < _UPLOAD_TRIES:
                 raise
             self._report(f"the file {upload.path!r}", failure)
         except (Retry, ConnectionError, TimeoutError):
@@ -209,7 +212,6 @@ class Outbox:
             self.current()
             self._report(f"the file {upload.path!r}", error)
         self._uploads.popleft()
-        self._upload_failures = 0
 
     def _put(self, upload: _Upload) -> None:
         self._check_artifact_location()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ARTIFACTS = "mlflow-artifacts"
 # MLflow gives these failures one error code, and keeps the status only in the message.
 _STATUS = re.compile(r"too many (\d{3}) error responses|failed with error code (\d{3})")
-_NO_ANSWER = re.compile(r"API request to \S+ failed with (?:timeout )?exception")
+_NO_ANSWER = re.compile(r"API request to .* failed with (?:timeout )?exception")
 _CAUSE = re.compile(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^\"')]+)|(timed out|Connection aborted)")
 
 
@@ -109,7 +109,8 @@ class Store:
                 return Retry(f"{place} is not available (status 404)")
             return StoreError(f"{self.address.public} is no MLflow server (404); check the address")
         if status >= 500 or status == 409:
-            return Failed(f"{place} failed: {message}")
+            detail = "see its log" if "too many 500" in str(error) else message
+            return Failed(f"{place} failed (status {status}): {detail}")
         return Refused(f"{place} refused: {message}")
 
 
