@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from itertools import chain
 from operator import itemgetter, mul
 from typing import Any
 
@@ -21,7 +22,7 @@ class Meter:
         self.total = 0.0
         self.count = 0.0
 
-    def extend(self, values: Sequence[float], weights: list[float] | float) -> None:
+    def extend(self, values: list[float], weights: list[float] | float) -> None:
         """Add values, with a weight each or one for all."""
         self.window.extend(values[-(self.window.maxlen or 0) :])
         if isinstance(weights, list):
@@ -99,27 +100,32 @@ class Meters:
         return self._meters.get(name)
 
     def _fold(self) -> None:
-        rows, weights = self._rows, self._weights
-        if not rows:
+        if not self._rows:
             return
-        self._rows, self._weights, self._waiting = [], [], 0
-        if len(self._meters) < MOST_METERS and not self._meters.keys() >= set().union(*rows):
-            for row in rows:
-                for name in row:
-                    self._meter(name)
-        for name in self._wanted.difference(self._meters):
-            if any(name in row for row in rows):
+        known = len(self._meters)
+        alike = self._weights.count(self._weights[0]) == len(self._weights)
+        weights = self._weights[0] if alike else self._weights
+        folded = sum(self._fold_name(name, weights) for name in self._meters)
+        if folded + len(self._rows) < self._waiting:  # some values have no meter yet
+            for name in dict.fromkeys(chain.from_iterable(self._rows)):
                 self._meter(name)
-        shared = weights[0] if weights.count(weights[0]) == len(weights) else weights
-        for name, meter in self._meters.items():
-            try:
-                values, own = list(map(itemgetter(name), rows)), shared
-            except KeyError:
-                values = [row[name] for row in rows if name in row]
-                own = [n for row, n in zip(rows, weights, strict=True) if name in row]
-            meter.extend(values, own)
-            if name == "loss":
-                self._interval_loss.extend(values, own)
+            for name in list(self._meters)[known:]:
+                self._fold_name(name, weights)
+        self._rows, self._weights, self._waiting = [], [], 0
+
+    def _fold_name(self, name: str, weights: list[float] | float) -> int:
+        """Returns how many values it took."""
+        rows = self._rows
+        try:
+            values = list(map(itemgetter(name), rows))
+        except KeyError:
+            values = [row[name] for row in rows if name in row]
+            if isinstance(weights, list):
+                weights = [n for row, n in zip(rows, weights, strict=True) if name in row]
+        self._meters[name].extend(values, weights)
+        if name == "loss":
+            self._interval_loss.extend(values, weights)
+        return len(values)
 
 
 def wanted_names(options: ConsoleOptions) -> set[str]:

@@ -1,4 +1,4 @@
-"""tensorboardX's protos and checksum, without the torch that its ``__init__`` imports."""
+"""tensorboardX's protos, without the torch that its ``__init__`` imports."""
 
 import sys
 from importlib import import_module, util
@@ -31,4 +31,3 @@ _defer_package_init()
 event_pb2: Any = import_module(f"{_PACKAGE}.proto.event_pb2")
 hparams_pb2: Any = import_module(f"{_PACKAGE}.proto.plugin_hparams_pb2")
 types_pb2: Any = import_module(f"{_PACKAGE}.proto.types_pb2")
-masked_crc32c: Any = import_module(f"{_PACKAGE}.record_writer").masked_crc32c

@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import google_crc32c
+
 from tracker.plugin import Retry, SinkContext, write_atomically
-from tracker_plugins.tensorboard._backend import event_pb2, masked_crc32c
+from tracker_plugins.tensorboard._backend import event_pb2
 
 _FOLDER = "tensorboard"
 # The first number tells one build of the file from the next; the second counts its cuts.
@@ -25,15 +27,20 @@ _HYPERPARAMETERS = "events.out.tfevents.0.tracker-hparams"
 _MOST_BUFFERED = 2**20
 
 
+def _checked(data: bytes) -> bytes:
+    """The data and its checksum, masked as the TFRecord format asks."""
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 @functools.lru_cache(maxsize=1024)
 def _header(length: int) -> bytes:
-    packed = struct.pack("<Q", length)
-    return packed + struct.pack("<I", masked_crc32c(packed))
+    return _checked(struct.pack("<Q", length))
 
 
 def _framed(record: bytes) -> bytes:
-    # tensorboardX's RecordWriter does the same, but cannot go on with an existing file.
-    return _header(len(record)) + record + struct.pack("<I", masked_crc32c(record))
+    # tensorboardX's RecordWriter cannot go on with an existing file, and its checksum is slow.
+    return _header(len(record)) + _checked(record)
 
 
 # Without this version, the Python readers take a step that goes back as a reason to drop points.
