@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from support.feeding import flushed, full_disk, opened
 from tracker import events
 from tracker.errors import LogError
-from tracker.plugin import Retry
 from tracker_plugins.stats import StatsSink
 
 START = events.Start(run_id="id", attempt=1, time=100.0)
@@ -245,7 +244,7 @@ def test_the_state_does_not_grow_with_the_run(run_dir):
 def test_a_full_disk_is_retried_without_doubling_anything(run_dir):
     sink = opened(StatsSink(), run_dir)
     sink.on_events(HISTORY)
-    with full_disk(), pytest.raises(Retry, match="full"):
+    with full_disk(), pytest.raises(OSError, match="No space"):
         sink.on_flush()
     sink.on_flush()
     assert (run_dir / "Stats").read_text() == EXPECTED

@@ -1,17 +1,15 @@
 """Writes a run's plain-text summary, ``RUN/Stats``.
 
 The file is a body that only grows, then an ending that each flush rewrites. The state holds the
-body's size, so whatever a crash left beyond it is overwritten.
+body's size, so whatever a crash or a full disk left beyond it is overwritten.
 """
 
 from __future__ import annotations
 
-import errno
 import os
 from typing import TYPE_CHECKING, Any
 
 from tracker import hookimpl
-from tracker.plugin import Retry
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -62,18 +60,13 @@ class StatsSink:
     @hookimpl
     def on_flush(self) -> None:
         body = "".join(self._unwritten).encode()
-        try:
-            descriptor = os.open(self._context.path("Stats"), os.O_RDWR | os.O_CREAT, 0o666)
-            with open(descriptor, "r+b") as file:
-                file.seek(self._size)
-                file.write(body + self._report.ending().encode())
-                file.truncate()
-                if body:  # the ending can always be made again from the state
-                    os.fsync(descriptor)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise Retry("the disk is full") from error
-            raise
+        descriptor = os.open(self._context.path("Stats"), os.O_RDWR | os.O_CREAT, 0o666)
+        with open(descriptor, "r+b") as file:
+            file.seek(self._size)
+            file.write(body + self._report.ending().encode())
+            file.truncate()
+            if body:  # the ending can always be made again from the state
+                os.fsync(descriptor)
         self._size += len(body)
         self._unwritten.clear()
 

@@ -4,19 +4,16 @@ The growing file is cut back to its last flushed size after a crash, so each rec
 Whenever bytes are taken back it gets a new name, which makes a running TensorBoard read it anew.
 """
 
-import errno
 import functools
 import os
 import re
 import struct
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import google_crc32c
 
-from tracker.plugin import Retry, SinkContext, write_atomically
+from tracker.plugin import SinkContext, write_atomically
 from tracker_plugins.tensorboard._backend import event_pb2
 
 _FOLDER = "tensorboard"
@@ -47,18 +44,8 @@ def _framed(record: bytes) -> bytes:
 _OPENING = _framed(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
 
 
-@contextmanager
-def _waiting_for_space() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise Retry("the disk is full") from error
-        raise
-
-
 class EventFiles:
-    """Every method that touches the disk may raise ``Retry``, and can then be called again."""
+    """A method that fails on a full disk can be called again, as the follower does."""
 
     def __init__(self, context: SinkContext) -> None:
         self._context = context
@@ -82,9 +69,8 @@ class EventFiles:
         excess = path.stat().st_size - size
         if excess > 0:
             self._cuts += 1
-            with _waiting_for_space():
-                os.truncate(path, size)
-                path.rename(self._growing())
+            os.truncate(path, size)
+            path.rename(self._growing())
         return excess >= 0
 
     def start_over(self) -> None:
@@ -108,24 +94,22 @@ class EventFiles:
 
     def flush(self) -> None:
         if self._hyperparameters:
-            with _waiting_for_space():
-                write_atomically(self._path(_HYPERPARAMETERS), self._hyperparameters, durable=True)
+            write_atomically(self._path(_HYPERPARAMETERS), self._hyperparameters, durable=True)
             self._hyperparameters = None
         if self._buffer or not self._synced:
             self._write(sync=True)
 
     def _write(self, *, sync: bool) -> None:
         path = self._growing()
-        with _waiting_for_space():
-            if not self._size:
-                path.parent.mkdir(exist_ok=True)
-                path.touch()
-            with path.open("r+b") as file:
-                file.seek(self._size)  # over whatever a failed write left
-                file.write(self._buffer)
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
+        if not self._size:
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+        with path.open("r+b") as file:
+            file.seek(self._size)  # over whatever a failed write left
+            file.write(self._buffer)
+            file.flush()
+            if sync:
+                os.fsync(file.fileno())
         self._size += len(self._buffer)
         self._buffer.clear()
         self._synced = sync

@@ -1,0 +1,169 @@
+"""Notices trouble, and records it as ``Alert`` events that the console and a webhook pass on."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, SecretStr
+
+from tracker import events, hookimpl, plugin
+from tracker.errors import UsageError
+from tracker_plugins.alerts._detectors import DataWait, Divergence, Watchdog
+from tracker_plugins.alerts._webhook import Webhook
+
+if TYPE_CHECKING:
+    from tracker import Run
+
+__all__ = ["Alerts"]
+
+_ENVIRONMENT = "TRACKER_WEBHOOK_URL"
+_Level = Literal["info", "warning", "error"]
+_KINDS = ("non_finite", "divergence", "stall", "data_wait", "end")
+
+
+class Alerts:
+    """Non-finite loss, divergence, a stall, waiting on data and the end of the run."""
+
+    class Options(plugin.Options):
+        model_config = ConfigDict(hide_input_in_errors=True)
+
+        metric: str = Field(default="loss", description="The name that the loss is logged under.")
+        stop_on_non_finite: bool = Field(
+            default=False, description="Stop at the first boundary after a NaN or infinite loss."
+        )
+        divergence: float | None = Field(
+            default=2.0, gt=1, description="Alert when the loss is this many times its best."
+        )
+        stall: float | None = Field(
+            default=600.0, gt=0, le=1e7, description="Alert after these seconds without progress."
+        )
+        data_wait: float | None = Field(
+            default=0.5, gt=0, lt=1, description="Alert when fetching takes this share of the time."
+        )
+        period: float = Field(
+            default=60.0,
+            gt=0,
+            description="Seconds over which data_wait is judged, and between alerts of a kind.",
+        )
+        webhook: SecretStr | None = Field(
+            default=None, description=f"A URL to post alerts to. Default: ${_ENVIRONMENT}."
+        )
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options = options or self.Options()
+        self._url = _webhook_url(options.webhook)
+        self._divergence = Divergence(options.divergence) if options.divergence else None
+        self._data_wait = DataWait(options.data_wait, options.period) if options.data_wait else None
+        self._watchdog: Watchdog | None = None
+        self._webhook: Webhook | None = None
+        self._last_raised: dict[str, float] = {}
+        #: The phases whose latest loss is not finite.
+        self._non_finite: set[str | None] = set()
+        self._first_non_finite = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"divergence": self._divergence.state() if self._divergence else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self._divergence and state["divergence"]:
+            self._divergence.restore(state["divergence"])
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._last_raised.clear()
+        if run.rank != 0:
+            return
+        if self._url:
+            self._webhook = Webhook(self._url, run.dir.name, run.id)
+        if self._options.stall:
+            self._watchdog = Watchdog(
+                self._options.stall, lambda message: self._raise(run, "stall", message)
+            )
+
+    @hookimpl
+    def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
+        if self._watchdog:
+            self._watchdog.active = True
+        loss = event.values.get(self._options.metric)
+        if loss is None or not event.n:
+            return
+        if not math.isfinite(loss):
+            self._saw_non_finite(run, phase, loss, f"at step {event.step}")
+            return
+        self._non_finite.discard(phase)
+        if self._divergence and phase in ("train", None) and (how := self._divergence.add(loss)):
+            self._raise(run, "divergence", f"{self._options.metric} {how}")
+
+    @hookimpl
+    def on_step(self, run: Run, progress: plugin.Progress) -> None:
+        if self._watchdog:
+            self._watchdog.active = True
+        if self._data_wait and progress.phase == "train" and (how := self._data_wait.add(progress)):
+            self._raise(run, "data_wait", how)
+
+    @hookimpl
+    def on_record(self, run: Run, event: events.Event) -> None:
+        if isinstance(event, events.Alert):
+            if self._webhook and event.kind not in _KINDS:
+                self._webhook.send(event)
+        elif isinstance(event, events.PassEnd) and event.ranks:
+            mean = event.means.get(self._options.metric, 0.0)
+            if not math.isfinite(mean):  # rank 0 may have seen nothing of it
+                self._saw_non_finite(run, event.phase, mean, f"by step {event.step}")
+
+    @hookimpl
+    def on_boundary(self, run: Run) -> None:
+        if self._options.stop_on_non_finite and self._first_non_finite:
+            run.request_stop()
+
+    @hookimpl
+    def on_run_end(self, run: Run, event: events.End) -> None:
+        if self._watchdog:
+            self._watchdog.stop()
+        reason = event.reason or self._first_non_finite
+        message = f"run {event.status}" + (f": {reason}" if reason else "")
+        well = event.status == "finished" and not self._first_non_finite
+        self._raise(run, "end", message, "info" if well else "error")
+        if self._webhook:
+            self._webhook.close()
+
+    def _saw_non_finite(self, run: Run, phase: str | None, loss: float, when: str) -> None:
+        if phase in self._non_finite:
+            return
+        self._non_finite.add(phase)
+        name = f"{phase} {self._options.metric}" if phase else self._options.metric
+        message = f"{name} was {loss} {when}"
+        self._first_non_finite = self._first_non_finite or message
+        self._raise(run, "non_finite", message, "error")
+
+    def _raise(self, run: Run, kind: str, message: str, level: _Level = "warning") -> None:
+        now = time.monotonic()
+        if run.rank != 0 or now - self._last_raised.get(kind, -math.inf) < self._options.period:
+            return
+        self._last_raised[kind] = now
+        alert = events.Alert(
+            kind=kind, message=message, level=level, step=run.step, time=time.time()
+        )
+        if self._webhook:
+            self._webhook.send(alert)  # first, since a hung training thread may be holding the log
+        with suppress(UsageError):  # the watchdog may lose a race with the end of the run
+            run.emit(alert)
+
+
+def _webhook_url(option: SecretStr | None) -> str:
+    url = os.environ.get(_ENVIRONMENT, "") if option is None else option.get_secret_value()
+    url = url.strip()
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if url and not valid:
+        source = _ENVIRONMENT if option is None else "the alerts plugin's webhook"
+        raise UsageError(f"{source} is not a URL; give one such as https://example.com/hook")
+    return url

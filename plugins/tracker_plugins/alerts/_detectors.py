@@ -1,0 +1,104 @@
+"""Each detector gives a message when a trouble begins, and no other until it has passed."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tracker.plugin import Progress
+
+_BLOCK = 50
+_LEAST_STEPS = 10
+
+
+class Divergence:
+    """Compares the medians of blocks of values, so that a spike is no alarm."""
+
+    def __init__(self, factor: float) -> None:
+        self._factor = factor
+        self._block: list[float] = []
+        self._first: float | None = None
+        self._best = math.inf
+        self._diverged = False
+
+    def state(self) -> list[Any]:
+        return [list(self._block), self._first, self._best, self._diverged]
+
+    def restore(self, state: list[Any]) -> None:
+        block, self._first, self._best, self._diverged = state
+        self._block = list(block)
+
+    def add(self, value: float) -> str | None:
+        self._block.append(value)
+        if len(self._block) < _BLOCK:
+            return None
+        median = sorted(self._block)[(_BLOCK - 1) // 2]
+        self._block.clear()
+        if self._first is None:
+            self._first = median
+        self._best = min(self._best, median)
+        # Near zero a loss doubles by chance, so it must also have lost half of all it had gained.
+        margin = max((self._factor - 1) * abs(self._best), (self._first - self._best) / 2)
+        before, self._diverged = self._diverged, median - self._best > margin
+        if self._diverged and not before:
+            return f"has risen to {median:.4g} from a best of {self._best:.4g}"
+        return None
+
+
+class DataWait:
+    """Judges the share of training time spent on fetching, a period at a time."""
+
+    def __init__(self, share: float, period: float) -> None:
+        self._share, self._period = share, period
+        self._steps, self._seconds, self._data_seconds = 0, 0.0, 0.0
+        self._starved = False
+
+    def add(self, progress: Progress) -> str | None:
+        if progress.skipped and progress.steps == progress.skipped + 1:
+            return None  # this step waited for the batches that a resume skips
+        self._steps += 1
+        self._seconds += progress.step_seconds
+        self._data_seconds += progress.step_data_seconds
+        if self._seconds < self._period or self._steps < _LEAST_STEPS:
+            return None
+        share = self._data_seconds / self._seconds
+        self._steps, self._seconds, self._data_seconds = 0, 0.0, 0.0
+        before, self._starved = self._starved, share > self._share
+        if self._starved and not before:
+            return f"{share:.0%} of training time goes on waiting for data; try more loader workers"
+        return None
+
+
+class Watchdog:
+    """Reports from its own thread when ``active`` has not been set for ``seconds``."""
+
+    def __init__(self, seconds: float, report: Callable[[str], None]) -> None:
+        self.active = True
+        self._seconds, self._report = seconds, report
+        self._watched = threading.get_ident()
+        self._ended = threading.Event()
+        threading.Thread(target=self._watch, name="tracker-watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._ended.set()
+
+    def _watch(self) -> None:
+        since, stalled = time.monotonic(), False
+        while not self._ended.wait(self._seconds / 10):
+            now = time.monotonic()
+            if self.active:
+                self.active, since, stalled = False, now, False
+            elif not stalled and now - since >= self._seconds:
+                stalled = True
+                self._report(f"no progress for {self._seconds:g} s{self._place()}")
+
+    def _place(self) -> str:
+        """The innermost line of the training thread that is the user's own, or else of any."""
+        innermost = frame = sys._current_frames().get(self._watched)
+        libraries = (sys.prefix + "/lib", sys.base_prefix + "/lib", "<frozen")
+        while frame and frame.f_code.co_filename.startswith(libraries):
+            frame = frame.f_back
+        frame = frame or innermost
+        return f", at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

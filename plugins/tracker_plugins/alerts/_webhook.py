@@ -1,0 +1,79 @@
+"""Posts alerts from a thread. The URL is a secret, so no message ever holds any of it."""
+
+import html
+import json
+import queue
+import threading
+import time
+from contextlib import suppress
+
+from tracker.events import Alert
+from tracker.plugin import mask_text, warn
+
+_MOST_WAITING = 100
+_MOST_CHARACTERS = 2000
+_TIMEOUT = 5.0
+_PAUSES = (0.0, 0.5, 5.0)
+_CLOSE_PATIENCE = 3.0
+
+
+class Webhook:
+    def __init__(self, url: str, run_name: str, run_id: str) -> None:
+        self._url = url
+        self._run = {"run": run_name, "run_id": run_id}
+        self._queue: queue.SimpleQueue[Alert | None] = queue.SimpleQueue()
+        self._warned = False
+        self._thread = threading.Thread(target=self._work, name="tracker-webhook", daemon=True)
+        self._thread.start()
+
+    def send(self, alert: Alert) -> None:
+        if self._queue.qsize() < _MOST_WAITING:
+            self._queue.put(alert)
+        else:
+            self._give_up("it is too slow")
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(_CLOSE_PATIENCE)
+        if self._thread.is_alive():
+            self._give_up("it did not answer in time")
+
+    def _give_up(self, reason: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(f"the alerts webhook missed an alert: {reason}; all alerts are in the run's log")
+
+    def _work(self) -> None:
+        while (alert := self._queue.get()) is not None:
+            if failure := self._post(self._body(alert)):
+                self._give_up(failure)
+
+    def _body(self, alert: Alert) -> bytes:
+        message = mask_text(alert.message)[:_MOST_CHARACTERS]
+        # Chat services read <...> in "text" as links and mentions.
+        text = html.escape(f"{self._run['run']}, step {alert.step}: {message}", quote=False)
+        fields = alert.model_dump(include={"kind", "level", "step", "time"})
+        return json.dumps({"text": text, "message": message, **self._run, **fields}).encode()
+
+    def _post(self, body: bytes) -> str:
+        """Why it failed, if it did."""
+        import requests
+
+        failure = ""
+        for pause in _PAUSES:
+            time.sleep(pause)
+            failure = "it could not be reached"
+            with suppress(OSError, ValueError):  # their messages hold the URL
+                reply = requests.post(
+                    self._url,
+                    data=body,
+                    headers={"Content-Type": "application/json"},
+                    timeout=_TIMEOUT,
+                    allow_redirects=False,
+                    stream=True,
+                )
+                reply.close()
+                failure = f"it answered {reply.status_code}" if reply.status_code >= 300 else ""
+                if reply.status_code < 500 and reply.status_code != 429:
+                    break
+        return failure

@@ -1,0 +1,63 @@
+"""Samples the machine on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from pydantic import Field
+
+from tracker import hookimpl, plugin
+from tracker.events import SystemSample
+
+if TYPE_CHECKING:
+    from tracker import Run
+
+__all__ = ["System"]
+
+_FIRST_SAMPLE_AFTER = 1.0
+_PATIENCE = 0.5
+
+
+class System:
+    """CPU, memory, disk and GPU readings of rank 0's machine."""
+
+    class Options(plugin.Options):
+        interval: float = Field(
+            default=10.0, ge=0.05, le=86_400, description="Seconds between samples."
+        )
+
+    def __init__(self, options: Options | None = None) -> None:
+        self._options = options or self.Options()
+        self._thread: threading.Thread | None = None
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        if run.rank == 0:
+            self._ended = threading.Event()
+            self._thread = threading.Thread(
+                target=self._sample, args=(run, self._ended), name="tracker-system", daemon=True
+            )
+            self._thread.start()
+
+    @hookimpl
+    def on_run_end(self) -> None:
+        if self._thread:
+            self._ended.set()
+            self._thread.join(_PATIENCE)  # a driver or a file system may hang
+
+    def _sample(self, run: Run, ended: threading.Event) -> None:
+        try:
+            from tracker_plugins.system._readings import Host, gpus
+
+            host = Host(run.dir)
+            with gpus() as read_gpus:
+                pause = min(self._options.interval, _FIRST_SAMPLE_AFTER)
+                while not ended.wait(pause):
+                    sample = SystemSample(values=host.read() | read_gpus())
+                    if not ended.is_set():
+                        run.emit(sample)
+                    pause = self._options.interval
+        except Exception as error:
+            if not ended.is_set():
+                plugin.warn(f"plugin 'system' is switched off: {error!r}")

@@ -1,0 +1,191 @@
+import json
+import math
+import random
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import tracker
+from tracker.errors import UsageError
+from tracker.events import Alert
+from tracker.plugin import Progress
+from tracker_plugins.alerts import _webhook
+from tracker_plugins.alerts._detectors import DataWait, Divergence
+
+SECRET = "hooks/T0PS3CRET"
+
+
+@pytest.fixture(autouse=True)
+def no_webhook_of_the_users(monkeypatch):
+    monkeypatch.delenv("TRACKER_WEBHOOK_URL", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    """A webhook on loopback. It answers with ``statuses``, then 200, while ``open`` is set."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.open.wait()
+            status = server.statuses.pop(0) if server.statuses else 200
+            server.received.append((status, body))
+            self.send_response(status)
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(_webhook, "_CLOSE_PATIENCE", 60.0)  # for a loaded machine
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.statuses, server.received, server.open = [], [], threading.Event()
+    server.url = f"http://127.0.0.1:{server.server_port}/{SECRET}"
+    server.open.set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.open.set()
+    server.shutdown()
+    server.server_close()
+
+
+def alerts(folder):
+    return [event for event in tracker.load(folder).events() if isinstance(event, Alert)]
+
+
+def start(folder, *others, **options):
+    return tracker.start(folder, plugins=[*others, {"alerts": options}])
+
+
+def test_a_healthy_run_has_only_its_end(run_dir):
+    with start(run_dir) as run:
+        for _ in run.steps(range(200)):
+            run.log(loss=max(1 - run.step / 100, 0.0), other=math.nan)
+        run.log(loss=math.nan, n=0)
+    assert [(a.kind, a.level, a.message) for a in alerts(run_dir)] == [
+        ("end", "info", "run finished")
+    ]
+
+
+def test_a_non_finite_loss_is_told_once_in_the_log_and_on_the_console(run_dir, capsys):
+    with start(run_dir, "console") as run:
+        for loss in run.steps([1.0, math.inf, math.nan, 1.0, math.nan, 1.0]):
+            run.log(loss=loss)
+    assert run.step == 6
+    assert [(a.kind, a.level) for a in alerts(run_dir)] == [
+        ("non_finite", "error"),
+        ("end", "error"),
+    ]
+    assert capsys.readouterr().out.count("train loss was inf at step 2") == 1
+
+
+def test_the_stop_is_taken_at_the_next_boundary(run_dir):
+    with start(run_dir, stop_on_non_finite=True) as run:
+        for _ in run.epochs(5):
+            for _ in run.steps(range(4)):
+                run.log(loss=math.nan if run.step == 6 else 1.0)
+    assert run.step == 8
+    assert alerts(run_dir)[-1].message == "run finished: train loss was nan at step 6"
+
+
+def divergences(values):
+    detector = Divergence(2.0)
+    return [step for step, value in enumerate(values, 1) if detector.add(value)]
+
+
+def test_divergence_is_a_lasting_rise_and_not_noise():
+    noise = random.Random(0)
+    assert divergences([10.0] * 50 + [2.0] * 50 + [7.0] * 200) == [150]
+    assert divergences([2.0] * 50 + [5.0] * 50 + [2.0] * 50 + [5.0] * 50) == [100, 200]
+    assert divergences([-1.0] * 50 + [-4.0] * 50 + [-3.0] * 50 + [1.0] * 50) == [200]
+    assert divergences([2.0] * 50 + [1e-4] * 50 + [1e-2] * 50) == []
+    assert divergences([1.0] * 60 + [1e6] * 10 + [1.0] * 80) == []
+    assert divergences(0.995**step * noise.lognormvariate(0, 1) for step in range(5000)) == []
+
+
+def test_divergence_is_judged_on_training_alone(run_dir):
+    with start(run_dir, metric="nll") as run:
+        for phase, value in [("train", 1.0), ("valid", 9.0), ("train", 3.0)]:
+            for _ in run.steps(range(50), phase=phase):
+                run.log(nll=value)
+    found = alerts(run_dir)[0]
+    assert (found.kind, found.message) == ("divergence", "nll has risen to 3 from a best of 1")
+
+
+def test_waiting_on_data_is_judged_over_a_period():
+    detector = DataWait(0.5, period=60)
+    waits = [0.5] * 60 + [0.75] * 120 + [0.0] * 60 + [1.0] * 60
+    steps = (Progress("train", step_seconds=1.0, step_data_seconds=wait) for wait in waits)
+    found = {n: text[:4] for n, step in enumerate(steps, 1) if (text := detector.add(step))}
+    assert found == {120: "75% ", 300: "100%"}
+
+
+def test_a_slow_loader_is_noticed(run_dir):
+    with start(run_dir, period=0.1, data_wait=0.1) as run:
+        for _ in run.steps(time.sleep(0.02) for _ in range(20)):
+            pass
+    assert alerts(run_dir)[0].kind == "data_wait"
+
+
+def test_a_stall_reaches_the_webhook_while_it_lasts_and_names_the_line(run_dir, hook):
+    with start(run_dir, stall=0.2, period=1e-9, webhook=hook.url):
+        deadline = time.monotonic() + 60
+        while not any(__file__ in body["message"] for _, body in hook.received):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert alerts(run_dir)[0].message.startswith("no progress for 0.2 s, at ")
+
+
+def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook, monkeypatch):
+    monkeypatch.setenv("TRACKER_WEBHOOK_URL", f" {hook.url}\n")
+    hook.statuses = [503]
+    with pytest.raises(ZeroDivisionError), start(run_dir) as run:
+        run.log(loss=1.0, step=3)
+        run.emit(Alert(kind="mine", message="<!channel> & co"))
+        raise ZeroDivisionError("boom")
+
+    assert [(status, body["kind"]) for status, body in hook.received] == [
+        (503, "mine"),
+        (200, "mine"),
+        (200, "end"),
+    ]
+    (_, mine), (_, end) = hook.received[1:]
+    assert mine["text"] == "première run, step 3: &lt;!channel&gt; &amp; co"
+    assert (mine["message"], mine["run_id"]) == ("<!channel> & co", run.id)
+    assert end["level"] == "error"
+    assert end["message"].startswith("run failed: ZeroDivisionError")
+    assert not [f for f in run_dir.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
+
+
+def test_a_refusal_is_told_once_without_the_url(run_dir, hook, caplog):
+    hook.statuses = [404, 404]
+    with start(run_dir, webhook=hook.url) as run:
+        run.log(loss=math.nan)
+    assert len(hook.received) == 2
+    assert caplog.text.count("it answered 404") == 1
+    assert SECRET not in caplog.text
+
+
+def test_a_hung_webhook_holds_neither_training_nor_the_end(run_dir, hook, caplog, monkeypatch):
+    monkeypatch.setattr(_webhook, "_CLOSE_PATIENCE", 0.1)
+    monkeypatch.setattr(_webhook, "_PAUSES", (0.0,))
+    hook.open.clear()
+    with start(run_dir, webhook=hook.url) as run:
+        run.log(loss=math.nan)
+    assert hook.received == []
+    assert tracker.load(run_dir).status == "finished"
+    assert "did not answer in time" in caplog.text
+
+    hook.open.set()
+    for thread in threading.enumerate():
+        if thread.name == "tracker-webhook":
+            thread.join()
+
+
+@pytest.mark.parametrize("url", [SECRET, f"ftp://127.0.0.1/{SECRET}", f"http://[{SECRET}"])
+def test_a_bad_url_is_refused_at_the_start_without_repeating_it(run_dir, url):
+    with pytest.raises(UsageError, match="webhook is not a URL") as refusal:
+        start(run_dir, webhook=url)
+    assert SECRET not in str(refusal.value)
