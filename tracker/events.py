@@ -119,6 +119,8 @@ class Config(Event):
     _lasting = True
     type: Literal["config"] = "config"
     values: dict[str, Any]
+    #: The keys that came from ``run.update_config`` rather than from ``start``.
+    later: list[str] = []
 
 
 class Parameters(Event):
@@ -259,6 +261,56 @@ class Checkpoint(Event):
     position: Position
     size: int
     sha256: str
+
+
+# Federated training. A round is one step and one epoch.
+
+
+class Costs(Model):
+    """Where time and bytes went. Waiting and start-up count as neither copy nor communication."""
+
+    seconds: float = 0.0
+    compute_seconds: float = 0.0
+    #: Moving batches to the device.
+    copy_seconds: float = 0.0
+    #: Handing the model out, collecting it and aggregating.
+    communication_seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+class ClientResult(Event):
+    """A client's update went into the round ``step``."""
+
+    type: Literal["client_result"] = "client_result"
+    client: str
+    examples: int
+    #: Its means over the round, such as ``loss``. Empty where clients keep them private.
+    values: dict[str, float] = {}
+    costs: Costs = Costs()
+
+
+class ClientFailure(Event):
+    """A client was left out of the round ``step``."""
+
+    type: Literal["client_failure"] = "client_failure"
+    client: str
+    #: ``empty``, ``shape``, ``non_finite``, ``out_of_range``, ``no_answer`` or ``error``.
+    kind: str
+    message: str
+
+
+class RoundEnd(Event):
+    """The round ``step`` is aggregated and validated. It comes before the round's ``EpochEnd``."""
+
+    type: Literal["round_end"] = "round_end"
+    clients: int
+    failed: int
+    examples: int
+    secure: bool = False
+    #: Of this round, and of all rounds so far.
+    costs: Costs
+    total: Costs
 
 
 # Media. A path is relative to the run folder: open it with ``SinkContext.path``.

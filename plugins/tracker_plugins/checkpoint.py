@@ -1,0 +1,106 @@
+"""When to save a checkpoint, and how many to keep. The run itself does the saving."""
+
+import time
+from typing import Any
+
+from pydantic import Field
+
+from tracker import Run, hookimpl, plugin
+from tracker.events import End, Mode, Score
+from tracker.plugin import Boundary, Watch
+
+
+class Checkpointer:
+    """Keeps the last, the best, periodic and final checkpoints of the attached objects."""
+
+    essential = True
+
+    class Options(plugin.Options):
+        watch: str | None = Field(
+            None, description="Metric that ranks checkpoints: the run's goal."
+        )
+        mode: Mode | None = Field(None, description="Which way is better: the goal's, else min.")
+        keep_best: int = Field(1, ge=0, description="How many best checkpoints stay.")
+        last_every_epochs: int | None = Field(1, ge=1, description="Epochs between resume points.")
+        last_every_steps: int | None = Field(None, ge=1, description="Steps between resume points.")
+        last_every_minutes: float | None = Field(
+            10, gt=0, description="Longest time between resume points."
+        )
+        every_epochs: int | None = Field(None, ge=1, description="Epochs between periodic ones.")
+        every_steps: int | None = Field(None, ge=1, description="Steps between periodic ones.")
+        every_minutes: float | None = Field(
+            None, gt=0, description="Minutes between periodic ones."
+        )
+        keep_periodic: int | None = Field(
+            5, ge=1, description="How many periodic checkpoints stay; null keeps all."
+        )
+        final: bool = Field(True, description="Save the weights when training ends.")
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._watch = Watch(options.watch, options.mode)
+        self._periodic_step: int | None = None
+        self._last_due = _after(options.last_every_minutes)
+        self._periodic_due = _after(options.every_minutes)
+        self._evaluated = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seen": self._watch.seen, "periodic_step": self._periodic_step}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._watch.seen, self._periodic_step = state["seen"], state["periodic_step"]
+
+    @hookimpl
+    def on_run_start(self, run: Run) -> None:
+        self._watch.start(run)
+        run.decide_at(every=self._options.last_every_steps)
+        run.decide_at(every=self._options.every_steps)
+
+    @hookimpl
+    def on_step(self, run: Run, progress: plugin.Progress) -> None:
+        # With slow steps, the next routine boundary could be an hour away.
+        now = time.monotonic()
+        if (now >= self._last_due or now >= self._periodic_due) and run.rank == 0:
+            run.request_checkpoint()
+
+    @hookimpl
+    def on_boundary(self, run: Run, boundary: Boundary) -> None:
+        options, now = self._options, time.monotonic()
+        score = self._watch.read(run, boundary)
+        self._evaluated |= score is not None and bool(run.attached)
+        if score and self._is_among_best(score, boundary):
+            boundary.save("best", keep=options.keep_best, score=score)
+        if boundary.kind == "end":
+            if options.final:
+                boundary.save("final", score=score)
+            return
+
+        def reached(epochs: int | None, steps: int | None) -> bool:
+            if boundary.kind == "epoch":
+                return epochs is not None and run.epoch % epochs == 0
+            return steps is not None and run.step > 0 and run.step % steps == 0
+
+        periodic = reached(options.every_epochs, options.every_steps) or now >= self._periodic_due
+        if periodic and (boundary.kind == "epoch" or run.step != self._periodic_step):
+            boundary.save("periodic", keep=options.keep_periodic, score=score)
+            self._periodic_step, self._periodic_due = run.step, _after(options.every_minutes)
+        last = reached(options.last_every_epochs, options.last_every_steps) or now >= self._last_due
+        if last or periodic or boundary.checkpoint_requested:
+            boundary.save("last", score=score)
+            self._last_due = _after(options.last_every_minutes)
+
+    def _is_among_best(self, score: Score, boundary: Boundary) -> bool:
+        rivals = [kept.score for kept in boundary.kept if "best" in kept.roles]
+        unbeaten = sum(not score.beats(rival) for rival in rivals)
+        return score.beats(None) and unbeaten < self._options.keep_best
+
+    @hookimpl
+    def on_run_end(self, run: Run, event: End) -> None:
+        name = self._options.watch or run.goal.name
+        unseen = self._evaluated and self._watch.seen != name and name != "valid/loss"
+        if unseen and event.status == "finished":
+            plugin.warn(f"{name!r} was never recorded, so checkpoints were ranked by train/loss")
+
+
+def _after(minutes: float | None) -> float:
+    return float("inf") if minutes is None else time.monotonic() + 60 * minutes

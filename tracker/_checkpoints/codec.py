@@ -1,0 +1,123 @@
+"""Copying live state into a form that ``torch.load(weights_only=True)`` accepts, and back.
+
+``torch.save`` takes anything, so without this a NumPy scalar in a scheduler would only fail on the
+day of the resume.
+"""
+
+import argparse
+import datetime
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracker.errors import CheckpointError
+
+_TAG = "__tracker_type__"
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_DECODERS: dict[str, Callable[..., Any]] = {
+    "ndarray": lambda data, dtype, shape: _array(data, dtype, shape).copy(),
+    "numpy": lambda data, dtype, shape: _array(data, dtype, shape)[()],
+    "path": Path,
+    "datetime": datetime.datetime.fromisoformat,
+    "date": datetime.date.fromisoformat,
+    "timedelta": datetime.timedelta,
+    "namespace": lambda values: argparse.Namespace(**values),
+    "deque": deque,
+    "frozenset": frozenset,
+    "range": range,
+}
+
+
+def _array(data: torch.Tensor, dtype: str, shape: list[int]) -> Any:
+    return np.frombuffer(data.numpy().tobytes(), np.dtype(dtype)).reshape(shape)
+
+
+def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
+    return {_TAG: kind, "arguments": list(arguments)}
+
+
+def pack(value: Any, copy: Callable[[torch.Tensor], torch.Tensor], where: str) -> Any:
+    """A copy of ``value`` that shares nothing with it but what ``copy`` lets tensors share."""
+
+    def items(values: Any) -> list[Any]:
+        return [pack(item, copy, f"{where}[{index}]") for index, item in enumerate(values)]
+
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, torch.Tensor):
+        if type(value).__name__ in ("DTensor", "ShardedTensor"):
+            raise sharded(where)
+        return copy(value)
+    if isinstance(value, Mapping):
+        kind = type(value) if type(value) in (OrderedDict, Counter) else dict
+        result: Any = kind()
+        for key, item in value.items():
+            plain_key = key.item() if isinstance(key, np.generic) else pack(key, copy, where)
+            if isinstance(plain_key, dict):
+                raise _unsupported(key, f"a key of {where}")
+            result[plain_key] = pack(item, copy, f"{where}[{key!r}]")
+        if kind is OrderedDict and hasattr(value, "_metadata"):
+            result._metadata = pack(value._metadata, copy, where)  # modules' state versions
+        return result
+    match value:
+        case list():
+            return items(value)
+        case tuple():
+            return tuple(items(value))
+        case set() if all(type(item) in _PLAIN for item in value):
+            return set(value)
+        case np.ndarray() | np.generic() if value.dtype.kind in "biufcSUMm":
+            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            name = "ndarray" if isinstance(value, np.ndarray) else "numpy"
+            return _tagged(name, data, value.dtype.str, list(value.shape))
+        case PurePath():
+            return _tagged("path", str(value))
+        case datetime.datetime():
+            return _tagged("datetime", value.isoformat())
+        case datetime.date():
+            return _tagged("date", value.isoformat())
+        case datetime.timedelta():
+            return _tagged("timedelta", value.days, value.seconds, value.microseconds)
+        case argparse.Namespace():
+            return _tagged("namespace", pack(vars(value), copy, where))
+        case deque():
+            return _tagged("deque", items(value), value.maxlen)
+        case frozenset():
+            return _tagged("frozenset", items(value))
+        case range():
+            return _tagged("range", value.start, value.stop, value.step)
+    raise _unsupported(value, where)
+
+
+def unpack(value: Any, *, clone: bool = False) -> Any:
+    """The inverse of ``pack``. With ``clone``, the result shares no tensor with ``value``."""
+    if isinstance(value, torch.Tensor):
+        return value.clone() if clone else value
+    if isinstance(value, dict):
+        if _TAG in value:
+            return _DECODERS[value[_TAG]](*unpack(value["arguments"], clone=clone))
+        result = type(value)({key: unpack(item, clone=clone) for key, item in value.items()})
+        if hasattr(value, "_metadata"):
+            result._metadata = value._metadata  # type: ignore[attr-defined]
+        return result
+    if type(value) in (list, tuple, set):
+        return type(value)(unpack(item, clone=clone) for item in value)
+    return value
+
+
+def sharded(where: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is sharded across ranks (FSDP), which checkpoints do not support; save it with "
+        "torch.distributed.checkpoint and go on with tracker.start(step=...)"
+    )
+
+
+def _unsupported(value: object, where: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is a {type(value).__name__}, which could not be loaded without unpickling; "
+        "have state_dict give tensors, numbers, text, lists and dicts"
+    )

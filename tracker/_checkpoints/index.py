@@ -1,0 +1,106 @@
+"""The list of a run's whole checkpoints. A file that it does not name does not count."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from tracker._core.files import inside, read_small, write_atomically
+from tracker._log.history import History
+from tracker._log.reader import read_events
+from tracker.errors import CheckpointError
+from tracker.events import Checkpoint, Model, Role
+
+FOLDER = "checkpoints"
+INDEX = f"{FOLDER}/index.json"
+
+
+class _Index(Model):
+    checkpoints: list[Checkpoint]
+
+
+def read_index(history: History) -> list[Checkpoint]:
+    """The checkpoints whose files are there, oldest first, on abandoned branches too."""
+    if not inside(history.dir, FOLDER).is_dir():
+        return []
+    try:
+        listed = _Index.model_validate_json(read_small(inside(history.dir, INDEX))).checkpoints
+    except (OSError, ValueError):
+        listed = _from_log(history)
+    return [entry for entry in listed if inside(history.dir, entry.path).is_file()]
+
+
+def missing_files(history: History) -> list[str]:
+    """What the index names and the folder lacks. Raises ``ValueError`` if the index is damaged."""
+    path = inside(history.dir, INDEX)
+    listed = _Index.model_validate_json(read_small(path)).checkpoints if path.exists() else []
+    return [entry.path for entry in listed if not inside(history.dir, entry.path).is_file()]
+
+
+def _from_log(history: History) -> list[Checkpoint]:
+    by_path = {
+        event.path: event
+        for attempt in history.attempts.values()
+        for _, _, event in read_events(attempt.path, 0, attempt.size, history.damage, metrics=False)
+        if isinstance(event, Checkpoint)
+    }
+    return sorted(by_path.values(), key=lambda entry: entry.position)
+
+
+def write_index(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> None:
+    text = _Index(checkpoints=list(checkpoints)).model_dump_json(indent=1)
+    write_atomically(inside(run_dir, INDEX), text.encode() + b"\n", durable=True)
+
+
+def is_whole(run_dir: Path, checkpoint: Checkpoint) -> bool:
+    try:
+        with inside(run_dir, checkpoint.path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == checkpoint.sha256
+    except OSError:
+        return False
+
+
+def ranked(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+    """Those scored by the latest watched name, best first. The earlier one wins a tie."""
+    scored = [(c.score, c) for c in checkpoints if c.score]
+    if not scored:
+        return []
+    latest = scored[-1][0]
+    rivals = [
+        (score.value if score.mode == "min" else -score.value, order, checkpoint)
+        for order, (score, checkpoint) in enumerate(scored)
+        if (score.name, score.mode) == (latest.name, latest.mode) and score.beats(None)
+    ]
+    return [checkpoint for _, _, checkpoint in sorted(rivals)]
+
+
+def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    return next(iter(ranked(checkpoints)), None)
+
+
+def retained(
+    checkpoints: Sequence[Checkpoint], keep: Mapping[Role, int | None]
+) -> list[Checkpoint]:
+    """Takes each role in ``keep`` from all but that many, and drops those left with no role."""
+    roles = {checkpoint.path: list(checkpoint.roles) for checkpoint in checkpoints}
+    for role, count in keep.items():
+        holders = [checkpoint for checkpoint in checkpoints if role in checkpoint.roles]
+        staying = (ranked(holders) if role == "best" else holders[::-1])[:count]
+        for path in {c.path for c in holders} - {c.path for c in staying}:
+            roles[path].remove(role)
+    return [c.model_copy(update={"roles": roles[c.path]}) for c in checkpoints if roles[c.path]]
+
+
+def at_step(history: History, step: int) -> Checkpoint:
+    """The checkpoint at ``step``: of the surviving history, else of the latest abandoned branch."""
+    everything = read_index(history)
+    for candidates in (history.surviving(everything), everything):
+        if found := [checkpoint for checkpoint in candidates if checkpoint.step == step]:
+            # The final one was taken after the loops, so going on from it would repeat what follows.
+            return next((c for c in reversed(found) if "final" not in c.roles), found[-1])
+    raise not_found(history.dir, f"at step {step}", everything)
+
+
+def not_found(run_dir: Path, wanted: str, there: Sequence[Checkpoint]) -> CheckpointError:
+    listed = "; ".join(f"step {c.step} ({', '.join(c.roles)}): {Path(c.path).name}" for c in there)
+    cure = f"it has {listed}" if there else "it has none: they need run.attach and the plugin"
+    return CheckpointError(f"{run_dir} has no checkpoint {wanted}; {cure}")

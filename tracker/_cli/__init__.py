@@ -1,0 +1,63 @@
+"""The ``tracker`` command.
+
+Each module here whose name has no leading underscore exports one ``command``. They import only click
+at the top, so that ``--help`` and shell completion stay quick.
+"""
+
+import os
+import pkgutil
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        names = (module.name for module in pkgutil.iter_modules(__path__))
+        return sorted(name.rstrip("_") for name in names if not name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for module in pkgutil.iter_modules(__path__):
+            if module.name.rstrip("_") == cmd_name and not cmd_name.startswith("_"):
+                command: click.Command = import_module(f"{__name__}.{module.name}").command
+                return command
+        return None
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args and not args[0].startswith("-") and not ctx.resilient_parsing:
+            names = self.list_commands(ctx)
+            if args[0] not in names:
+                from tracker._core.text import choices
+
+                raise click.UsageError(f"no command {args[0]!r}; {choices(args[0], names)}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tracker-bus")
+def cli() -> None:
+    """Train, follow, compare and replay runs. Set TRACKER_DEBUG=1 to see tracebacks."""
+
+
+def main() -> None:
+    try:
+        code = cli.main(prog_name="tracker", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        code = error.exit_code
+    except click.Abort:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
+        code = 141
+    except Exception as error:
+        if os.environ.get("TRACKER_DEBUG"):
+            raise
+        from tracker._cli._common import complain
+
+        complain(error)
+        code = error.exit_code if isinstance(error, click.ClickException) else 1
+    sys.exit(code if isinstance(code, int) else 0)

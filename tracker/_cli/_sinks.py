@@ -1,0 +1,81 @@
+"""What ``replay`` and ``sync`` share: sink options from flags, and a delivery with a progress bar."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tracker._cli._common import say
+from tracker.errors import TrackerError, UsageError
+
+if TYPE_CHECKING:
+    from tracker._core.plugins import Plugin
+
+option_flags = click.option(
+    "-o", "--option", "flags", multiple=True, metavar="NAME.OPTION=VALUE", help="A sink's option."
+)
+timeout_option = click.option(
+    "--timeout",
+    default=30.0,
+    show_default=True,
+    type=click.FloatRange(min=0),
+    help="Seconds to keep trying a sink that is not available.",
+)
+
+
+def parse_options(flags: Sequence[str], sinks: Collection[str] | None) -> dict[str, dict[str, Any]]:
+    from tracker._core.text import choices
+
+    options: dict[str, dict[str, Any]] = {}
+    for flag in flags:
+        path, equals, text = flag.partition("=")
+        name, dot, key = path.strip().rpartition(".")
+        if not (equals and dot):
+            raise UsageError(
+                f"-o {path} is not of the form NAME.OPTION=VALUE, as in mlflow.uri=..."
+            )
+        if sinks is not None and name not in sinks:
+            raise UsageError(f"-o names {name!r}, which is not being fed; {choices(name, sinks)}")
+        # Scalars stay text: the sink's model knows whether "1" is a number or a name.
+        try:
+            structured = text == "null" or text.startswith(("[", "{"))
+            options.setdefault(name, {})[key] = json.loads(text) if structured else text
+        except ValueError:
+            options.setdefault(name, {})[key] = text
+    return options
+
+
+def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
+    from tracker._core.bus import hooks_of, is_sink
+    from tracker._core.plugins import build, installed
+
+    plugin = build(name, options, installed())
+    if not is_sink(hooks_of(plugin)):
+        raise UsageError(
+            f"{name!r} is a callback, which needs the training process; `tracker plugins` lists sinks"
+        )
+    return plugin
+
+
+def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> None:
+    from tracker._core.text import describe, printable
+    from tracker._delivery.delivery import Delivery, DeliveryError
+
+    label, stream = f"{run} -> {sink.name}", click.get_text_stream("stderr")
+    hidden = not stream.isatty()
+    with click.progressbar(length=1000, label=printable(label), file=stream, hidden=hidden) as bar:
+        try:
+            Delivery(run.expanduser().resolve(), sink).catch_up(
+                from_start=from_start,
+                patience=timeout,
+                progress=lambda fraction: bar.update(round(fraction * 1000) - bar.pos),
+            )
+        except DeliveryError as error:
+            raise DeliveryError(f"{run}: {error}; run this again when it is back") from None
+        except TrackerError:
+            raise
+        except Exception as error:
+            raise DeliveryError(f"{run}: {sink.name} failed: {describe(error)}") from error
+    say(f"{label}: up to date")

@@ -1,0 +1,73 @@
+"""``tracker import``. The importers live beside their back ends and only yield events."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+_into = click.option(
+    "--into",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="runs",
+    show_default=True,
+    help="The folder to put the runs in.",
+)
+
+
+@click.group("import")
+def command() -> None:
+    """Turn TensorBoard folders or MLflow runs into run folders.
+
+    It is safe to repeat, and never overwrites a run.
+    """
+
+
+@command.command()
+@click.argument("logdir")
+@_into
+def tensorboard(logdir: str, into: Path) -> None:
+    """Import each folder of event files under LOGDIR."""
+    _import("tensorboard", logdir, into)
+
+
+@command.command()
+@click.argument("source")
+@click.option("--experiment", "experiments", multiple=True, help="Only this one. May be repeated.")
+@click.option("--filter", "query", default="", help="Only the runs that match an MLflow search.")
+@click.option("--artifacts", is_flag=True, help="Also download artifacts and images.")
+@_into
+def mlflow(source: str, into: Path, **options: Any) -> None:
+    """Import from SOURCE: a tracking URI, an mlflow.db file or an mlruns folder."""
+    _import("mlflow", source, into, **options)
+
+
+def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
+    from importlib.metadata import entry_points
+
+    from tracker._cli._importing import folder_for, write_run
+    from tracker._core.config import mask_text
+    from tracker._core.text import describe, printable
+    from tracker.errors import TrackerError, UsageError
+
+    points = entry_points(group="tracker._importers")
+    if back_end not in points.names:
+        raise UsageError(f"the {back_end} importer is not installed; reinstall tracker-bus")
+    found = failed = 0
+    for start, read in points[back_end].load()(source, **options):
+        found += 1
+        try:
+            folder, present = folder_for(start, into.expanduser())
+            if not present:
+                write_run(folder, start, read)
+        except Exception as error:  # whatever is wrong with one run, the others may be fine
+            failed += 1
+            cause = str(error) if isinstance(error, TrackerError) else describe(error)
+            click.echo(printable(mask_text(f"{start.name}: not imported: {cause}")), err=True)
+        else:
+            click.echo(printable(f"{folder}: {'already there' if present else 'imported'}"))
+    if not found:
+        raise UsageError(f"found no runs to import in {mask_text(source)}; check the source")
+    if failed:
+        raise click.exceptions.Exit(1)

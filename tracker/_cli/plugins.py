@@ -1,0 +1,39 @@
+import click
+
+from tracker._cli._common import say
+from tracker.errors import TrackerError
+
+
+@click.command("plugins")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+def command(names: tuple[str, ...]) -> None:
+    """List the installed plugins and their options."""
+    import inspect
+
+    from tracker._core.bus import CALLBACK_HOOKS, SINK_HOOKS
+    from tracker._core.plugins import DEFAULTS, installed, load_class, options_model
+
+    points = installed()
+    for name in names or sorted(points):
+        try:
+            cls = load_class(name, points)
+        except TrackerError as error:
+            if names:
+                raise
+            say(f"{name}: {error}")
+            continue
+        specs = {"callback": CALLBACK_HOOKS, "sink": SINK_HOOKS}
+        traits = [kind for kind, hooks in specs.items() if any(hasattr(cls, h) for h in hooks)]
+        traits += ["on by default"] if name in DEFAULTS else []
+        traits += [f"from {dist.name}"] if (dist := points[name].dist) else []
+        summary = (inspect.getdoc(cls) or "").partition("\n")[0]
+        say(f"{name} ({', '.join(traits)})" + (f": {summary}" if summary else ""))
+        model = options_model(cls)
+        for key, field in (model.model_fields if model else {}).items():
+            default = (
+                "(required)"
+                if field.is_required()
+                else repr(field.get_default(call_default_factory=True))
+            )
+            say(f"    {f'{key} = {default}':<32} {field.description or ''}".rstrip())
+        click.echo()

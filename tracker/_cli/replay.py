@@ -1,0 +1,30 @@
+from pathlib import Path
+
+import click
+
+from tracker._cli._common import for_each_run, runs_argument
+from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options, timeout_option
+
+
+@click.command("replay")
+@runs_argument
+@click.option("--to", "names", multiple=True, required=True, metavar="NAME", help="A sink to feed.")
+@option_flags
+@timeout_option
+def command(
+    runs: tuple[Path, ...], names: tuple[str, ...], flags: tuple[str, ...], timeout: float
+) -> None:
+    """Feed whole runs to sinks. Safe to repeat."""
+    from tracker._log.history import History
+
+    sinks = list(dict.fromkeys(name.strip() for given in names for name in given.split(",")))
+    options = parse_options(flags, sinks)
+    for name in sinks:
+        build_sink(name, options.get(name, {}))  # a bad name or option stops us before any work
+
+    def replay(run: Path) -> None:
+        History(run)
+        for name in sinks:
+            deliver(run, build_sink(name, options.get(name, {})), from_start=True, timeout=timeout)
+
+    for_each_run(runs, replay)

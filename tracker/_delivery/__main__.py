@@ -1,0 +1,55 @@
+"""The follower process: feeds the sinks that were enabled by name, and never imports torch.
+
+Its orders come on standard input, where credentials do not show in ``ps``: first the sinks, and at
+the end of the run the seconds that it has left.
+"""
+
+import os
+import pickle
+import select
+import signal
+import sys
+from pathlib import Path
+
+from tracker._core.plugins import build, installed
+from tracker._core.text import warn
+from tracker._delivery.delivery import POLL_SECONDS, Threads
+from tracker._delivery.follower import read_order
+from tracker._run.signals import SIGNALS
+from tracker.errors import TrackerError
+
+#: After the trainer is killed: enough to deliver the tail, too short to be in the next one's way.
+_ORPHAN_SECONDS = 3.0
+
+
+def main() -> None:
+    # Schedulers signal every process of a job, and the trainer's last events are still to come.
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    run_dir, trainer = Path(sys.argv[1]), int(sys.argv[2])
+    if (order := read_order()) is None:
+        return
+    search_path, sinks = pickle.loads(order)
+    sys.path[:] = search_path
+    points, plugins = installed(), []
+    for name, options in sinks:
+        try:
+            plugins.append(build(name, options, points))
+        except TrackerError as error:
+            warn(str(error))
+    threads = Threads(run_dir, plugins)
+    # A forked worker can keep the pipe open after the trainer has died, so watch for both.
+    while not select.select([0], [], [], POLL_SECONDS)[0] and os.getppid() == trainer:
+        pass
+    order = read_order() if os.getppid() == trainer else None
+    threads.finish(_ORPHAN_SECONDS if order is None else float(order))
+
+
+if __name__ == "__main__":
+    main()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(0)  # a sink may be stuck in a call, and the trainer is waiting

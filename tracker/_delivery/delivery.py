@@ -1,0 +1,229 @@
+"""Feeding one sink from the log: at least once, in order, with pauses while it is away."""
+
+import errno
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tracker._core.bus import hooks_of
+from tracker._core.config import mask_text
+from tracker._core.files import FileLock
+from tracker._core.plugins import Plugin
+from tracker._core.text import describe, warn
+from tracker._delivery.cursor import cursor_path, read_cursor
+from tracker._log.facts import read_facts
+from tracker._log.history import BEGINNING, History
+from tracker._log.liveness import is_open
+from tracker._log.reader import CHUNK, Damage, read_events
+from tracker.errors import TrackerError
+from tracker.events import End, Event, Position
+from tracker.plugin import Retry, SinkContext
+
+POLL_SECONDS = 0.5
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 15.0
+_LONGEST_PAUSE_AT_END = 1.0
+_FAILURES_BEFORE_WARNING = 4
+
+
+class DeliveryError(TrackerError):
+    """A sink could not be brought up to date."""
+
+
+def _is_transient(error: Exception) -> bool:
+    full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return full or isinstance(error, Retry | ConnectionError | TimeoutError)
+
+
+class Delivery:
+    def __init__(self, run_dir: Path, plugin: Plugin) -> None:
+        self.name = plugin.name
+        #: It has delivered a log that is not growing any more.
+        self.complete = False
+        self._dir = run_dir
+        self._sink = plugin.instance
+        self._hooks = hooks_of(plugin)
+        self._info = plugin.sink_info()
+        self._ending = False
+        self._give_up_at = float("inf")
+        self._patience = float("inf")
+        self._wake = threading.Event()
+        self._warned = False
+        self._jitter = (
+            random.Random()
+        )  # never the global one: this may share a process with training
+
+    def follow(self) -> None:
+        """Keeps up with a live run until ``finish``. Meant for a thread: it raises nothing."""
+        try:
+            self._deliver(from_start=False, progress=None)
+        except DeliveryError:
+            pass  # out of time: whoever called `finish` says how to send the rest
+        except BaseException as error:
+            warn(f"plugin {self.name!r} raised and is switched off: {mask_text(describe(error))}")
+
+    def finish(self, seconds: float) -> None:
+        """Has ``follow`` deliver what is left and return, trying for at most ``seconds``."""
+        self._ending = True
+        self._give_up_at = time.monotonic() + seconds
+        self._wake.set()
+
+    def catch_up(
+        self, *, from_start: bool, patience: float, progress: Callable[[float], None] | None = None
+    ) -> None:
+        """Delivers what there is. Gives up on a sink that stays away for ``patience`` seconds."""
+        self._ending, self._patience = True, patience
+        self._deliver(from_start, progress)
+
+    def _deliver(self, from_start: bool, progress: Callable[[float], None] | None) -> None:
+        self._path = cursor_path(self._dir, self._info)
+        lock = FileLock(self._path.with_suffix(".lock"))
+        with suppress(OSError):  # a read-only folder can still be replayed to somewhere else
+            self._patiently(self._acquire, lock)
+        try:
+            self._open(from_start)
+            while True:
+                ending, alive = self._ending, not self._ending or is_open(self._dir)
+                self._advance(progress)
+                if ending:
+                    break
+                self._wake.wait(POLL_SECONDS)
+                self._wake.clear()
+            if not alive:
+                self._mourn()
+            self._call("on_close")
+            self.complete = True
+        finally:
+            lock.release()
+
+    def _acquire(self, lock: FileLock) -> None:
+        if not lock.acquire(patience=6.0):  # the follower of a killed attempt may be finishing
+            raise Retry("another process is feeding it this run")
+
+    def _open(self, from_start: bool) -> None:
+        self._history = history = History(self._dir)
+        self._cursor = cursor = read_cursor(self._path)
+        cursor.name, cursor.destination = self.name, self._info.destination
+        if cursor.state is not None and hasattr(self._sink, "load_state_dict"):
+            self._sink.load_state_dict(cursor.state)
+        if from_start:
+            cursor.done, cursor.mourned = BEGINNING, 0
+        starts = [attempt.start for attempt in history.attempts.values() if attempt.start]
+        run_id = starts[-1].run_id if starts else ""
+        context = SinkContext(self._dir, run_id, history.end.attempt, cursor.done == BEGINNING)
+        self._call("on_open", context)
+
+    def _advance(self, progress: Callable[[float], None] | None) -> None:
+        history, cursor = self._history, self._cursor
+        history.refresh()
+        if cursor.done == history.end == cursor.view:
+            return
+        if history.changed(cursor.offered, cursor.view):
+            if "on_reset" in self._hooks and self._call("on_reset") is not False:
+                cursor.done = cursor.offered = BEGINNING
+                cursor.mourned = 0
+                self._take_state()
+            cursor.offered = cursor.done = min(cursor.done, history.end)
+        cursor.view = history.end
+        for position, events in history.batches(cursor.done):
+            if time.monotonic() > self._give_up_at:
+                raise DeliveryError(f"{self.name} ran out of time")
+            if events:
+                cursor.offered = max(cursor.offered, position)
+                self._save()
+                self._send(events)
+            cursor.done = position
+            if progress:
+                progress(_fraction(history, position))
+        self._save()
+
+    def _send(self, events: Sequence[Event]) -> None:
+        self._call("on_events", events)
+        if "on_event" in self._hooks:
+            for event in events:
+                self._call("on_event", event)
+        self._call("on_flush")
+        self._take_state()
+
+    def _take_state(self) -> None:
+        if hasattr(self._sink, "state_dict"):
+            self._cursor.state = self._sink.state_dict()
+
+    def _mourn(self) -> None:
+        """Supplies the ``End`` that a killed process could not write."""
+        last = self._history.attempts[self._history.end.attempt]
+        if self._cursor.mourned == last.number or read_facts(self._history).end:
+            return
+        tail = read_events(last.path, max(0, last.size - CHUNK), last.size, Damage(quiet=True))
+        events = [event for _, _, event in tail]
+        step = max((event.step for event in events), default=0)
+        when = max((event.time for event in events), default=last.path.stat().st_mtime)
+        self._send([End(step=step, time=when, status="killed", reason="the process died")])
+        self._cursor.mourned = last.number
+        self._save()
+
+    def _save(self) -> None:
+        with suppress(OSError):  # without a cursor, the next delivery repeats more; that is all
+            self._cursor.save(self._path)
+
+    def _call(self, hook: str, *arguments: object) -> Any:
+        return self._patiently(self._hooks[hook], *arguments) if hook in self._hooks else None
+
+    def _patiently(self, function: Callable[..., Any], *arguments: object) -> Any:
+        failures, since = 0, time.monotonic()
+        while True:
+            try:
+                return function(*arguments)
+            except Exception as error:
+                if not _is_transient(error):
+                    raise
+                if failures == 0:
+                    since = time.monotonic()
+                failures += 1
+                self._pause(error, failures, min(self._give_up_at, since + self._patience))
+
+    def _pause(self, error: Exception, failures: int, limit: float) -> None:
+        cause = mask_text(str(error) or describe(error))
+        left = limit - time.monotonic()
+        if left <= 0:
+            raise DeliveryError(f"{self.name} is not available: {cause}")
+        if failures == _FAILURES_BEFORE_WARNING and not self._warned:
+            self._warned = True
+            warn(f"{self.name} is not available ({cause}); the log keeps everything, retrying")
+        longest = _LONGEST_PAUSE_AT_END if self._ending else _LONGEST_PAUSE
+        pause = min(longest, _FIRST_PAUSE * 2 ** min(failures, 10)) * self._jitter.uniform(0.5, 1)
+        self._wake.wait(min(left, max(pause, getattr(error, "after", 0.0))))
+        self._wake.clear()
+
+
+def _fraction(history: History, position: Position) -> float:
+    sizes = {number: attempt.size for number, attempt in history.attempts.items()}
+    before = sum(size for number, size in sizes.items() if number < position.attempt)
+    return (before + position.offset) / max(1, sum(sizes.values()))
+
+
+class Threads:
+    """Deliveries that follow a live run, each on a thread of its own."""
+
+    def __init__(self, run_dir: Path, plugins: Sequence[Plugin]) -> None:
+        self.deliveries = [Delivery(run_dir, plugin) for plugin in plugins]
+        self._threads = [
+            threading.Thread(target=d.follow, name=f"tracker-{d.name}", daemon=True)
+            for d in self.deliveries
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def finish(self, seconds: float) -> list[str]:
+        """Waits for the deliveries, and names those that were still at work when time ran out."""
+        deadline = time.monotonic() + seconds
+        for delivery in self.deliveries:
+            delivery.finish(seconds)
+        for thread in self._threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        pairs = zip(self.deliveries, self._threads, strict=True)
+        return [delivery.name for delivery, thread in pairs if thread.is_alive()]

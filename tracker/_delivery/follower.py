@@ -1,0 +1,140 @@
+"""The training process's handle on its sinks: the follower process, and threads for objects."""
+
+import os
+import pickle
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tracker._core.config import MASK, normalise
+from tracker._core.plugins import Plugin
+from tracker._core.text import describe, warn
+from tracker._delivery.cursor import cursor_path, read_cursor
+from tracker._delivery.delivery import Threads
+from tracker._run.signals import SIGNALS
+from tracker.events import Position
+
+_MOST_STARTS = 10
+_PREFIX = 8
+
+
+def read_order() -> bytes | None:
+    """In the follower: the trainer's next message, or None if it is gone."""
+
+    def exactly(size: int) -> bytes | None:
+        data = b""
+        while len(data) < size and (more := os.read(0, size - len(data))):
+            data += more
+        return data if len(data) == size else None
+
+    prefix = exactly(_PREFIX)
+    return prefix and exactly(int.from_bytes(prefix))
+
+
+class Follower:
+    def __init__(self, run_dir: Path, sinks: Sequence[Plugin]) -> None:
+        self._dir = run_dir
+        self._cwd = os.getcwd()
+        self._named = [sink for sink in sinks if sink.given is not None]
+        self._threads = Threads(run_dir, [sink for sink in sinks if sink.given is None])
+        self._process: subprocess.Popen[bytes] | None = None
+        self._starts = 0
+        self.revive()
+
+    def revive(self) -> None:
+        """Starts the process if it is needed and not running, as after the OOM killer."""
+        running = self._process is not None and self._process.poll() is None
+        if running or not self._named or self._starts >= _MOST_STARTS:
+            return
+        self._starts += 1
+        self._stop()
+        command = [sys.executable, "-P", "-m", __package__, str(self._dir), str(os.getpid())]
+        # Blocked until it can ignore them: it inherits this thread's mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, bufsize=0, cwd=self._cwd, env=_environment()
+            )
+            self._order(
+                pickle.dumps((sys.path, [(s.name, dict(s.given or {})) for s in self._named]))
+            )
+        except Exception as error:
+            self._starts = _MOST_STARTS
+            self._stop()
+            warn(f"could not start the follower process: {describe(error)}")
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _order(self, message: bytes) -> None:
+        if self._process and self._process.stdin:
+            with suppress(BrokenPipeError):
+                self._process.stdin.write(len(message).to_bytes(_PREFIX) + message)
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.wait()
+            if process.stdin:
+                process.stdin.close()
+
+    def finish(self, end: Position, seconds: float) -> None:
+        """Lets the sinks reach ``end`` within ``seconds``, and says how to send what is left."""
+        seconds -= min(1.0, seconds / 10)  # room for the process to exit within the deadline
+        deadline = time.monotonic() + seconds
+        try:
+            self.revive()
+            self._order(str(seconds).encode())
+            for name in self._threads.finish(seconds):
+                warn(f"plugin {name!r} had not taken every event when the deadline came")
+            while self._process and self._wait(deadline) and self._starts < _MOST_STARTS:
+                self.revive()
+                self._order(str(deadline - time.monotonic()).encode())
+        finally:
+            self._stop()
+            self._report_unsent(end)
+
+    def _wait(self, deadline: float) -> bool:
+        """Whether the process was killed with time still left."""
+        assert self._process is not None
+        pause = threading.Event()  # Popen.wait with a timeout naps for up to 50 ms at a time
+        while self._process.poll() is None and time.monotonic() < deadline:
+            pause.wait(0.004)
+        return (self._process.returncode or 0) < 0 and time.monotonic() < deadline
+
+    def _report_unsent(self, end: Position) -> None:
+        behind = [
+            sink
+            for sink in self._named
+            if read_cursor(cursor_path(self._dir, sink.sink_info())).done < end
+        ]
+        if not behind:
+            return
+        words = ["tracker", "sync", str(self._dir)]
+        for sink in behind:
+            portable = sink.sink_info().options
+            for key, value in normalise(sink.given).items():
+                if key not in portable:
+                    words += ["-o", f"{sink.name}.{key}={value}"]
+        names = ", ".join(sink.name for sink in behind)
+        secret = f", with your credentials for {MASK}," if MASK in "".join(words) else ""
+        warn(
+            f"{names} did not get every event. The log has them all; "
+            f"send the rest{secret} with: {shlex.join(words)}"
+        )
+
+
+def _environment() -> dict[str, str]:
+    # It must find this very package, even if the script put it on sys.path itself.
+    root = str(Path(__file__).parents[2])
+    if Path(root).name in ("site-packages", "dist-packages"):
+        return dict(os.environ)
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), root]))
+    }

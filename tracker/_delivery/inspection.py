@@ -1,0 +1,103 @@
+"""What ``tracker check`` finds out about a run folder. It changes nothing."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tracker._checkpoints import index
+from tracker._core.files import inside
+from tracker._delivery.cursor import FOLDER, Cursor, cursor_path, read_cursor, sinks_of
+from tracker._log.facts import read_facts
+from tracker._log.history import History
+from tracker._log.liveness import is_open
+from tracker._log.reader import Damage, read_chunks, read_events
+from tracker.errors import LogError
+from tracker.events import Artifact, Image
+
+
+class Finding(NamedTuple):
+    part: str
+    summary: str
+    problems: Sequence[str] = ()
+
+
+def inspect_run(run_dir: Path) -> list[Finding]:
+    alive = is_open(run_dir)
+    history = History(run_dir, Damage(quiet=True))
+    status = read_facts(history).status(alive)
+    return [
+        Finding("status", status),
+        _log(history),
+        _media(history),
+        _checkpoints(history),
+        *_sinks(history),
+    ]
+
+
+def _finding(part: str, count: str, problems: Sequence[str]) -> Finding:
+    return Finding(part, f"{'DAMAGED' if problems else 'whole'}, {count}", problems)
+
+
+def _log(history: History) -> Finding:
+    events = stumps = 0
+    for attempt in history.attempts.values():
+        events += sum(1 for _ in read_events(attempt.path, 0, attempt.size, history.damage))
+        chunks = read_chunks(attempt.path, 0, attempt.size, history.damage)
+        stumps += max((at + len(chunk) for at, chunk in chunks), default=0) < attempt.size
+    count = f"{events:,} events in {len(history.attempts)} attempt(s)"
+    if stumps:
+        count += f"; {stumps} ended in mid-line, as a crash can leave it"
+    return _finding("log", count, history.damage.messages)
+
+
+def _media(history: History) -> Finding:
+    events = history.events(metrics=False)
+    paths = sorted({event.path for event in events if isinstance(event, Image | Artifact)})
+    problems = []
+    for path in paths:
+        try:
+            with inside(history.dir, path).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != Path(path).stem:
+                    problems.append(f"{path} does not match its checksum")
+        except OSError as error:
+            problems.append(f"{path}: {error.strerror}")
+        except LogError as error:
+            problems.append(str(error))
+    return _finding("media", f"{len(paths)} file(s)", problems)
+
+
+def _checkpoints(history: History) -> Finding:
+    try:
+        problems = [f"{path} is missing" for path in index.missing_files(history)]
+    except (OSError, ValueError):
+        problems = [f"{index.INDEX} is unreadable; the log stands in for it until the next save"]
+    listed = index.read_index(history)
+    broken = [each for each in listed if not index.is_whole(history.dir, each)]
+    problems += [f"{each.path} does not match its checksum" for each in broken]
+    kept = history.surviving(listed)
+    steps = [
+        f"step {each.step} ({', '.join(each.roles) if each in kept else 'abandoned'})"
+        for each in listed
+        if each not in broken
+    ]
+    return _finding("checkpoints", "; ".join(steps) or "none", problems)
+
+
+def _sinks(history: History) -> Iterator[Finding]:
+    cursors = {
+        path: read_cursor(path) for path in sorted(inside(history.dir, FOLDER).glob("*.json"))
+    }
+    for sink in sinks_of(history):
+        unstarted = Cursor(name=sink.name, destination=sink.destination)
+        cursors.setdefault(cursor_path(history.dir, sink), unstarted)
+    for path, cursor in cursors.items():
+        waiting = sum(len(batch) for _, batch in history.batches(cursor.done))
+        if history.changed(cursor.offered, cursor.view):
+            summary = "holds events that were abandoned since; `tracker sync` puts that right"
+        elif waiting:
+            summary = f"{waiting:,} events behind; `tracker sync` sends them"
+        else:
+            summary = "up to date"
+        where = f" ({cursor.destination})" if cursor.destination else ""
+        yield Finding(f"sink {cursor.name or path.stem}{where}", summary)

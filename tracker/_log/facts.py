@@ -1,0 +1,108 @@
+"""What a run is, without its curves: a fold of the lasting events.
+
+The writer keeps the fold in a cache file, so that opening a long run reads only the log's tail. The
+cache may be deleted at any time.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from tracker._core.files import inside, read_small, write_atomically
+from tracker._log.history import BEGINNING, History
+from tracker._log.reader import read_events
+from tracker.errors import LogError
+from tracker.events import (
+    Config,
+    End,
+    Event,
+    Goal,
+    Note,
+    Parameters,
+    Parent,
+    Position,
+    Start,
+    Status,
+    Tags,
+)
+
+_CACHE = ".cache/facts.json"
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+
+    #: How far the log has been folded.
+    position: Position = BEGINNING
+    started: float | None = None
+    parent: Parent | None = None
+    #: The latest attempt's first and last events.
+    start: Start | None = None
+    end: End | None = None
+    config: dict[str, Any] = {}
+    later_config: list[str] = []
+    has_config: bool = False
+    tags: dict[str, str] = {}
+    notes: list[str] = []
+    goal: Goal | None = None
+    parameters: Parameters | None = None
+    #: Where the latest attempt that finished came to its end.
+    finished_at: Position | None = None
+
+    def absorb(self, event: Event, after: Position) -> None:
+        match event:
+            case Start():
+                self.start, self.end = event, None
+                self.parent = event.parent or self.parent
+                if self.started is None or event.parent:
+                    self.started = event.time
+                if self.finished_at and (event.from_position or after) < self.finished_at:
+                    self.finished_at = None  # rewound to before it
+            case End():
+                self.end = event
+                if event.status == "finished":
+                    self.finished_at = after
+            case Config():
+                self.config, self.later_config = event.values, event.later
+                self.has_config = True
+            case Tags():
+                self.tags = self.tags | event.tags
+            case Note():
+                self.notes.append(event.text)
+            case Goal():
+                self.goal = event
+            case Parameters():
+                self.parameters = event
+        self.position = after
+
+    def status(self, alive: bool) -> Status:
+        """Find out ``alive`` before reading the facts, or a run that ends in between seems killed."""
+        return self.end.status if self.end else "running" if alive else "killed"
+
+    def save(self, run_dir: Path) -> None:
+        with suppress(OSError, LogError):
+            write_atomically(inside(run_dir, _CACHE), self.model_dump_json().encode())
+
+
+def read_facts(history: History) -> Facts:
+    facts = _cached(history) or Facts()
+    known = facts.position
+    for attempt in history.attempts.values():
+        if attempt.number >= known.attempt:
+            begin = known.offset if attempt.number == known.attempt else 0
+            lines = read_events(attempt.path, begin, attempt.size, history.damage, metrics=False)
+            for _, end, event in lines:
+                facts.absorb(event, Position(attempt.number, end))
+    return facts
+
+
+def _cached(history: History) -> Facts | None:
+    try:
+        facts = Facts.model_validate_json(read_small(inside(history.dir, _CACHE)))
+    except (OSError, ValueError, LogError):
+        return None
+    attempt = history.attempts.get(facts.position.attempt)
+    fits = attempt and attempt.start == facts.start and 0 <= facts.position.offset <= attempt.size
+    return facts if fits else None

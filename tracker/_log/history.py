@@ -1,0 +1,197 @@
+"""The surviving history of a run. Rewinds are resolved here and nowhere else.
+
+The history is every attempt's file in order, filtered. Later attempts decide an earlier file's
+``Rule``, so the same ``Position`` means the same place before and after any rewind.
+"""
+
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tracker._log.reader import (
+    Damage,
+    attempt_files,
+    parse_chunk,
+    read_chunks,
+    read_events,
+    read_start,
+)
+from tracker.errors import LogError
+from tracker.events import Checkpoint, Event, Metrics, PassEnd, Position, Start, Supersede
+
+BEGINNING = Position(0, 0)
+WHOLE = sys.maxsize
+
+
+def series_names(event: Event) -> list[str]:
+    """The names under which a ``Supersede`` can abandon this event."""
+    if isinstance(event, Metrics):
+        return list(event.values)
+    name = event.phase if isinstance(event, PassEnd) else getattr(event, "name", "")
+    return [name if isinstance(name, str) else ""]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What survives of one attempt's file."""
+
+    #: Lines that start at or after this offset are abandoned; -1 for an abandoned branch.
+    cut: int = WHOLE
+    last_step: int = WHOLE
+    #: By event type and name, the first step that is abandoned.
+    ceilings: Mapping[tuple[str, str], int] = field(default_factory=dict)
+
+    def apply(self, event: Event, offset: int) -> Event | None:
+        """The event, what is left of it, or None."""
+        if event._lasting:
+            return event
+        if isinstance(event, Checkpoint):
+            return event if self.keeps(event) else None
+        if offset >= self.cut or event.step > self.last_step or isinstance(event, Supersede):
+            return None
+        if not self.ceilings:
+            return event
+        names = series_names(event)
+        left = [n for n in names if event.step < self.ceilings.get((event.type, n), WHOLE)]
+        if len(left) == len(names):
+            return event
+        if left and isinstance(event, Metrics):
+            return event.model_copy(update={"values": {n: event.values[n] for n in left}})
+        return None
+
+    def keeps(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.position.offset <= self.cut and checkpoint.step <= self.last_step
+
+
+@dataclass
+class Attempt:
+    number: int
+    path: Path
+    size: int = 0
+    start: Start | None = None
+    supersedes: list[tuple[int, Supersede]] = field(default_factory=list)
+    #: How far the file has been searched for ``Supersede`` events.
+    searched: int = 0
+
+
+class History:
+    """A run's log as far as ``end``, which moves only on ``refresh``."""
+
+    def __init__(self, run_dir: Path, damage: Damage | None = None) -> None:
+        self.dir = run_dir
+        self.damage = damage or Damage()
+        self.attempts: dict[int, Attempt] = {}
+        self.end = BEGINNING
+        self._rules: dict[int, Rule] | None = None
+        self.refresh()
+        if not self.attempts:
+            raise LogError(
+                f"{run_dir} is not a run: it has no log/*.jsonl; give a folder made by tracker.start"
+            )
+
+    def refresh(self) -> None:
+        """Takes in what has been written since."""
+        for number, path in attempt_files(self.dir).items():
+            if number < self.end.attempt:
+                continue
+            attempt = self.attempts.setdefault(number, Attempt(number, path))
+            attempt.size = path.stat().st_size
+            if attempt.start is None:
+                attempt.start = read_start(path, self.damage)
+                self._rules = None
+            self.end = Position(number, attempt.size)
+
+    def rules(self) -> Mapping[int, Rule]:
+        """Each attempt's rule."""
+        found = [self._search(attempt) for attempt in self.attempts.values()]
+        if self._rules is None or any(found):
+            self._rules = self._rules_at(self.end)
+        return self._rules
+
+    def surviving(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Those that the history passes through. It reads only each file's first lines."""
+        rules = self._rules_at(self.end)
+        gone = Rule(cut=-1)
+        return [c for c in checkpoints if rules.get(c.position.attempt, gone).keeps(c)]
+
+    def _search(self, attempt: Attempt) -> bool:
+        if attempt.searched >= attempt.size or not (attempt.start and attempt.start.supersedes):
+            return False
+        known = len(attempt.supersedes)
+        for offset, chunk in read_chunks(attempt.path, attempt.searched, attempt.size, self.damage):
+            attempt.searched = offset + len(chunk)
+            if b'"supersede"' in chunk:
+                lines = parse_chunk(attempt.path, offset, chunk, self.damage, metrics=False)
+                attempt.supersedes += [(end, e) for _, end, e in lines if isinstance(e, Supersede)]
+        return len(attempt.supersedes) > known
+
+    def _rules_at(self, view: Position) -> dict[int, Rule]:
+        """The rules as they stood when the log ended at ``view``."""
+        rules = {}
+        wanted, last_step = Position(view.attempt, WHOLE), WHOLE
+        ceilings: dict[tuple[str, str], int] = {}
+        for attempt in reversed(self.attempts.values()):
+            if attempt.number > wanted.attempt:
+                rules[attempt.number] = Rule(cut=-1)
+                continue
+            cut = wanted.offset if attempt.number == wanted.attempt else WHOLE
+            rules[attempt.number] = Rule(cut, last_step, ceilings)
+
+            seen = min(view, Position(attempt.number, cut))
+            lowered = {
+                (event.of, name): event.step
+                for end, event in attempt.supersedes
+                if (attempt.number, end) <= seen
+                for name in event.names
+                if event.step < ceilings.get((event.of, name), WHOLE)
+            }
+            if lowered:
+                ceilings = ceilings | lowered
+            start = attempt.start
+            if start and start.from_step is not None:
+                last_step = min(last_step, start.from_step)
+            wanted = Position(attempt.number - 1, WHOLE)
+            if start and start.from_position:
+                wanted = min(wanted, start.from_position)
+        return rules
+
+    def batches(
+        self, after: Position = BEGINNING, *, metrics: bool = True
+    ) -> Iterator[tuple[Position, list[Event]]]:
+        """The surviving events, a chunk of the file at a time, with the position after each batch."""
+        rules = self.rules()
+        for attempt in list(self.attempts.values()):
+            if attempt.number < after.attempt:
+                continue
+            begin = after.offset if attempt.number == after.attempt else 0
+            rule = rules[attempt.number]
+            for offset, chunk in read_chunks(attempt.path, begin, attempt.size, self.damage):
+                wanted = metrics and offset < rule.cut
+                lines = parse_chunk(attempt.path, offset, chunk, self.damage, metrics=wanted)
+                kept = [e for at, _, event in lines if (e := rule.apply(event, at)) is not None]
+                yield Position(attempt.number, offset + len(chunk)), kept
+
+    def events(self, *, metrics: bool = True) -> Iterator[Event]:
+        for _, batch in self.batches(metrics=metrics):
+            yield from batch
+
+    def changed(self, before: Position, since: Position) -> bool:
+        """Whether the history up to ``before`` differs from what it was with the log at ``since``."""
+        last = self.attempts.get(before.attempt)
+        if before != BEGINNING and (last is None or before.offset > last.size):
+            return True  # the log lost its tail, as in a power cut
+        new_rules = self.rules()
+        old_rules = self._rules_at(since)
+        for attempt in reversed(self.attempts.values()):
+            old, new = old_rules[attempt.number], new_rules[attempt.number]
+            if attempt.number > before.attempt or old == new:
+                continue
+            only_cut = (old.last_step, old.ceilings) == (new.last_step, new.ceilings)
+            begin = max(0, min(old.cut, new.cut)) if only_cut else 0
+            end = before.offset if attempt.number == before.attempt else attempt.size
+            for at, _, event in read_events(attempt.path, begin, end, self.damage):
+                was, now = old.apply(event, at), new.apply(event, at)
+                if (was and series_names(was)) != (now and series_names(now)):
+                    return True
+        return False

@@ -1,0 +1,166 @@
+"""Reading the lines of a log file in bounded memory, whatever has happened to it."""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tracker._core.files import inside
+from tracker._core.text import warn
+from tracker._log.format import (
+    ATTEMPT_FILE,
+    FORMAT,
+    LOG_DIR,
+    MAX_LINE,
+    METRICS_PREFIX,
+    Header,
+    decode,
+)
+from tracker.errors import LogError
+from tracker.events import Event, Start
+
+CHUNK = 2**18
+_OTHER_LINE = re.compile(rb"\n(?!" + re.escape(METRICS_PREFIX) + rb")([^\n]+)")
+_MOST_REPORTS = 20
+
+
+class Damage:
+    """Names each unreadable line once, by file and line number."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._found: dict[tuple[Path, int], str] = {}
+
+    @property
+    def messages(self) -> list[str]:
+        return list(self._found.values())
+
+    def report(self, path: Path, offset: int, problem: str) -> None:
+        if (path, offset) in self._found or len(self._found) >= _MOST_REPORTS:
+            return
+        line = 1 + sum(block.count(b"\n") for block in _blocks(path, 0, offset, CHUNK))
+        message = f"{path}, line {line}: {problem}; the line is skipped and the rest is read"
+        if len(self._found) == _MOST_REPORTS - 1:
+            message += "; further damage is not listed"
+        self._found[path, offset] = message
+        if not self._quiet:
+            warn(message)
+
+
+def attempt_files(run_dir: Path) -> dict[int, Path]:
+    """Rank 0's log files by attempt, in order. Empty if the folder holds no run."""
+    folder = inside(run_dir, LOG_DIR)
+    try:
+        entries = list(os.scandir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise LogError(f"cannot read {folder}: {error.strerror}; check its permissions") from None
+    found = {}
+    for entry in entries:
+        if match := ATTEMPT_FILE.fullmatch(entry.name):
+            plain = entry.is_file(follow_symlinks=False)
+            found[int(match[1])] = Path(entry.path) if plain else inside(folder, entry.name)
+    return dict(sorted(found.items()))
+
+
+def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            while start < end and (block := file.read(min(size, end - start))):
+                start += len(block)
+                yield block
+    except OSError as error:
+        raise LogError(f"cannot read {path}: {error.strerror}; check the file") from None
+
+
+def read_chunks(
+    path: Path, start: int, end: int, damage: Damage, size: int = CHUNK
+) -> Iterator[tuple[int, bytes]]:
+    """Runs of whole lines, each with its offset. A last line with no newline is not there yet."""
+    held = bytearray()
+    offset = read = start
+    overlong = False
+    for block in _blocks(path, start, end, size):
+        read += len(block)
+        first = block.find(b"\n")
+        if not overlong and len(held) + (len(block) if first < 0 else first) > MAX_LINE:
+            damage.report(path, offset, "longer than the limit of 16 MiB")
+            overlong = True
+            held.clear()
+        if overlong:
+            if first < 0:
+                continue
+            block, overlong = block[first + 1 :], False
+            offset = read - len(block)
+        if whole := block.rfind(b"\n") + 1:
+            chunk = bytes(held) + block[:whole]
+            held = bytearray(block[whole:])
+            yield offset, chunk
+            offset += len(chunk)
+        else:
+            held += block
+
+
+def parse_chunk(
+    path: Path, offset: int, chunk: bytes, damage: Damage, *, metrics: bool = True
+) -> Iterator[tuple[int, int, Event]]:
+    """Each event with the offsets where its line starts and ends.
+
+    ``metrics=False`` passes over the lines that ``run.log`` wrote, at the speed of a text search.
+    """
+    for start, line in _all_lines(chunk) if metrics else _other_lines(chunk):
+        start += offset
+        try:
+            event = decode(line.removeprefix(codecs.BOM_UTF8) if start == 0 else line)
+        except ValueError:
+            if line.strip():
+                damage.report(path, start, "not a valid event")
+            continue
+        if event.type != "header":
+            yield start, start + len(line) + 1, event
+
+
+def _all_lines(chunk: bytes) -> Iterator[tuple[int, bytes]]:
+    start = 0
+    for line in chunk.split(b"\n")[:-1]:
+        yield start, line
+        start += len(line) + 1
+
+
+def _other_lines(chunk: bytes) -> Iterator[tuple[int, bytes]]:
+    return ((match.start(), match[1]) for match in _OTHER_LINE.finditer(b"\n" + chunk))
+
+
+def read_events(
+    path: Path, start: int, end: int, damage: Damage, *, metrics: bool = True
+) -> Iterator[tuple[int, int, Event]]:
+    for offset, chunk in read_chunks(path, start, end, damage):
+        yield from parse_chunk(path, offset, chunk, damage, metrics=metrics)
+
+
+def read_start(path: Path, damage: Damage) -> Start | None:
+    """Checks a file's header and gives its ``Start``: None if that is damaged or not written."""
+    seen = 0
+    for offset, chunk in read_chunks(path, 0, 2 * MAX_LINE, damage, size=4096):
+        if offset == 0:
+            _check_format(path, chunk[: chunk.index(b"\n")])
+        for _, _, event in parse_chunk(path, offset, chunk, damage):
+            return event if isinstance(event, Start) else None
+        if (seen := seen + chunk.count(b"\n")) > 2:
+            break
+    return None
+
+
+def _check_format(path: Path, line: bytes) -> None:
+    try:
+        version = Header.model_validate_json(line.removeprefix(codecs.BOM_UTF8)).format
+    except ValueError:
+        return  # reported as damage, like any other line
+    if version > FORMAT:
+        raise LogError(
+            f"{path} has log format {version} and this release reads up to format {FORMAT}; "
+            "upgrade tracker to open it"
+        )

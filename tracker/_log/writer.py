@@ -1,0 +1,101 @@
+"""Writing one attempt's file: one ``write`` call an event, with no buffer for a kill to lose."""
+
+import errno
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tracker._core.files import fsync_path, inside
+from tracker._core.text import warn
+from tracker._log.facts import Facts
+from tracker._log.format import LOG_DIR, Header, encode, file_name
+from tracker.errors import LogError
+from tracker.events import Alert, Event, Position, Start
+
+
+class LogWriter:
+    """Creates the file, with its header and ``start``. Callers take turns; it has no lock."""
+
+    def __init__(
+        self, run_dir: Path, start: Start, facts: Facts | None = None, rank: int = 0
+    ) -> None:
+        self.facts = facts or Facts()
+        #: Events that could not be written.
+        self.lost = 0
+        self._reported = 0
+        self._facts_offset = 0
+        self._dir = run_dir
+        self._attempt = start.attempt
+        self._rank = rank
+        self.path = inside(run_dir, f"{LOG_DIR}/{file_name(start.attempt, rank)}")
+        opening = encode(Header(run_id=start.run_id, attempt=start.attempt, rank=rank))
+        opening += encode(start)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+            self._descriptor = os.open(self.path, flags, 0o666)
+            if os.write(self._descriptor, opening) < len(opening):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            raise LogError(
+                f"cannot create {self.path}: {error.strerror}; "
+                "give a folder that can be written to and has room"
+            ) from None
+        self.facts.absorb(start, self.position)
+
+    @property
+    def position(self) -> Position:
+        return Position(self._attempt, os.fstat(self._descriptor).st_size)
+
+    def write(self, event: Event) -> bool:
+        """False if the disk refused it: the event is then counted as lost."""
+        line = encode(event)
+        try:
+            written = os.write(self._descriptor, line)
+        except OSError as error:
+            return self._lose(error.strerror)
+        if written < len(line):
+            with suppress(OSError):  # or the next line would be glued to this stump
+                os.ftruncate(self._descriptor, self.position.offset - written)
+            return self._lose(os.strerror(errno.ENOSPC))
+        if event._lasting:
+            self.facts.absorb(event, self.position)
+        return True
+
+    def _lose(self, cause: str | None) -> bool:
+        self.lost += 1
+        if self.lost == 1:
+            warn(
+                f"cannot write to {self.path}: {cause}. Training goes on, and events are lost "
+                "until there is room again."
+            )
+        return False
+
+    def report_losses(self, step: int) -> None:
+        """Records the gap in the log itself, once the disk takes events again."""
+        if gap := self.lost - self._reported:
+            message = f"{gap} events could not be written"
+            if self.write(Alert(step=step, time=time.time(), kind="lost_events", message=message)):
+                self._reported = self.lost
+            else:
+                self.lost -= 1
+
+    def save_facts(self, after_bytes: int = 0) -> None:
+        """Updates the cache of facts, if the log has grown that much since the last time."""
+        position = self.position
+        if self._rank == 0 and position.offset - self._facts_offset >= after_bytes:
+            self.facts.position, self._facts_offset = position, position.offset
+            self.facts.save(self._dir)
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+        with suppress(OSError):  # some network file systems cannot sync a folder
+            fsync_path(self.path.parent)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.sync()
+        self.save_facts()
+        os.close(self._descriptor)
+        self._descriptor = -1

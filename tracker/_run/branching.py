@@ -1,0 +1,127 @@
+"""Rewinding and forking a run that is not open. Either leaves a run that the next start resumes."""
+
+import os
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+from tracker._checkpoints import index
+from tracker._core.files import inside
+from tracker._core.text import encodable
+from tracker._log.facts import read_facts
+from tracker._log.history import History
+from tracker._log.liveness import RunLock, hostname
+from tracker._log.reader import attempt_files
+from tracker._log.writer import LogWriter
+from tracker._run.config_file import write_config
+from tracker._run.values import whole
+from tracker.errors import CheckpointError, LogError, ResumeError
+from tracker.events import Artifact, Checkpoint, End, Image, Parent, Start
+
+
+def rewind(run_dir: Path, step: int) -> Checkpoint:
+    History(run_dir)  # refuses a folder that is no run before the lock file is made in it
+    lock = RunLock(run_dir)
+    try:
+        history = History(run_dir)
+        checkpoint = _whole_checkpoint(history, step)
+        _mark(history, run_dir.name, checkpoint, None)
+    finally:
+        lock.release()
+    return checkpoint
+
+
+def fork(
+    source: str | os.PathLike[str], dir: str | os.PathLike[str], *, step: int | None = None
+) -> Path:
+    """Makes ``dir`` a new run with the history of ``source`` up to its checkpoint at ``step``.
+
+    The default is the latest checkpoint. Open the fork with ``tracker.start(dir)``, where the config
+    may differ. If ``dir`` is that fork already nothing happens, so a script can be run again.
+    """
+    history = History(Path(source).expanduser().resolve())
+    target = Path(dir).expanduser().resolve()
+    first = read_facts(history).start
+    parent_id = first.run_id if first else ""
+    if attempt_files(target):
+        parent = read_facts(History(target)).parent
+        if parent and parent.run_id == parent_id and step in (None, parent.step):
+            return target
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise ResumeError(f"{target} is in use; fork into a new or empty folder")
+
+    checkpoint = _whole_checkpoint(history, None if step is None else whole("step", step, 0))
+    parent = Parent(run_id=parent_id, name=encodable(history.dir.name), step=checkpoint.step)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        _copy(history, checkpoint, draft)
+        _mark(History(draft), target.name, checkpoint, parent)
+        draft.replace(target)
+    except OSError as error:
+        raise LogError(f"cannot make the fork {target}: {error}; check the folder") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return target
+
+
+def _whole_checkpoint(history: History, step: int | None) -> Checkpoint:
+    if step is None:
+        if not (kept := history.surviving(index.read_index(history))):
+            raise index.not_found(history.dir, "to fork from", kept)
+        step = kept[-1].step
+    checkpoint = index.at_step(history, step)
+    if not index.is_whole(history.dir, checkpoint):
+        raise CheckpointError(f"{history.dir / checkpoint.path} is damaged; choose another step")
+    return checkpoint
+
+
+def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
+    """The log is copied byte for byte, so the positions in it and in checkpoints stay true."""
+    last, cut = checkpoint.position
+    for attempt in history.attempts.values():
+        if attempt.number <= last:
+            copy = _copy_file(history.dir, str(attempt.path.relative_to(history.dir)), draft)
+            if attempt.number == last:
+                os.truncate(copy, min(cut, attempt.size))
+    inherited = History(draft)
+    for event in inherited.events(metrics=False):
+        if isinstance(event, Image | Artifact) and inside(history.dir, event.path).is_file():
+            _copy_file(history.dir, event.path, draft)
+    earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
+    best = index.best_of([*inherited.surviving(earlier), checkpoint])
+    kept = [checkpoint] if best in (None, checkpoint) or best is None else [best, checkpoint]
+    for each in kept:
+        _copy_file(history.dir, each.path, draft)
+    index.write_index(draft, kept)
+
+
+def _copy_file(source: Path, relative: str, draft: Path) -> Path:
+    target = inside(draft, relative)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copyfile(inside(source, relative), target))
+
+
+def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | None) -> None:
+    """Writes an attempt that does nothing but go back to the checkpoint."""
+    facts, now = read_facts(history), time.time()
+    before = None if parent else facts.start
+    first = Start(
+        step=checkpoint.step,
+        time=now,
+        run_id=before.run_id if before else uuid.uuid4().hex,
+        attempt=history.end.attempt + 1,
+        name=encodable(name),
+        host=hostname(),
+        pid=os.getpid(),
+        sinks=before.sinks if before else [],
+        parent=parent,
+        from_position=checkpoint.position,
+    )
+    writer = LogWriter(history.dir, first, facts)
+    if parent:
+        writer.write(checkpoint)  # its own event came after the cut
+        write_config(history.dir, facts.config, facts.parameters)
+    reason = f"{'forked at' if parent else 'rewound to'} step {checkpoint.step}"
+    writer.write(End(step=checkpoint.step, time=now, status="killed", reason=reason))
+    writer.close()

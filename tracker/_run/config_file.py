@@ -1,0 +1,29 @@
+"""``config.yaml`` in the run folder: the resolved config, for people."""
+
+import io
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tracker._core.files import read_small, write_atomically
+from tracker.events import Parameters
+
+_MARK = b"# Written by tracker. Editing this file does not change the run.\n"
+
+
+def write_config(run_dir: Path, config: Mapping[str, Any], parameters: Parameters | None) -> None:
+    from ruamel.yaml import YAML
+
+    counts = {"trainable_parameters": parameters.trainable} if parameters else {}
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = False
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.BytesIO()
+    yaml.dump({**config, **counts, **config}, text)
+    with suppress(OSError):  # the log has it all
+        # A config.yaml without our mark is the user's own, kept in the run folder.
+        for path in (run_dir / "config.yaml", run_dir / "config.resolved.yaml"):
+            if not path.exists() or (path.is_file() and read_small(path, len(_MARK)) == _MARK):
+                write_atomically(path, _MARK + text.getvalue())
+                return

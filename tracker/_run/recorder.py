@@ -1,0 +1,231 @@
+"""The path of every event: stamped, queued behind device values, written, shown to callbacks."""
+
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tracker._core.bus import Callbacks
+from tracker._log.format import encode
+from tracker._log.writer import LogWriter
+from tracker._run.fifo import Fifo
+from tracker._run.passes import Pass
+from tracker._run.repeats import Repeats
+from tracker.errors import UsageError
+from tracker.events import Event, Metrics
+
+if TYPE_CHECKING:
+    from tracker._run.run import Run
+
+STAND_IN = "train/loss"
+_QUIET_SECONDS = 0.2
+
+
+class _Call(NamedTuple):
+    """A ``run.log`` call in the queue. None stands for each number that is on a device."""
+
+    step: int
+    time: float
+    values: dict[str, Any]
+    n: float | None
+    during: Pass | None
+
+
+class Recorder:
+    """Safe to call from any thread. It also holds the step, since ``log`` may move that."""
+
+    def __init__(
+        self, run: "Run", writer: LogWriter, callbacks: Callbacks, repeats: Repeats, step: int
+    ) -> None:
+        self.lock = threading.RLock()
+        self.writer = writer
+        self.callbacks = callbacks
+        self.repeats = repeats
+        self.fifo: Fifo[_Call | Event] = Fifo()
+        self.step = step
+        #: ``run.log`` counts its calls until ``step=`` is used; passes take over from both.
+        self.counts_calls = True
+        self.passes_count = False
+        self.current: Pass | None = None
+        self.closed = False
+        #: The names that plugins watch, and their values since the last boundary.
+        self.watched = {"valid/loss"}
+        self.evaluations: dict[str, float] = {}
+        self.evaluated = False
+        #: Callbacks are hearing of values whose time of arrival was up to the device.
+        self.late = False
+        #: From tracker's own threads, which neither take the lock nor run callbacks.
+        self.mail: deque[Event] = deque()
+        self._run = run
+        self._unheard: deque[tuple[Any, ...]] = deque()
+        self._background = False
+        self._pumped = 0.0
+
+    def log(self, values: dict[str, Any], n: Any, step: int | None, on_device: bool) -> None:
+        with self.lock:
+            if self.closed:
+                raise self._closed_error()
+            during = self.current
+            if (
+                during is not None
+                and not during.training
+                and during.thread != threading.get_ident()
+            ):
+                during = None  # a monitoring thread's values must not vanish into a mean
+            if step is None:
+                self.step += self.counts_calls
+                step = self.step
+            elif not self.passes_count:
+                self.step, self.counts_calls = max(self.step, step), False
+            if not self.watched.isdisjoint(values) and (during is None or during.training):
+                self.evaluated = True
+            if on_device or self.fifo.entries:
+                self._queue(_Call(step, time.time(), values, n, during))
+            else:
+                fields = {"step": step, "time": time.time(), "values": values, "n": n}
+                self._take(Metrics.__pydantic_validator__.validate_python(fields), during)
+
+    def emit(self, event: Event) -> None:
+        with self.lock:
+            if self.closed:
+                raise self._closed_error()
+            stamps = {"step": self.step, "time": time.time()}
+            event = event.model_copy(
+                update={key: v for key, v in stamps.items() if key not in event.model_fields_set}
+            )
+            if isinstance(event, Metrics) and not self.watched.isdisjoint(event.values):
+                self.evaluated = True
+            if self.fifo.entries:
+                encode(event)  # so that a bad event fails at its own call
+                self.fifo.put(event.model_copy(deep=True))
+                self._pump(wait=False)
+            else:
+                self._record(event)
+
+    def _closed_error(self) -> UsageError:
+        return UsageError(
+            f"the run in {self._run.dir} has ended; open it again with tracker.start(resume=True)"
+        )
+
+    def _queue(self, call: _Call) -> None:
+        tensors = [v for v in (*call.values.values(), call.n) if not isinstance(v, float | int)]
+        if tensors:
+            blanks = {name: v if type(v) is float else None for name, v in call.values.items()}
+            n = call.n if isinstance(call.n, float | int) else None
+            call = _Call(call.step, call.time, blanks, n, call.during)
+        self.fifo.put(call, tensors)
+        self._pump(wait=False)
+
+    def _pump(self, *, wait: bool) -> None:
+        if self.late:
+            return  # a callback is logging: the loop below gets to that
+        self.late = True
+        try:
+            for item, numbers in self.fifo.take(wait=wait):
+                if isinstance(item, Event):
+                    self._record(item)
+                elif numbers is None:
+                    self.writer.lost += 1
+                else:
+                    fill = iter(numbers)
+                    values = {k: next(fill) if v is None else v for k, v in item.values.items()}
+                    n = next(fill) if item.n is None else item.n
+                    self._take(
+                        Metrics(step=item.step, time=item.time, values=values, n=n), item.during
+                    )
+        finally:
+            self.late = False
+            self._pumped = time.monotonic()
+
+    def _take(self, event: Metrics, during: Pass | None) -> None:
+        """The hot path: a ``run.log`` call whose numbers are all known."""
+        values = event.values
+        if during is not None:
+            during.add(values, event.n)
+        if during is None or during.training:
+            if self.repeats.familiar.issuperset(values):
+                self.writer.write(event)
+            elif screened := self._write(event):
+                assert isinstance(screened, Metrics)
+                event = screened
+            else:
+                return
+            if during is None or self.evaluated:
+                self._note(event, stand_in=during is None)
+        elif self.repeats.muted:
+            return
+        phase = None if during is None else during.progress.phase
+        if self._background or self._unheard:
+            self._tell("on_log", event, phase)
+        else:
+            self.callbacks.call("on_log", self._run, event, phase)
+
+    def _record(self, event: Event) -> None:
+        if written := self._write(event):
+            if isinstance(written, Metrics):
+                self._note(written, stand_in=True)
+            self._tell("on_record", written)
+
+    def _write(self, event: Event) -> Event | None:
+        screened = self.repeats.screen(event)
+        for each in screened:
+            self.writer.write(each)
+        return screened[-1] if screened else None
+
+    def _note(self, event: Metrics, *, stand_in: bool) -> None:
+        # A "train/loss" logged at every step is a curve, not an evaluation.
+        values = event.values
+        if stand_in and STAND_IN in values:
+            self.evaluations[STAND_IN] = values[STAND_IN]
+        for name in self.watched:
+            if name in values:
+                self.evaluations[name] = values[name]
+
+    def _tell(self, hook: str, *arguments: Any) -> None:
+        self._unheard.append((hook, self._run, *arguments))
+        if not self._background:
+            self._catch_callbacks_up()
+
+    def _catch_callbacks_up(self) -> None:
+        was_late = self.late
+        try:
+            while self._unheard:
+                self.late = was_late or len(self._unheard) > 1
+                self.callbacks.call(*self._unheard.popleft())
+        finally:
+            self.late = was_late
+
+    def _open_mail(self) -> None:
+        while self.mail:
+            self._record(self.mail.popleft().model_copy(update={"time": time.time()}))
+
+    def drain(self) -> None:
+        """Waits for the device. Afterwards the log and the callbacks have everything."""
+        with self.lock:
+            self._open_mail()
+            self._catch_callbacks_up()
+            self._pump(wait=True)
+
+    def tick(self) -> None:
+        """From the background: writes what has arrived while the loop is busy or stuck."""
+        if not (self.mail or self.fifo.entries):
+            return
+        with self.lock:
+            self._background = True
+            try:
+                if not self.closed:
+                    self._open_mail()
+                    if time.monotonic() - self._pumped > _QUIET_SECONDS:
+                        self._pump(wait=False)
+            finally:
+                self._background = False
+
+    def become_child(self) -> None:
+        """In a forked process, events go straight to the file; the rest is the parent's business."""
+        self.lock = threading.RLock()
+        self.callbacks = Callbacks([])
+        self.repeats = Repeats(False, None)
+        self.fifo = Fifo()
+        self.current = None
+        self.late = self._background = False
+        self._unheard.clear()

@@ -1,0 +1,98 @@
+"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a flag that the loop looks at between steps."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+# Handlers belong to the process, so all of its open runs share these.
+_listeners: list["Listener"] = []
+_previous: dict[int, Any] = {}
+
+
+class Listener:
+    def __init__(self, can_wait: Callable[[], bool]) -> None:
+        #: The signal that is ending the run, or 0.
+        self.received = 0
+        #: A second Ctrl-C: wait for nothing.
+        self.hurry = False
+        self.can_wait = can_wait
+        self.exit: BaseException | None = None
+
+    def listen(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in SIGNALS:
+            # Ours may be further down the chain already, behind a handler that calls it.
+            if number not in _previous or not callable(signal.getsignal(number)):
+                _previous[number] = signal.signal(number, _handle)
+            elif signal.getsignal(number) is signal.default_int_handler:
+                signal.signal(number, _handle)  # notebooks put that back for every cell
+        _listeners.append(self)
+
+    def stop(self) -> None:
+        if self in _listeners:
+            _listeners.remove(self)
+        if not _listeners and threading.current_thread() is threading.main_thread():
+            _put_back()
+
+
+def active() -> bool:
+    return bool(_listeners)
+
+
+def exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT and any(each.received == number for each in _listeners):
+        for listener in _listeners:
+            listener.hurry = True
+        raise KeyboardInterrupt
+    waiting = any(listener.can_wait() for listener in _listeners)
+    previous = _previous.get(number)
+    theirs = callable(previous) and previous is not signal.default_int_handler
+    # A KeyboardInterrupt raised now may be caught, and then the run is free to go on.
+    if waiting or theirs or number != signal.SIGINT:
+        for listener in _listeners:
+            listener.received = listener.received or number
+    if waiting:
+        _quieten_torch()
+    if theirs:
+        try:
+            previous(number, frame)  # type: ignore[misc]
+        except (SystemExit, KeyboardInterrupt) as leaving:
+            if not waiting:
+                raise
+            for listener in _listeners:
+                listener.exit = leaving  # after the checkpoint
+    elif not waiting:
+        raise exit_for(number)
+
+
+def _quieten_torch() -> None:
+    # Workers that we could not shield are dying too, and torch would raise for that in mid-step.
+    handler = signal.getsignal(signal.SIGCHLD)
+    if getattr(handler, "__module__", "").startswith("torch."):
+        _previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _put_back() -> None:
+    for number, previous in list(_previous.items()):
+        current = signal.getsignal(number)
+        if current is _handle or number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+    _previous.clear()
+
+
+def _forget_in_child() -> None:
+    _listeners.clear()
+    _put_back()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

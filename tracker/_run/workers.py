@@ -1,0 +1,52 @@
+"""Keeping DataLoader workers alive when a scheduler signals the whole process group.
+
+If they died, torch would raise in the middle of the step that has to finish before the checkpoint.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tracker._run.signals import SIGNALS
+
+
+@dataclass
+class _Shield:
+    init: Callable[[int], None] | None
+    trainer: int
+
+    def __call__(self, worker: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        threading.Thread(target=self._obey_trainer, daemon=True).start()
+        if self.init is not None:
+            self.init(worker)
+
+    def _obey_trainer(self) -> None:
+        # The trainer's own SIGTERM is how torch and multiprocessing shut a worker down.
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self.trainer:
+            pass
+        os._exit(0)
+
+
+@contextmanager
+def shielded(loader: Any) -> Iterator[None]:
+    """Workers that start in this block outlive signals from anyone but this process."""
+    if not hasattr(signal, "sigwaitinfo"):  # macOS
+        yield
+        return
+    context = loader.multiprocessing_context or multiprocessing
+    method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    init = loader.worker_init_fn
+    loader.worker_init_fn = _Shield(init, os.getpid())
+    # The inherited mask covers their start-up. A fork server would pass it on to everyone for good.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else SIGNALS)
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = init
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,60 @@
+"""Reading a run's checkpoints from outside the run: for inference, or to start another from."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tracker._checkpoints import index
+from tracker._log.history import History
+from tracker.errors import CheckpointError
+from tracker.events import Checkpoint
+
+__all__ = ["find", "kept", "read", "restore"]
+
+
+def _history(dir: str | os.PathLike[str]) -> History:
+    return History(Path(dir).expanduser().absolute())
+
+
+def kept(dir: str | os.PathLike[str]) -> list[Checkpoint]:
+    """The checkpoints of the run's surviving history, oldest first."""
+    history = _history(dir)
+    return history.surviving(index.read_index(history))
+
+
+def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
+    """``"last"``, ``"best"``, ``"final"``, a step or a file name. An error lists what there is."""
+    if isinstance(which, int):
+        return index.at_step(_history(dir), which)
+    there = kept(dir)
+    if which == "last":
+        matches = there
+    elif which == "best":
+        matches = index.ranked(there)[:1]
+    else:
+        matches = [c for c in there if which in (*c.roles, c.path, Path(c.path).name)]
+    if not matches:
+        raise index.not_found(Path(dir), repr(which), there)
+    return matches[-1]
+
+
+def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:
+    """The state dicts in a checkpoint, on the CPU, by the names they were attached under."""
+    from tracker._checkpoints.codec import unpack
+    from tracker._checkpoints.state import read_checkpoint
+
+    states: dict[str, Any] = unpack(read_checkpoint(_history(dir).dir, find(dir, which))["objects"])
+    return states
+
+
+def restore(dir: str | os.PathLike[str], which: str | int = "last", /, **objects: Any) -> None:
+    """Loads a checkpoint into objects. A model may be plain, DDP-wrapped or compiled."""
+    from tracker._checkpoints import state
+
+    saved = state.read_checkpoint(_history(dir).dir, find(dir, which))["objects"]
+    if absent := sorted(objects.keys() - saved.keys()):
+        raise CheckpointError(
+            f"the checkpoint holds no {', '.join(absent)}; it holds {', '.join(saved)}"
+        )
+    for name, target in objects.items():
+        state.restore(name, target, saved[name])
