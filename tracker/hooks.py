@@ -61,7 +61,7 @@ class CallbackHooks:
 
     @_hookspec
     def on_record(self, run: Run, event: Event) -> None:
-        """Any other event went into the log: a pass's means, a ``PassEnd``, an image, an alert."""
+        """Any other event went into the log: the ``Start``, a pass's means, an image, an alert."""
 
     @_hookspec
     def on_step(self, run: Run, progress: Progress) -> None:
@@ -96,8 +96,11 @@ class SinkHooks:
     """
 
     @_hookspec
-    def on_open(self, context: SinkContext) -> None:
-        """Called first. Import your back end here."""
+    def on_open(self, context: SinkContext) -> bool | None:
+        """Called first. Import your back end here.
+
+        Return True if your earlier output has gone missing, to get the history from its first event.
+        """
 
     @_hookspec
     def on_event(self, event: Event) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from tracker._core.config import flatten, mask_text
+from tracker._core.config import flatten, is_secret, mask_text
 from tracker._core.files import inside, write_atomically
 from tracker._core.text import printable, spreadsheet_safe, warn
 from tracker.events import Checkpoint, Mode, Role, Score
@@ -26,6 +26,7 @@ __all__ = [
     "SinkContext",
     "Watch",
     "flatten",
+    "is_secret",
     "mask_text",
     "printable",
     "spreadsheet_safe",

@@ -44,7 +44,7 @@ def _words(key: str) -> str:
     return "_" + re.sub(r"[\W_]+", "_", spaced.lower()).strip("_") + "_"
 
 
-def is_secret(key: str, secret_keys: Iterable[str]) -> bool:
+def is_secret(key: str, secret_keys: Iterable[str] = SECRET_KEYS) -> bool:
     """Whether one of ``secret_keys`` is among the key's words; ``=word`` must be the whole key."""
     words, last = _words(key), _words(key.rpartition(".")[2])
     return any(

@@ -115,7 +115,8 @@ class Delivery:
         starts = [attempt.start for attempt in history.attempts.values() if attempt.start]
         run_id = starts[-1].run_id if starts else ""
         context = SinkContext(self._dir, run_id, history.end.attempt, cursor.done == BEGINNING)
-        self._call("on_open", context)
+        if self._call("on_open", context) is True:
+            cursor.done, cursor.mourned = BEGINNING, 0
 
     def _advance(self, progress: Callable[[float], None] | None) -> None:
         history, cursor = self._history, self._cursor

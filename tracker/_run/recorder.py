@@ -95,7 +95,7 @@ class Recorder:
             )
             if isinstance(event, Metrics) and not self.watched.isdisjoint(event.values):
                 self.evaluated = True
-            if self.fifo.entries:
+            if self.fifo.entries and not event._lasting:  # an alert cannot wait for a hung device
                 encode(event)  # so that a bad event fails at its own call
                 self.fifo.put(event.model_copy(deep=True))
                 self._pump(wait=False)

@@ -107,6 +107,7 @@ class Run:
             self._session.begin(sinks)
             self._recorder.watched.add(self.goal.name)
             self._recorder.callbacks.call("on_run_start", self)
+            self._recorder.callbacks.call("on_record", self, self._facts.start)
             if saved and len(saved["ranks"]) != self.world_size:
                 self._doubt(f"it ran on {len(saved['ranks'])} ranks and now on {self.world_size}")
         except BaseException as error:
@@ -288,7 +289,6 @@ class Run:
         if old | new != old:
             later = list(dict.fromkeys([*self._facts.later_config, *new]))
             self._recorder.emit(Config(values=normalise(old | new, ()), later=later))
-            self._recorder.drain()
             self._write_config_file()
 
     def _write_config_file(self) -> None:
@@ -303,7 +303,6 @@ class Run:
         new, old = self._attached.parameters(), self._facts.parameters
         if new and (old is None or (old.trainable, old.total) != (new.trainable, new.total)):
             self._recorder.emit(new)
-            self._recorder.drain()
             self._write_config_file()
 
     def set_goal(self, name: str, mode: Mode = "min") -> None:
@@ -312,7 +311,6 @@ class Run:
             raise UsageError(f"mode is {mode!r}; choose from: 'min', 'max'")
         self._recorder.watched.add(_name("name", name))
         self._recorder.emit(Goal(name=name, mode=mode))
-        self._recorder.drain()
 
     def decide_at(self, *, every: int | None = None, after: Iterable[str] = ()) -> None:
         """For callbacks: asks for a boundary every so many steps, or after a name is recorded."""
