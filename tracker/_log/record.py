@@ -26,6 +26,12 @@ class Series:
     values: list[float] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
 
+    def to_numpy(self) -> tuple[Any, Any, Any]:
+        """Steps (int64), times and values (float64)."""
+        import numpy as np
+
+        return np.array(self.steps, np.int64), np.array(self.times), np.array(self.values)
+
 
 @dataclass(frozen=True)
 class Best:

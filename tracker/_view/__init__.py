@@ -1,0 +1,1 @@
+"""Looking at runs: finding, summarising, filtering and drawing them."""
