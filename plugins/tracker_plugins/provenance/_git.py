@@ -1,0 +1,76 @@
+"""What git knows of the code that is running."""
+
+import os
+import subprocess
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracker.plugin import mask_text
+from tracker_plugins.provenance._masking import mask_diff
+
+_TIMEOUT = 30.0
+_MOST_LISTED_BYTES = 2**16
+_SECRET_FILES = (".env", ".env.*", "*.env", "*.pem", "*.key", ".netrc", "id_rsa", "id_ed25519")
+# Whatever the user's git config says, the result is a patch and no other program runs.
+_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative")
+_PREFIXES = ("--src-prefix=a/", "--dst-prefix=b/")
+
+
+@dataclass(frozen=True)
+class _Output:
+    text: str = ""
+    ok: bool = False
+    cut: bool = False
+
+
+def _git(folder: Path, *arguments: str, limit: int = _MOST_LISTED_BYTES) -> _Output:
+    settings = ("--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "core.quotePath=false")
+    try:
+        process = subprocess.Popen(
+            ["git", *settings, *arguments],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+    except OSError:
+        return _Output()
+    timer = threading.Timer(_TIMEOUT, process.kill)
+    timer.daemon = True
+    timer.start()
+    with process:
+        data = process.stdout.read(limit + 1) if process.stdout else b""
+        if cut := len(data) > limit:
+            process.kill()
+            data = data[: data.rfind(b"\n", 0, limit) + 1]
+    timer.cancel()
+    return _Output(os.fsdecode(data), cut or process.returncode == 0, cut)
+
+
+def describe(folder: Path, diff_limit: int) -> tuple[dict[str, Any], bytes] | None:
+    """The facts of the repository around ``folder`` and its masked diff, if it has a commit."""
+    head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
+    if not head.ok:
+        return None
+    top, _, commit = head.text.removesuffix("\n").rpartition("\n")
+    root = Path(top)
+    changed = _git(root, *_DIFF, "--name-only", "HEAD", "--")
+    untracked = _git(root, "ls-files", "--others", "--exclude-standard", "--directory")
+    facts: dict[str, Any] = {
+        "root": top,
+        "commit": commit,
+        "branch": _git(root, "branch", "--show-current").text.strip(),
+        "remote": mask_text(_git(root, "config", "remote.origin.url").text.strip()),
+        "dirty": bool(changed.text) if changed.ok else None,
+        "changed": changed.text.splitlines(),
+        "untracked": untracked.text.splitlines(),
+    }
+    if not (changed.text and diff_limit):
+        return facts, b""
+    left_out = [f":(exclude,glob)**/{pattern}" for pattern in _SECRET_FILES]
+    diff = _git(root, *_DIFF, *_PREFIXES, "HEAD", "--", *left_out, limit=diff_limit)
+    masked = mask_diff(diff.text)
+    facts["diff"] = {"cut": diff.cut or not diff.ok, "masked": masked != diff.text}
+    return facts, os.fsencode(masked)
