@@ -78,7 +78,7 @@ def test_a_non_finite_loss_is_told_once_in_the_log_and_on_the_console(run_dir, c
         ("non_finite", "error"),
         ("end", "error"),
     ]
-    assert capsys.readouterr().out.count("train loss was inf at step 2") == 1
+    assert capsys.readouterr().out.count("error at step 2: train loss was inf") == 1
 
 
 def test_the_stop_is_taken_at_the_next_boundary(run_dir):

@@ -281,7 +281,6 @@ class Screen(io.StringIO):
 @pytest.mark.parametrize("stream", [io.StringIO, Screen])
 def test_users_text_stays_text(stream, monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setenv("COLUMNS", "200")
     name = "[red]{x}:smile:\x1b[2J\n"
     loop = Loop(stream=stream())
     progress = loop.begin(name, 2)

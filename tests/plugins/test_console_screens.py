@@ -12,7 +12,7 @@ import pyte
 from jupyter_client.manager import start_new_kernel
 
 ON_A_TERMINAL = """
-import os, sys, time, tracker
+import logging, os, sys, time, tracker
 
 def look():
     "Step until the test has seen the bars."
@@ -27,7 +27,8 @@ class Batches:
     def __len__(self):
         return 50_000
 
-stdout = sys.stdout
+logging.basicConfig(format="%(message)s")
+write = sys.stdout.write
 with tracker.start("run", plugins=["console"]) as run:
     for epoch in run.epochs(1):
         for batch in run.steps(range(4)):
@@ -37,9 +38,10 @@ with tracker.start("run", plugins=["console"]) as run:
                     run.log(**{"[red]x": 0.25})
                     if not os.path.exists("printed") and os.path.exists("seen"):
                         open("printed", "w").close()
-                        print("[bold]mine", "\\nand mine")
+                        print("[bold]mine")
+                        logging.error("two\\nlines")
                         os.write(2, b"from C\\n")
-assert sys.stdout is stdout
+assert sys.stdout.write == write
 """
 
 
@@ -70,8 +72,8 @@ def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path):
         assert part in live
     lines = [line.rstrip() for line in screen.display if line.strip()]
     mine = lines.index("[bold]mine")
-    assert lines[mine + 1 : mine + 3] == ["and mine", "from C"]
-    assert lines[mine + 3].startswith("epoch 1/1 valid  [red]x 0.25  ")
+    assert lines[mine + 1 : mine + 4] == ["two", "lines", "from C"]
+    assert lines[mine + 4].startswith("epoch 1/1 valid  [red]x 0.25  ")
     assert "━" not in text
     assert lines[-1].startswith("finished at step 4")
     assert not screen.cursor.hidden

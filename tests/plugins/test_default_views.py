@@ -9,6 +9,7 @@ from pathlib import Path
 
 import tracker
 from support import tensorboard
+from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
 
 VIEWS = ["tensorboard", "stats"]
 
@@ -52,6 +53,79 @@ def test_live_and_replayed_views_hold_exactly_the_log(run_dir, tmp_path):
     replay(run_dir)
     assert tensorboard.scalars(run_dir) == expected
     assert (run_dir / "Stats").read_text() == stats
+
+
+def test_views_that_were_deleted_come_back_whole_on_a_resume(run_dir):
+    for step in (1, 2):
+        with tracker.start(run_dir, plugins=VIEWS, resume=True, step=step - 1) as run:
+            run.log(loss=step, step=step)
+        if step == 1:
+            shutil.rmtree(run_dir / "tensorboard")
+            (run_dir / "Stats").unlink()
+    assert tensorboard.scalars(run_dir) == {"loss": [(1, 1), (2, 2)]}
+    assert "1.5 (mean of 2, last 2)" in (run_dir / "Stats").read_text()
+
+
+def test_federated_rounds_show_in_every_view(run_dir, capsys):
+    def costs(rounds):
+        seconds = {
+            "seconds": 8,
+            "compute_seconds": 4,
+            "copy_seconds": 1,
+            "communication_seconds": 2,
+        }
+        return Costs(bytes_up=2**20 * rounds, **{k: v * rounds for k, v in seconds.items()})
+
+    with tracker.start(run_dir, plugins=["console", *VIEWS]) as run:
+        for number in run.epochs(2):
+            for _ in run.steps([None]):
+                for client, name, loss in [
+                    ("b", "loss/a", 3),
+                    ("a/b", "loss", 2),
+                    ("c", "loss", 1),
+                ]:
+                    values = {name: loss / number}
+                    run.emit(ClientResult(client=client, examples=5, values=values, costs=costs(1)))
+                run.emit(ClientFailure(client="d\x1b", kind="empty", message="it has no data"))
+                run.log(loss=0.625)
+            run.emit(
+                RoundEnd(clients=3, failed=1, examples=15, costs=costs(1), total=costs(number))
+            )
+
+    curves = tensorboard.scalars(run_dir)
+    assert curves["clients/loss/a/b"] == [(1, 3), (2, 1.5)]
+    assert curves["clients/loss/a%2Fb"] == [(1, 2), (2, 1)]
+    assert curves["client_costs/compute_seconds/c"] == [(1, 4), (2, 4)]
+    assert curves["round/seconds_less_copy"] == [(1, 7), (2, 7)]
+    assert curves["all_rounds/seconds_less_copy_and_communication"] == [(1, 5), (2, 10)]
+    assert (run_dir / "Stats").read_text().split("\n\n")[2].splitlines() == [
+        "Round 2",
+        "  time                          8.000 s",
+        "  total time                    16.000 s",
+        "  communication time            2.000 s (all rounds 4.000 s)",
+        "  data-copy time                1.000 s (all rounds 2.000 s)",
+        "  total - copy                  7.000 s (all rounds 14.000 s)",
+        "  total - copy - communication  5.000 s (all rounds 10.000 s)",
+        "  clients                       3 averaged, 1 failed, 15 examples",
+        r"  failed client                 d\x1b: empty: it has no data",
+        "  train/loss                    0.625",
+    ]
+    printed = capsys.readouterr().out.splitlines()
+    assert r"round 2: client d\x1b is left out (empty: it has no data)" in printed
+    assert (
+        "round 2  3 clients  15 examples  1 failed  in 8.00 s  compute 4.00 s  data copy 1.00 s  "
+        "communication 2.00 s  up 1.00 MiB  down 0.00 MiB"
+    ) in printed
+
+
+def test_the_example_in_the_manual_runs(tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "builtin-plugins.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TRACKER_WEBHOOK_URL", raising=False)
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
+    assert "perplexity" in capsys.readouterr().out
+    made = {path.name for path in (tmp_path / "runs" / "tour").iterdir()}
+    assert made >= {"Stats", "tensorboard", "provenance"}
 
 
 CRASHING = """

@@ -221,6 +221,20 @@ def test_a_run_of_only_log_calls_is_summed_up_without_the_time_between_attempts(
     }
 
 
+def test_a_round_survives_a_restart_of_the_follower(run_dir, tmp_path):
+    costs = events.Costs(seconds=3, copy_seconds=1)
+    history = [
+        events.ClientFailure(step=1, client="north", kind="error", message="boom"),
+        events.RoundEnd(step=1, clients=1, failed=1, examples=2, costs=costs, total=costs),
+        events.EpochEnd(step=1, epoch=1, seconds=3, total_seconds=3),
+    ]
+    assert "north: error: boom" in stats(run_dir, history[:1])
+    state = flushed(opened(StatsSink(), run_dir), history[:2])
+    flushed(opened(StatsSink(), run_dir, state), history[2:])
+    assert (run_dir / "Stats").read_text() == stats(tmp_path, history)
+    assert blocks(stats(tmp_path, history))["Round 1"]["total - copy"].startswith("2.000 s")
+
+
 def test_a_changed_parameter_count_is_noted_where_it_changed(run_dir):
     history = [*HISTORY[:8], events.Parameters(trainable=1500, total=1500), *an_epoch(2, 1, 1)]
     assert "\n\nTrainable parameters: 1,500\n\nEpoch 2" in stats(run_dir, history)

@@ -225,6 +225,20 @@ def test_the_hparams_dashboard_has_the_latest_config(server, logdir, tmp_path):
     assert [(m["name"]["tag"], m["value"]) for m in group["metricValues"]] == [("loss", 2.0)]
 
 
+def test_clients_share_a_chart(server, logdir):
+    results = [
+        events.ClientResult(step=1, client=client, examples=1, values={"loss": loss, "loss/x": 9})
+        for client, loss in [("north", 1), ("south", 2)]
+    ]
+    flushed(opened(TensorBoardSink(), logdir / "clients"), results)
+
+    layout = tensorboard.until(lambda: server.get("plugin/custom_scalars/layout"))
+    (pattern,) = layout["category"][0]["chart"][0]["multiline"]["tag"]
+    chart = server.get("plugin/custom_scalars/scalars", run="clients/tensorboard", tag=pattern)
+    curves = {tag: [point[1:] for point in curve] for tag, curve in chart["tag_to_events"].items()}
+    assert curves == {"clients/loss/north": [[1, 1]], "clients/loss/south": [[1, 2]]}
+
+
 def test_a_running_server_follows_growth_a_cut_and_a_rebuild(server, logdir):
     def sees(expected):
         return server.settled_scalars({"loss": expected}, "live/tensorboard")["loss"] == expected

@@ -93,7 +93,7 @@ class Alerts:
         if loss is None or not event.n:
             return
         if not math.isfinite(loss):
-            self._saw_non_finite(run, phase, loss, f"at step {event.step}")
+            self._saw_non_finite(run, phase, loss, event.step)
             return
         self._non_finite.discard(phase)
         if self._divergence and phase in ("train", None) and (how := self._divergence.add(loss)):
@@ -114,7 +114,7 @@ class Alerts:
         elif isinstance(event, events.PassEnd) and event.ranks:
             mean = event.means.get(self._options.metric, 0.0)
             if not math.isfinite(mean):  # rank 0 may have seen nothing of it
-                self._saw_non_finite(run, event.phase, mean, f"by step {event.step}")
+                self._saw_non_finite(run, event.phase, mean, event.step)
 
     @hookimpl
     def on_boundary(self, run: Run) -> None:
@@ -132,22 +132,24 @@ class Alerts:
         if self._webhook:
             self._webhook.close()
 
-    def _saw_non_finite(self, run: Run, phase: str | None, loss: float, when: str) -> None:
+    def _saw_non_finite(self, run: Run, phase: str | None, loss: float, step: int) -> None:
         if phase in self._non_finite:
             return
         self._non_finite.add(phase)
         name = f"{phase} {self._options.metric}" if phase else self._options.metric
-        message = f"{name} was {loss} {when}"
-        self._first_non_finite = self._first_non_finite or message
-        self._raise(run, "non_finite", message, "error")
+        message = f"{name} was {loss}"
+        self._first_non_finite = self._first_non_finite or f"{message} at step {step}"
+        self._raise(run, "non_finite", message, "error", step)
 
-    def _raise(self, run: Run, kind: str, message: str, level: _Level = "warning") -> None:
+    def _raise(
+        self, run: Run, kind: str, message: str, level: _Level = "warning", step: int | None = None
+    ) -> None:
         now = time.monotonic()
         if run.rank != 0 or now - self._last_raised.get(kind, -math.inf) < self._options.period:
             return
         self._last_raised[kind] = now
         alert = events.Alert(
-            kind=kind, message=message, level=level, step=run.step, time=time.time()
+            kind=kind, message=message, level=level, step=step or run.step, time=time.time()
         )
         if self._webhook:
             self._webhook.send(alert)  # first, since a hung training thread may be holding the log

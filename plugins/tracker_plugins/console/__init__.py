@@ -123,7 +123,16 @@ class Console:
                 if event.epoch != self._pace.epochs:
                     times += self._run_eta(event.epoch + 1)
                 title = self._title(event.epoch, "done")
-                self._say(str(_text.Row(title, times, self._take_values_outside_passes())))
+                meters = self._meters.pop(None, None)
+                means = {name: m.global_avg for name, m in meters.read().items()} if meters else {}
+                self._say(str(_text.Row(title, times, _text.mean_values(means, self._options))))
+            case events.RoundEnd():
+                self._say(_text.finished_round(event))
+            case events.ClientFailure():
+                why = f"{event.kind}: {event.message}"
+                self._say(
+                    printable(f"round {event.step}: client {event.client} is left out ({why})")
+                )
             case events.Alert():
                 self._say(printable(f"{event.level} at step {event.step}: {event.message}"))
 
@@ -131,7 +140,7 @@ class Console:
     def on_run_end(self, run: Run, event: events.End) -> None:
         reason = f" ({printable(event.reason)})" if event.reason else ""
         title = f"{event.status} at step {run.step}{reason}"
-        self._say(str(_text.Row(title, [self._elapsed()], self._take_values_outside_passes())))
+        self._say(str(_text.Row(title, [self._elapsed()], self._values(None))))
         if self._display:
             self._display.close()
         self._display, self._due = None, math.inf
@@ -167,10 +176,6 @@ class Console:
         if not self._live and (total := meters.end_interval()) is not None:
             fields.append(f"total loss {total:.6g}")
         return fields
-
-    def _take_values_outside_passes(self) -> list[str]:
-        meters = self._meters.pop(None, None)
-        return _text.meter_values(meters.read(), self._options) if meters else []
 
     def _row(self, run: Run, known: Pass) -> _text.Row:
         progress, eta = known.progress, known.eta()

@@ -8,9 +8,10 @@ erase such text, and would reformat the user's own prints.
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TextIO
+from functools import partial
+from typing import TYPE_CHECKING, TextIO
 
 from tracker_plugins.console._display import is_terminal, write
 from tracker_plugins.console._text import Row
@@ -22,38 +23,23 @@ if TYPE_CHECKING:
 _ERASE_BELOW = "\x1b[J"
 _BAR_WIDTH = 24
 _GAP = "  "
-
-
-class _Shared:
-    """Stands in for ``sys.stdout`` or ``sys.stderr``, to move the bars out of a print's way."""
-
-    def __init__(self, stream: TextIO, terminal: "Terminal") -> None:
-        self.wrapped = stream
-        self._terminal = terminal
-
-    def write(self, text: str) -> int:
-        return self._terminal.pass_through(self.wrapped, text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.wrapped, name)
+_USUAL_SIZE = os.terminal_size((120, 24))
 
 
 class Terminal:
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream.wrapped if isinstance(stream, _Shared) else stream
+        self._stream = stream
         self._console: Console | None = None
         self._bars = ""
-        self._drawn = False
-        self._in_mid_line = False
+        self._drawn = self._in_mid_line = self._writing = False
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._stand_ins = {
-            name: _Shared(getattr(sys, name), self)
-            for name in ("stdout", "stderr")
-            if is_terminal(getattr(sys, name))
-        }
-        for name, stand_in in self._stand_ins.items():
-            setattr(sys, name, stand_in)
+        self._hooks: list[tuple[TextIO, partial[int]]] = []
+        # Replacing sys.stdout would miss those who hold the stream already, as log handlers do.
+        for shared in filter(is_terminal, {sys.stdout, sys.stderr}):
+            with suppress(TypeError):
+                hook = vars(shared)["write"] = partial(self._pass_through, shared.write)
+                self._hooks.append((shared, hook))
 
     def show(self, rows: Sequence[Row]) -> None:
         bars = self._render(rows)
@@ -65,31 +51,46 @@ class Terminal:
         with self._lock:
             start = "\n" if self._in_mid_line else _ERASE_BELOW if self._drawn else ""
             self._bars, self._drawn, self._in_mid_line = "", False, False
-            write(self._stream, f"{start}{line}\n")
+            self._write(f"{start}{_wrapped(line, self._size().columns)}\n")
 
     def close(self) -> None:
-        for name, stand_in in self._stand_ins.items():
-            if getattr(sys, name) is stand_in:
-                setattr(sys, name, stand_in.wrapped)
+        for shared, hook in self._hooks:
+            if vars(shared).get("write") is hook:
+                vars(shared)["write"] = hook.args[0]
 
-    def pass_through(self, stream: TextIO, text: str) -> int:
+    def _pass_through(self, original: Callable[[str], int], text: str) -> int:
+        """Moves the bars out of the way of someone else's text."""
         if not text or os.getpid() != self._pid:  # a forked child may have copied a held lock
-            return stream.write(text)
+            return original(text)
         with self._lock:
+            if self._writing:
+                return original(text)
             if self._drawn:
                 self._drawn = False
-                with suppress(OSError):
-                    write(self._stream, _ERASE_BELOW)
-            written = stream.write(text)
+                self._write(_ERASE_BELOW)
+            written = original(text)
             self._in_mid_line = not text.endswith("\n")
-            with suppress(OSError):
-                self._draw()
+            self._draw()
         return written
 
     def _draw(self) -> None:
         if self._bars and not self._in_mid_line:
             self._drawn = True
-            write(self._stream, self._bars)
+            self._write(self._bars)
+
+    def _write(self, text: str) -> None:
+        self._writing = True
+        try:
+            with suppress(OSError, ValueError):  # the terminal has gone
+                write(self._stream, text)
+        finally:
+            self._writing = False
+
+    def _size(self) -> os.terminal_size:
+        with suppress(OSError, ValueError):
+            if all(size := os.get_terminal_size(self._stream.fileno())):
+                return size
+        return _USUAL_SIZE
 
     def _render(self, rows: Sequence[Row]) -> str:
         from rich.console import Console
@@ -97,7 +98,7 @@ class Terminal:
         if self._console is None:
             self._console = Console(file=self._stream, force_terminal=True, force_jupyter=False)
         console = self._console
-        width, height = console.size
+        console.size = width, height = self._size()
         lines = [line for row in rows for line in _lay_out(row, console, width - 1)]
         del lines[max(height - 2, 1) :]
         with console.capture() as capture:
@@ -124,3 +125,14 @@ def _lay_out(row: Row, console: "Console", width: int) -> list["Text"]:
                 lines.append(Text())
             lines[-1].append(_GAP).append(field)
     return lines
+
+
+def _wrapped(line: str, width: int) -> str:
+    """Broken between fields, rather than in the middle of a number."""
+    first, *fields = line.split(_GAP)
+    lines = [first]
+    for field in fields:
+        if len(lines[-1] + _GAP + field) >= width:
+            lines.append("")
+        lines[-1] += _GAP + field
+    return "\n".join(lines)

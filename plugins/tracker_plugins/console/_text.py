@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tracker.events import PassEnd, RankTime
+from tracker.events import PassEnd, RankTime, RoundEnd
 from tracker.plugin import printable
 from tracker_plugins.console._meters import MOST_METERS, Meter, wanted_names
 from tracker_plugins.console._options import ConsoleOptions, source
@@ -91,6 +91,21 @@ def finished_pass(title: str, event: PassEnd, options: ConsoleOptions) -> str:
     if event.steps:
         times += pace(event.seconds / event.steps, event.data_seconds / event.steps)
     return str(Row(title, times + device_memory(), values))
+
+
+def finished_round(event: RoundEnd) -> str:
+    costs = event.costs
+    clients = [f"{event.clients} client{'s' * (event.clients != 1)}", f"{event.examples} examples"]
+    clients += [f"{event.failed} failed"] * bool(event.failed) + ["secure"] * event.secure
+    times = [
+        f"in {span(costs.seconds)}",
+        f"compute {span(costs.compute_seconds)}",
+        f"data copy {span(costs.copy_seconds)}",
+        f"communication {span(costs.communication_seconds)}",
+        f"up {costs.bytes_up / 2**20:.2f} MiB",
+        f"down {costs.bytes_down / 2**20:.2f} MiB",
+    ]
+    return str(Row(f"round {event.step}", times, clients))
 
 
 def rank_times(ranks: Sequence[RankTime]) -> str:

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass, field
 
-from tracker.events import Metrics, PassEnd
+from tracker.events import ClientFailure, Costs, Metrics, PassEnd, RoundEnd
 from tracker.plugin import printable
 
 _WIDEST_ALIGNED_NAME = 40
+_MOST_NAMED_FAILURES = 20
+_LONGEST_FAILURE = 300
 
 
 @dataclass
@@ -45,6 +47,8 @@ class Block:
     logged: dict[str, Mean] = field(default_factory=dict)
     #: A pass outside any epoch has ended, so a later step belongs to the next block.
     complete: bool = False
+    round: RoundEnd | None = None
+    failures: list[str] = field(default_factory=list)
 
     def add_metrics(self, event: Metrics) -> None:
         for name, value in event.values.items():
@@ -63,10 +67,41 @@ class Block:
                 self.passes[key] = Mean()
             self.passes[key].add(value, event.weights.get(name, 1.0))
 
+    def add_failure(self, event: ClientFailure) -> None:
+        if len(self.failures) < _MOST_NAMED_FAILURES:
+            self.failures.append(
+                f"{event.client}: {event.kind}: {event.message}"[:_LONGEST_FAILURE]
+            )
+
     def text(self, title: str, total_seconds: float) -> str:
-        rows = [("time", f"{self.seconds:.3f} s"), ("total time", f"{total_seconds:.3f} s")]
+        rows = _round_rows(self.round) if self.round else _time_rows(self.seconds, total_seconds)
+        rows += [("failed client", printable(failure)) for failure in self.failures]
         means = [*self.passes.items(), *self.logged.items()]
         means.sort(key=lambda pair: not pair[0].startswith("train/"))
         rows += [(printable(name), str(mean)) for name, mean in means]
         width = min(max(len(name) for name, _ in rows), _WIDEST_ALIGNED_NAME)
         return f"{title}\n" + "".join(f"  {name:{width}}  {value}\n" for name, value in rows) + "\n"
+
+
+def _time_rows(seconds: float, total_seconds: float) -> list[tuple[str, str]]:
+    return [("time", f"{seconds:.3f} s"), ("total time", f"{total_seconds:.3f} s")]
+
+
+def _round_rows(event: RoundEnd) -> list[tuple[str, str]]:
+    # The round's own clock rather than the epoch's, so that the rows add up.
+    rows = _time_rows(event.costs.seconds, event.total.seconds)
+    totals = _split(event.total)
+    for name, seconds in _split(event.costs).items():
+        rows.append((name, f"{seconds:.3f} s (all rounds {totals[name]:.3f} s)"))
+    clients = f"{event.clients} averaged, {event.failed} failed, {event.examples} examples"
+    return [*rows, ("clients", clients)]
+
+
+def _split(costs: Costs) -> dict[str, float]:
+    less_copy = costs.seconds - costs.copy_seconds
+    return {
+        "communication time": costs.communication_seconds,
+        "data-copy time": costs.copy_seconds,
+        "total - copy": less_copy,
+        "total - copy - communication": less_copy - costs.communication_seconds,
+    }

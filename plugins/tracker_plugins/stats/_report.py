@@ -75,7 +75,15 @@ class Report:
                 self._tick(event)
                 self.block.epoch = self.last_epoch = event.epoch
                 self.block.seconds, self.total_seconds = event.seconds, event.total_seconds
+                if self.block.round:
+                    return self._close(f"Round {event.epoch}")
                 return self._close(f"Epoch {event.epoch} (step {event.step})")
+            case events.RoundEnd():
+                self.block.round = event
+            case events.ClientFailure():
+                text = self._advance(event)
+                self.block.add_failure(event)
+                return text
             case events.Checkpoint(score=events.Score() as score) if "best" in event.roles:
                 if score.beats(self.best_saved.score if self.best_saved else None):
                     self.best_saved = Result(score, event.step, event.epoch, event.path)
@@ -93,7 +101,7 @@ class Report:
     def ending(self) -> str:
         """The text that later events may still change."""
         text = self._heading()
-        if self.block.passes or self.block.logged:
+        if self.block.passes or self.block.logged or self.block.failures:
             text += self.block.text(self._open_title(), self.total_seconds)
         best = self.best_saved or self.best_logged or f"none ({self.goal} has no value)"
         return f"{text}Status: {printable(self.status)}\nBest: {printable(str(best))}\n"

@@ -1,10 +1,18 @@
-"""tensorboardX's protos, without the torch that its ``__init__`` imports."""
+"""The records' checksum, and tensorboardX's protos without the torch that its ``__init__`` imports."""
 
 import sys
 from importlib import import_module, util
 from typing import Any
 
+import google_crc32c
+
 _PACKAGE = "tensorboardX"
+
+
+def masked_crc32c(data: bytes) -> int:
+    """The checksum of the TFRecord format. tensorboardX's own is in pure Python, and slow."""
+    crc: int = google_crc32c.value(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _defer_package_init() -> None:
@@ -30,4 +38,5 @@ def _defer_package_init() -> None:
 _defer_package_init()
 event_pb2: Any = import_module(f"{_PACKAGE}.proto.event_pb2")
 hparams_pb2: Any = import_module(f"{_PACKAGE}.proto.plugin_hparams_pb2")
+layout_pb2: Any = import_module(f"{_PACKAGE}.proto.layout_pb2")
 types_pb2: Any = import_module(f"{_PACKAGE}.proto.types_pb2")

@@ -10,10 +10,18 @@ from pydantic import BaseModel, Field, ValidationError
 from tracker import events
 from tracker.errors import LogError
 from tracker.plugin import SinkContext, flatten, warn
-from tracker_plugins.tensorboard._backend import event_pb2, hparams_pb2, types_pb2
+from tracker_plugins.tensorboard._backend import event_pb2, hparams_pb2, layout_pb2, types_pb2
 
 _HYPERPARAMETERS_TAG = "_hparams_/session_start_info"
-_RESERVED_TAGS = (_HYPERPARAMETERS_TAG, "_hparams_/session_end_info", "_hparams_/experiment", "")
+_LAYOUT_TAG = "custom_scalars__config__"
+_RESERVED_TAGS = (
+    _HYPERPARAMETERS_TAG,
+    _LAYOUT_TAG,
+    "_hparams_/session_end_info",
+    "_hparams_/experiment",
+    "",
+)
+_OVERLAID = ("clients/loss", "client_costs/compute_seconds", "client_costs/communication_seconds")
 _MOST_IMAGE_BYTES = 32 * 2**20
 _LARGEST_EXACT_INTEGER = 2**53
 
@@ -88,6 +96,16 @@ class Encoder:
                 self._number(record, event)
                 readings = {f"system/{name}": value for name, value in event.values.items()}
                 self._scalars(record, "system", readings)
+            case events.ClientResult():
+                self._client(record, event)
+            case events.RoundEnd():
+                counts = event.model_dump(include={"clients", "failed", "examples"})
+                values = {f"round/{k}": v for k, v in (counts | _split(event.costs)).items()}
+                values |= {f"all_rounds/{k}": v for k, v in _split(event.total).items()}
+                self._scalars(record, "round", values)
+            case events.ClientFailure():
+                text = f"round {event.step}: {event.client}: {event.kind}: {event.message}"
+                self._remark(record, event, "client failures", text)
             case events.Image():
                 self._image(record, event)
             case events.Histogram():
@@ -123,6 +141,15 @@ class Encoder:
         for name, value in values.items():
             add(tag=known.get(name) or self._tag(kind, name), simple_value=value)
 
+    def _client(self, record: Any, event: events.ClientResult) -> None:
+        if "client" not in self._series.tags:
+            _overlay_clients(record)
+        client = event.client.replace("%", "%25").replace("/", "%2F")  # so that no two tags meet
+        costs = {"examples": event.examples, **event.costs.model_dump()}
+        values = {f"clients/{name}/{client}": value for name, value in event.values.items()}
+        values |= {f"client_costs/{name}/{client}": value for name, value in costs.items()}
+        self._scalars(record, "client", values)
+
     def _image(self, record: Any, event: events.Image) -> None:
         path = self._context.path(event.path)
         if path.stat().st_size > _MOST_IMAGE_BYTES:
@@ -157,6 +184,26 @@ class Encoder:
         # TensorBoard renders Markdown; an indented block is shown as it is.
         block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
         value.tensor.string_val.append(block.encode())
+
+
+def _split(costs: events.Costs) -> dict[str, float]:
+    less_copy = costs.seconds - costs.copy_seconds
+    return costs.model_dump() | {
+        "seconds_less_copy": less_copy,
+        "seconds_less_copy_and_communication": less_copy - costs.communication_seconds,
+    }
+
+
+def _overlay_clients(record: Any) -> None:
+    """Charts with all clients' curves together, in the Custom Scalars dashboard."""
+    layout = layout_pb2.Layout()
+    category = layout.category.add(title="clients")
+    for group in _OVERLAID:
+        category.chart.add(title=group.partition("/")[2]).multiline.tag.append(f"^{group}/[^/]*$")
+    value = record.summary.value.add(tag=_LAYOUT_TAG)
+    value.metadata.plugin_data.plugin_name = "custom_scalars"
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.string_val.append(layout.SerializeToString())
 
 
 def _json(value: object, indent: int | None = None) -> str:

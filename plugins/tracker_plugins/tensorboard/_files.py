@@ -11,10 +11,8 @@ import struct
 import time
 from pathlib import Path
 
-import google_crc32c
-
 from tracker.plugin import SinkContext, write_atomically
-from tracker_plugins.tensorboard._backend import event_pb2
+from tracker_plugins.tensorboard._backend import event_pb2, masked_crc32c
 
 _FOLDER = "tensorboard"
 # The first number tells one build of the file from the next; the second counts its cuts.
@@ -25,9 +23,7 @@ _MOST_BUFFERED = 2**20
 
 
 def _checked(data: bytes) -> bytes:
-    """The data and its checksum, masked as the TFRecord format asks."""
-    crc = google_crc32c.value(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+    return data + struct.pack("<I", masked_crc32c(data))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,7 +32,7 @@ def _header(length: int) -> bytes:
 
 
 def _framed(record: bytes) -> bytes:
-    # tensorboardX's RecordWriter cannot go on with an existing file, and its checksum is slow.
+    # tensorboardX's RecordWriter cannot go on with an existing file.
     return _header(len(record)) + _checked(record)
 
 
