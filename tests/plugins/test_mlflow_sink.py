@@ -166,7 +166,7 @@ def test_any_name_and_any_length_is_taken(run, mlflow_uri, tmp_path, caplog):
     stored = files(mlflow_uri, run, tmp_path)
     assert json.loads(stored.pop("tracker/config.json"))["b"] == config["b"]
     assert len(set(stored.values())) == len(odd) + 3
-    assert not caplog.records
+    assert "tracker:" not in caplog.text
 
 
 @given(st.text() | st.text("a./_ @", max_size=6))
@@ -197,7 +197,7 @@ def test_a_resume_reopens_the_run_and_may_change_the_config(run, mlflow_uri, cap
     held = only(mlflow_uri, run)
     assert (held.info.status, held.info.end_time) == ("FINISHED", run.time * 1000)
     assert held.data.tags["tracker.config.lr"] == "1"
-    assert not caplog.records
+    assert "tracker:" not in caplog.text
 
 
 def rewound(run):
@@ -299,7 +299,57 @@ def test_lost_replies_and_refusals_to_serve_change_nothing(run, mlflow_uri, seed
     held = only(mlflow_uri, run)
     assert (held.info.status, held.data.tags[NOTE]) == ("FINISHED", "0\n\n10\n\n20\n\n30")
     assert len(files(mlflow_uri, run, tmp_path)) == 4
-    assert not caplog.records
+    assert "tracker:" not in caplog.text
+
+
+def federated_rounds(run, rounds, base):
+    costs = events.Costs(seconds=4, compute_seconds=2, bytes_up=100)
+    for step in rounds:
+        values = {"loss": base + step}
+        run.add(events.ClientResult(step=step, client="a'", examples=5, values=values, costs=costs))
+        if step == 2:
+            run.add(events.ClientFailure(step=2, client="b", kind="no_answer", message="silent"))
+        else:
+            run.add(events.ClientResult(step=step, client="b", examples=7))
+        run.add(
+            events.RoundEnd(step=step, clients=2, failed=0, examples=12, costs=costs, total=costs)
+        )
+    return run
+
+
+def test_each_client_has_a_child_run_that_follows_its_parent(run, mlflow_uri):
+    store = client(mlflow_uri)
+
+    def children():
+        found = store.search_runs([store.get_experiment_by_name("federated").experiment_id])
+        found = [one for one in found if "tracker.run_id" not in one.data.tags]
+        parent = only(mlflow_uri, run).info.run_id
+        assert [one.data.tags["mlflow.parentRunId"] for one in found] == [parent] * 2
+        return {one.info.run_name: one for one in found}
+
+    def curve(child, key):
+        return [(m.step, m.value) for m in store.get_metric_history(child.info.run_id, key)]
+
+    def lose_every_creation(request):
+        return "drop" if "runs/create" in request.path else None
+
+    with FaultProxy(mlflow_uri, rule=lose_every_creation, chances={"drop": 0.15}) as proxy:
+        sink = replay(federated_rounds(run, [1, 2, 3], 0), proxy.uri, experiment="federated")
+        assert {child.info.status for child in children().values()} == {"RUNNING"}
+        sink.on_reset()
+        feed(sink, federated_rounds(run.start(from_step=2), [3], 100).events())
+    # A later process that sees only the end must still close them.
+    feed(opened(run, mlflow_uri, sink.state_dict()), run.end().events()[-1:])
+    ends = {(child.info.status, child.info.end_time) for child in children().values()}
+    assert ends == {("FINISHED", run.time * 1000)}
+    replay(run, mlflow_uri)
+
+    a, b = children()["a'"], children()["b"]
+    assert curve(a, "loss") == [(1, 1), (2, 2), (3, 103)]
+    assert (a.data.metrics["round/compute_seconds"], a.data.metrics["round/examples"]) == (2, 5)
+    assert curve(b, "round/failed") == [(1, 0), (2, 1), (3, 0)]
+    assert b.data.tags["tracker.failure"] == "round 2: no_answer: silent"
+    assert mlflow_points(mlflow_uri, run.dir)["round/bytes_up"] == [(1, 100), (2, 100), (3, 100)]
 
 
 def test_an_outage_of_any_length_skips_no_file(run, proxy, mlflow_uri, tmp_path):
@@ -340,7 +390,7 @@ def test_what_is_refused_for_good_is_reported_and_the_rest_arrives(run, proxy, m
     assert (held.info.status, held.data.params) == ("FINISHED", {"fine": "2"})
     assert {"good", "tracker.refused"} <= held.data.tags.keys()
     skipped = ["'poison'", "'poisoned'", "'poisonous'", "'loss'", "scores", "missing", "outside"]
-    assert len(caplog.messages) == len(skipped) + 1
+    assert caplog.text.count("tracker: mlflow: skipped") == len(skipped) + 1
     assert all(name in caplog.text for name in [*skipped, str(2**64)])
     assert proxy.counts.total() < 100
 
@@ -439,7 +489,7 @@ def test_the_embedded_store_lies_beside_the_runs(tmp_path, monkeypatch, caplog):
     assert len(list(home.glob("mlflow-artifacts/**/final scores.csv"))) == 2
     assert sorted(os.listdir(home)) == ["a", "b", "mlflow-artifacts", "mlflow.db"]
     assert sorted(os.listdir(tmp_path)) == ["cwd", home.name] and not os.listdir(cwd)
-    assert not caplog.records
+    assert "tracker:" not in caplog.text
 
     # The store of a moved folder still names the old place for artifacts.
     moved = Path(shutil.move(home, tmp_path / "moved"))

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from tracker._cli._common import say
+
 _into = click.option(
     "--into",
     type=click.Path(file_okay=False, path_type=Path),
@@ -48,7 +50,7 @@ def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
 
     from tracker._cli._importing import folder_for, write_run
     from tracker._core.config import mask_text
-    from tracker._core.text import describe, printable
+    from tracker._core.text import describe
     from tracker.errors import TrackerError, UsageError
 
     points = entry_points(group="tracker._importers")
@@ -64,9 +66,9 @@ def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
         except Exception as error:  # whatever is wrong with one run, the others may be fine
             failed += 1
             cause = str(error) if isinstance(error, TrackerError) else describe(error)
-            click.echo(printable(mask_text(f"{start.name}: not imported: {cause}")), err=True)
+            say(mask_text(f"Error: {start.name} was not imported: {cause}"), err=True)
         else:
-            click.echo(printable(f"{folder}: {'already there' if present else 'imported'}"))
+            say(f"{folder}: {'already there' if present else 'imported'}")
     if not found:
         raise UsageError(f"found no runs to import in {mask_text(source)}; check the source")
     if failed:

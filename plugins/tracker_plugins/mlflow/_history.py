@@ -11,23 +11,15 @@ from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from tracker.events import (
-    Artifact,
-    End,
-    Event,
-    Image,
-    Metrics,
-    Note,
-    Start,
-    SystemSample,
-    Tags,
-    Text,
-)
+from tracker import events
 
 #: The events that leave something in MLflow which cannot be taken back.
-DATA = (Metrics, SystemSample, Image, Text, Artifact)
+_DATA = (
+    *(events.Metrics, events.SystemSample, events.Image, events.Text, events.Artifact),
+    *(events.ClientResult, events.ClientFailure, events.RoundEnd),
+)
 #: The events that set what a user may also edit in MLflow. No rewind abandons them.
-ANNOTATIONS = (Tags, Note)
+_ANNOTATIONS = (events.Tags, events.Note)
 
 
 @dataclass(slots=True)
@@ -40,18 +32,20 @@ class Tally:
     attempt: int = 0
     time: float = 0.0
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, DATA):
+    def add(self, event: events.Event) -> None:
+        if isinstance(event, _DATA):
             self.count += 1
             # Names and times tell one event from another. A rewind can take names out of one.
-            names = event.values if isinstance(event, Metrics | SystemSample) else [event.name]
+            names = getattr(event, "values", None) or [event.type]
             identity = f"{event.step} {event.time!r} {' '.join(names)}"
             self.checksum = zlib.crc32(identity.encode(errors="replace"), self.checksum)
-        elif isinstance(event, ANNOTATIONS):
+        elif isinstance(event, _ANNOTATIONS):
             self.annotations += 1
-        elif isinstance(event, Start):
+        elif isinstance(event, events.Start):
             self.attempt += 1
-        if not isinstance(event, End):  # one supplied for a dead process has only a rough time
+        if not isinstance(
+            event, events.End
+        ):  # one supplied for a dead process has only a rough time
             self.time = max(self.time, event.time)
 
     def same_data(self, other: "Tally") -> bool:
@@ -79,7 +73,9 @@ class Claim:
 _CLAIM = TypeAdapter(Claim)
 
 
-def compare(held: Tally, history: Iterable[Event]) -> Literal["prefix", "abandoned", "newer"]:
+def compare(
+    held: Tally, history: Iterable[events.Event]
+) -> Literal["prefix", "abandoned", "newer"]:
     """How what a run holds relates to the history: ``newer`` if the log is an outdated copy."""
     tally = Tally()
     for event in history:

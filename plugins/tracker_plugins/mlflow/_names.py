@@ -14,6 +14,8 @@ REPLACED_BY = "tracker.replaced_by"
 REFUSED = "tracker.refused"
 REASON = "tracker.reason"
 GOAL = "tracker.goal"
+FEDERATED = "tracker.federated"
+CLIENT = "tracker.client"
 #: Prefixes: the name that a mapped key stands for, a changed config value, and an alert.
 ORIGINAL = "tracker.name."
 CURRENT = "tracker.config."
@@ -21,7 +23,9 @@ ALERT = "tracker.alert."
 
 NOTE = "mlflow.note.content"
 RUN_NAME = "mlflow.runName"
+PARENT = "mlflow.parentRunId"
 SYSTEM = "system/"
+ROUND = "round/"
 
 MAX_PARAM = 6000
 MAX_TAG = 8000

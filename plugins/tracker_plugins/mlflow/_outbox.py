@@ -29,6 +29,11 @@ _UPLOAD_TRIES = 5
 _MOST_WARNINGS = 20
 
 
+class Status(NamedTuple):
+    name: str
+    end_ms: int | None = None
+
+
 class _Annotation(NamedTuple):
     number: int
     tags: Mapping[str, str]
@@ -50,14 +55,18 @@ class Outbox:
 
     def __init__(self, store: Store, run: Run, artifact_limit: Path | None = None) -> None:
         self.run = run
+        #: How many batches and files MLflow has taken.
+        self.sent = 0
         self._store = store
         self._id: str = run.info.run_id
         self._artifact_limit = artifact_limit
         # What the run holds once everything here is sent.
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
-        self._status: tuple[str, int | None] = (run.info.status, run.info.end_time)
-        self._status_sent = self._status
+        running = run.info.status == "RUNNING"
+        self.status = self._status_sent = Status(
+            run.info.status, None if running else run.info.end_time
+        )
 
         self._points: list[Any] = []
         self._new: dict[Kind, dict[str, str]] = {"params": {}, "tags": {}}
@@ -110,29 +119,24 @@ class Outbox:
     def upload(self, path: str, source: Callable[[], Path | bytes]) -> None:
         self._uploads.append(_Upload(path, source))
 
-    def status(self, status: str, time: float | None = None) -> None:
-        self._status = (status, None if time is None else milliseconds(time))
-
-    def send(self, *, everything: bool) -> None:
-        """Without ``everything``, points wait for a full request, and the status for them."""
-        self._pack(everything)
+    def send(self) -> None:
+        self._pack()
         while self._batches:
             self._send_batch()
         self._send_annotations()
         while self._uploads:
             self._send_upload()
-        if everything:
-            self._send_status()
+        self._send_status()
+        if self._new["tags"]:  # a report of something refused
+            self.send()
 
-    def _pack(self, everything: bool) -> None:
+    def _pack(self) -> None:
         from mlflow.entities import Param, RunTag
 
         self._queue("params", [Param(*item) for item in self._new["params"].items()])
         self._queue("tags", [RunTag(*item) for item in self._new["tags"].items()])
-        self._new = {"params": {}, "tags": {}}
-        ready = len(self._points) - (0 if everything else len(self._points) % _MOST["metrics"])
-        self._queue("metrics", self._points[:ready])
-        del self._points[:ready]
+        self._queue("metrics", self._points)
+        self._new, self._points = {"params": {}, "tags": {}}, []
 
     def _queue(self, kind: Kind, items: list[Any]) -> None:
         most = _MOST[kind]
@@ -152,6 +156,7 @@ class Outbox:
             self._narrow_down(kind, items, refusal)
         else:
             self._batches.popleft()
+            self.sent += 1
             if kind == "metrics":
                 self._accepted.update(item.key for item in items)
 
@@ -198,6 +203,7 @@ class Outbox:
         upload = self._uploads[0]
         try:
             self._put(upload)
+            self.sent += 1
             self._upload_failures = 0
         except Failed as failure:
             # A file that the server cannot store must not hold up the points for ever. The count
@@ -240,8 +246,8 @@ class Outbox:
             )
 
     def _send_status(self) -> None:
-        status, end = self._status
-        if self._status != self._status_sent:
+        status, end = self.status
+        if self.status != self._status_sent:
             try:
                 with self._store.request() as client:
                     if end is None:
@@ -251,9 +257,7 @@ class Outbox:
             except Refused:
                 self.current()
                 raise
-            self._status_sent = self._status
-        if self._new["tags"]:  # a report of something refused
-            self.send(everything=True)
+            self._status_sent = self.status
 
     def current(self) -> Run:
         """The run as MLflow has it now. Raises if it was deleted."""

@@ -49,6 +49,13 @@ def get(store: Store, mlflow_id: str) -> Run | None:
         return None
 
 
+def children(store: Store, parent: Run) -> list[Run]:
+    """The runs of a federated run's clients."""
+    query = f"tags.`{names.PARENT}` = '{parent.info.run_id}'"
+    found = search(store, [parent.info.experiment_id], query)
+    return [run for run in found if names.CLIENT in run.data.tags]
+
+
 def set_tags(store: Store, mlflow_id: str, tags: Mapping[str, str]) -> None:
     from mlflow.entities import RunTag
 
@@ -100,7 +107,7 @@ class Runs:
         run = max(candidates, key=lambda run: (names.HISTORY in run.data.tags, run.info.run_id))
         # Once the new run has been fed, an old one that is active was restored on purpose.
         if run.data.tags.get(names.REPLACES) in active and names.HISTORY not in run.data.tags:
-            self._retire(run.data.tags[names.REPLACES], run)
+            self._retire(active[run.data.tags[names.REPLACES]], run)
         return run
 
     def create(self, name: str, start_ms: int, tags: Mapping[str, str]) -> Run:
@@ -116,7 +123,7 @@ class Runs:
         }
         tags[names.REPLACES] = old.info.run_id
         new = self._create(old.info.experiment_id, old.info.start_time, tags)
-        self._retire(old.info.run_id, new)
+        self._retire(old, new)
         return new
 
     def delete_twins(self, run: Run) -> None:
@@ -124,7 +131,7 @@ class Runs:
         for other in self._search([run.info.experiment_id]):
             unused = not {names.HISTORY, names.REPLACED_BY} & other.data.tags.keys()
             if unused and other.info.run_id != run.info.run_id:
-                self._retire(other.info.run_id, run)
+                self._retire(other, run)
 
     def _search(self, experiments: Sequence[str]) -> list[Run]:
         return list(search(self._store, experiments, f"tags.`{names.RUN_ID}` = '{self._run_id}'"))
@@ -135,10 +142,13 @@ class Runs:
                 experiment, start_ms, {**tags, names.RUN_ID: self._run_id}, tags.get(names.RUN_NAME)
             )
 
-    def _retire(self, mlflow_id: str, successor: Run) -> None:
-        set_tags(self._store, mlflow_id, {names.REPLACED_BY: successor.info.run_id})
-        with self._store.request() as client:
-            client.delete_run(mlflow_id)
+    def _retire(self, old: Run, successor: Run) -> None:
+        # MLflow leaves a deleted run's children active. The parent goes last, as a reminder.
+        family = children(self._store, old) if names.FEDERATED in old.data.tags else []
+        for run in [*family, old]:
+            set_tags(self._store, run.info.run_id, {names.REPLACED_BY: successor.info.run_id})
+            with self._store.request() as client:
+                client.delete_run(run.info.run_id)
 
     def _experiment_id(self, name: str) -> str:
         with self._store.request() as client:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 import tracker
 from tracker import plugin
 from tracker.events import End, Event, Start
-from tracker.plugin import Portable, SinkContext
+from tracker.plugin import Portable, Retry, SinkContext
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
 from tracker_plugins.mlflow._address import Address
@@ -108,13 +108,20 @@ class MlflowSink:
 
     @tracker.hookimpl
     def on_events(self, events: Sequence[Event]) -> None:
-        # Send the earlier events first: if that raises Retry, these are offered again.
-        self._deliver(everything=False)
         self._waiting += events
 
     @tracker.hookimpl
     def on_flush(self) -> None:
-        self._deliver(everything=True)
+        if self._feed is None and not self._waiting:
+            return
+        feed = self._feed = self._feed or self._connect()
+        sent = feed.sent
+        try:
+            feed.deliver(self._waiting)
+        except Retry as error:
+            error.progressed = feed.sent > sent
+            raise
+        self._state = _State(mlflow_id=feed.run.info.run_id, tally=feed.tally)
 
     @tracker.hookimpl
     def on_reset(self) -> bool:
@@ -130,15 +137,6 @@ class MlflowSink:
         self._feed: Feed | None = None
         if from_start:
             self._state = None
-
-    def _deliver(self, *, everything: bool) -> None:
-        if self._feed is None:
-            if not self._waiting:
-                return
-            self._feed = self._connect()
-        feed = self._feed
-        feed.deliver(self._waiting, everything=everything)
-        self._state = _State(mlflow_id=feed.run.info.run_id, tally=feed.tally)
 
     def _connect(self) -> Feed:
         """Finds or makes an MLflow run that holds nothing but a beginning of the history."""

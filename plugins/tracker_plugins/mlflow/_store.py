@@ -76,7 +76,7 @@ class Store:
             return MlflowClient(self.address.uri)
         if not database.exists():
             _create_database(database)
-        return MlflowClient(_sqlite_uri(database))
+        return MlflowClient(sqlite_uri(database))
 
     @contextmanager
     def request(self) -> Iterator[MlflowClient]:
@@ -129,7 +129,7 @@ def _status(error: Exception) -> int | None:
     return ERROR_CODE_TO_HTTP_STATUS.get(error.error_code, 500)
 
 
-def _sqlite_uri(path: Path) -> str:
+def sqlite_uri(path: Path) -> str:
     from sqlalchemy import URL
 
     return URL.create("sqlite", database=str(path)).render_as_string()
@@ -147,7 +147,7 @@ def _create_database(path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
         fresh = Path(scratch) / path.name
         artifacts = (path.parent / _ARTIFACTS).as_uri()
-        store = SqlAlchemyStore(_sqlite_uri(fresh), artifacts)  # type: ignore[no-untyped-call]
+        store = SqlAlchemyStore(sqlite_uri(fresh), artifacts)  # type: ignore[no-untyped-call]
         store.engine.dispose()
         contents = fresh.read_bytes()
     folder = os.open(path.parent, os.O_RDONLY)

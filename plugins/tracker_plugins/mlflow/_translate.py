@@ -11,7 +11,7 @@ from tracker import events
 from tracker.plugin import SinkContext, flatten
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow._history import Tally
-from tracker_plugins.mlflow._outbox import Outbox, milliseconds
+from tracker_plugins.mlflow._outbox import Outbox, Status, milliseconds
 
 _THUMBNAIL = (256, 256)
 _MAX_IMAGE_KEY = 160
@@ -36,6 +36,11 @@ class Translator:
                     names.SYSTEM + name.removeprefix(names.SYSTEM): value
                     for name, value in event.values.items()
                 }
+                outbox.points(values, event.step, event.time)
+            case events.RoundEnd():
+                facts = event.model_dump(include={"clients", "failed", "examples"})
+                facts |= event.costs.model_dump()
+                values = {names.ROUND + name: float(value) for name, value in facts.items()}
                 outbox.points(values, event.step, event.time)
             case events.Start():
                 self._start(event)
@@ -67,7 +72,7 @@ class Translator:
 
     def _start(self, event: events.Start) -> None:
         outbox = self._outbox
-        outbox.status("RUNNING")
+        outbox.status = Status("RUNNING")
         outbox.tag(names.REASON, "")
         outbox.tag("tracker.attempt", str(event.attempt))
         outbox.tag("tracker.host", event.host)
@@ -76,7 +81,7 @@ class Translator:
             outbox.tag("tracker.forked_from", f"{event.parent.run_id} at step {event.parent.step}")
 
     def _end(self, event: events.End) -> None:
-        self._outbox.status(event.status.upper(), event.time)
+        self._outbox.status = Status(event.status.upper(), milliseconds(event.time))
         self._outbox.tag(names.REASON, event.reason)
         if event.traceback:
             self._text("tracker/traceback.txt", event.traceback)

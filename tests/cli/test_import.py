@@ -1,0 +1,322 @@
+"""``tracker import``, on files from the real writers and from a real MLflow server."""
+
+import hashlib
+import math
+import os
+import shutil
+import sqlite3
+from unittest import mock
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import tracker
+from support import tensorboard
+from support.handmade import EPOCH, HandmadeRun
+from support.mlflow_server import client
+from support.proxy import FaultProxy
+from tracker import events
+from tracker._cli.import_ import command
+from tracker.errors import TrackerError
+from tracker_plugins.mlflow import MlflowSink
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    with mock.patch.dict(os.environ):  # MLflow is configured through it
+        yield
+
+
+@pytest.fixture
+def into(tmp_path):
+    return tmp_path / "runs importés"
+
+
+@pytest.fixture
+def bring(into):
+    def bring(*arguments, status=0):
+        arguments = [*map(str, arguments), "--into", str(into)]
+        result = CliRunner().invoke(command, arguments, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return bring
+
+
+@pytest.fixture(params=["torch.utils.tensorboard", "tensorboardX"])
+def writer(request):
+    return pytest.importorskip(request.param).SummaryWriter
+
+
+def points(folder):
+    record = tracker.load(folder)
+    series = (record.metric(name) for name in record.names)
+    return {one.name: list(zip(one.steps, one.values, strict=True)) for one in series}
+
+
+def of_type(folder, kind):
+    return [event for event in tracker.load(folder).events() if event.type == kind]
+
+
+def contents(folder):
+    return {p: hashlib.sha256(p.read_bytes()).digest() for p in folder.rglob("*") if p.is_file()}
+
+
+def write_curve(writer, folder, steps, base=0, tag="loss", **options):
+    with writer(str(folder), **options) as out:
+        for step in steps:
+            out.add_scalar(tag, base + step, step, walltime=EPOCH + step)
+
+
+def test_every_kind_of_summary_comes_over(writer, tmp_path, into, bring, caplog):
+    logs = tmp_path / "logs"
+    with writer(str(logs)) as out:
+        for step, value in enumerate([0.5, 0.0, math.inf]):
+            out.add_scalar("train/loss", value, step, walltime=EPOCH + step)
+        out.add_text("sample", "é <b>", 1)
+        out.add_image("input", np.full((3, 2, 4), 255, np.uint8), 2)
+        out.add_histogram("weights", np.array([1.0, 1.0, 2.0, 4.0]), 2, bins=3)
+        out.add_pr_curve("curve", np.array([0, 1]), np.array([0.2, 0.8]), 2)
+        config = {"lr": 0.25, "depth": 3, "act": "relu", "api_key": "hunter2"}
+        out.add_hparams(config, {"score": 0.75, "train/loss": 9})
+    assert "imported" in bring("tensorboard", logs)
+
+    assert os.listdir(into) == ["logs"]
+    run = tracker.load(into / "logs")
+    assert (run.status, run.config) == ("finished", config | {"api_key": "***"})
+    assert type(run.config["depth"]) is int
+    assert points(run.dir) == {
+        "train/loss": [(0, 0.5), (1, 0.0), (2, math.inf)],
+        "score": [(0, 0.75)],
+    }
+    assert run.metric("train/loss").times == [EPOCH, EPOCH + 1, EPOCH + 2]
+    (text,), (image,), (histogram,) = (of_type(run.dir, k) for k in ("text", "image", "histogram"))
+    assert (text.name, text.step, text.text) == ("sample", 1, "é <b>")
+    with Image.open(run.dir / image.path) as picture:
+        assert picture.size == (image.width, image.height) == (4, 2)
+    assert (histogram.edges, histogram.counts) == ([1, 2, 3, 4], [2, 1, 1])
+    assert (histogram.sum, histogram.sum_squares) == (8, 22)
+    assert "'curve' (pr_curves)" in caplog.text
+
+
+def test_scalars_stored_as_tensors_come_over(tmp_path, into, bring):
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(tmp_path / "new") as out:
+        out.add_scalar("single", 0.5, 1, new_style=True)
+        out.add_scalar("double", 0.1, 1, new_style=True, double_precision=True)
+    bring("tensorboard", tmp_path / "new")
+    assert points(into / "new") == {"single": [(1, 0.5)], "double": [(1, 0.1)]}
+
+
+def test_restarts_give_what_tensorboard_shows(tmp_path, into, bring):
+    from tensorboardX import SummaryWriter
+
+    logs = tmp_path / "logs"
+    for name, purge in [("plain", None), ("nested/purged", 4)]:
+        write_curve(SummaryWriter, logs / name, range(8), filename_suffix=".1")
+        write_curve(SummaryWriter, logs / name, [100, 200], tag="seen", filename_suffix=".2")
+        write_curve(
+            SummaryWriter, logs / name, [4, 5, 5], 10, filename_suffix=".3", purge_step=purge
+        )
+    bring("tensorboard", logs)
+    expected = {
+        "loss": [(0, 0), (1, 1), (2, 2), (3, 3), (4, 14), (5, 15)],
+        "seen": [(100, 100), (200, 200)],
+    }
+    assert points(into / "logs-plain") == points(into / "logs-nested-purged") == expected
+    with tensorboard.serve(logs) as server:
+        for name in ("plain", "nested/purged"):
+            assert server.settled_scalars(expected, name) == expected
+
+
+@pytest.mark.parametrize(
+    ("harm", "lost", "words"),
+    [
+        (lambda data, size: data[:-5], [10], "cut short"),
+        (lambda data, size: data[: 3 - size], [10], "cut short"),
+        (lambda data, size: data[: -size - 6] + b"?" + data[-size - 5 :], [9], "damaged"),
+        (lambda data, size: data[: -3 * size] + bytes(9999) + data[9 - 2 * size :], [8, 9], "dam"),
+    ],
+)
+def test_harmed_files_are_named_and_the_rest_is_read(
+    tmp_path, into, bring, caplog, harm, lost, words
+):
+    from tensorboardX import SummaryWriter
+
+    logs = tmp_path / "logs"
+    write_curve(SummaryWriter, logs, range(1, 11))
+    (file,) = logs.iterdir()
+    data = file.read_bytes()
+    file.write_bytes(harm(data, data.rindex(b"loss") - data.rindex(b"loss", 0, -30)))
+    (logs / "other").mkdir()
+    (logs / "other/events.out.tfevents.1.junk").write_bytes(b"not an event file" * 9)
+    bring("tensorboard", logs)
+    assert points(into / "logs") == {"loss": [(s, s) for s in range(1, 11) if s not in lost]}
+    assert f"{file} is {words}" in caplog.text and "1.junk is damaged" in caplog.text
+    assert str(file) in of_type(into / "logs", "alert")[0].message
+
+
+def test_a_repeat_changes_nothing_and_no_run_is_overwritten(writer, tmp_path, into, bring):
+    write_curve(writer, tmp_path / "a/logs", [1])
+    write_curve(writer, tmp_path / "b/logs", [1], 10)
+    bring("tensorboard", tmp_path / "a/logs")
+    first = contents(into)
+    bring("tensorboard", tmp_path / "b/logs")
+    both = contents(into)
+    assert first.items() < both.items()
+    assert [points(run)["loss"] for run in sorted(into.iterdir())] == [[(1, 1)], [(1, 11)]]
+    shutil.move(tmp_path / "a", tmp_path / "moved")
+    for source in ("moved/logs", "b/logs"):
+        assert "already" in bring("tensorboard", tmp_path / source)
+    assert contents(into) == both
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "words"),
+    [
+        ("tensorboard", "missing", "does not exist"),
+        ("tensorboard", ".", "no runs"),
+        ("mlflow", "missing.db", "not an MLflow store"),
+        ("mlflow", "other.db", "not an MLflow store"),
+        ("mlflow", "localhost:5000", "not an MLflow tracking URI"),
+    ],
+)
+def test_a_wrong_source_is_named_and_nothing_is_made(
+    tmp_path, bring, monkeypatch, kind, source, words
+):
+    monkeypatch.chdir(tmp_path)
+    sqlite3.connect("other.db").executescript("CREATE TABLE mine (x)").connection.close()
+    before = contents(tmp_path)
+    with pytest.raises(TrackerError, match=words):
+        bring(kind, source)
+    assert contents(tmp_path) == before and os.listdir() == ["other.db"]
+
+
+def test_mlflow_runs_come_over_with_paged_history(mlflow_uri, tmp_path, into, bring, monkeypatch):
+    from mlflow.entities import Metric, Param
+
+    store = client(mlflow_uri)
+    experiment = store.create_experiment("old work")
+    tags = {"team": "vision", "mlflow.note.content": "a note"}
+    old = store.create_run(experiment, 1000, tags, "../first: try").info.run_id
+    params = {"lr": "0.001", "version": "1.10", "sizes": "[1, 2]", "password": "hunter2"}
+    curve = [Metric("loss", step / 4, 2000 + step, step) for step in range(250)]
+    odd = [Metric("unstepped", value, 3000 + at, 0) for at, value in enumerate([2.0, math.inf])]
+    store.log_batch(old, curve + odd, [Param(*item) for item in params.items()])
+    store.log_text(old, "a,b", "tables/scores.csv")
+    store.log_image(old, Image.new("RGB", (3, 2)), key="in/put", step=7, synchronous=True)
+    store.set_terminated(old, "FAILED", 9000)
+    for _ in range(2):
+        store.create_run(experiment, run_name="twin")
+    store.delete_run(store.create_run(experiment, run_name="deleted").info.run_id)
+
+    # Pages of 100 points, where the client would ask for 25,000.
+    paging = "mlflow.tracking._tracking_service.client.GET_METRIC_HISTORY_MAX_RESULTS"
+    monkeypatch.setattr(paging, 100)
+    paths = []
+    with FaultProxy(mlflow_uri, rule=lambda request: paths.append(request.path)) as proxy:
+        uri = proxy.uri.replace("//", "//ada:hunter2@")
+        bring("mlflow", uri, "--experiment", "old work", "--artifacts")
+    assert sum("metric_key=loss" in path for path in paths) == 3
+
+    assert len(os.listdir(into)) == 3
+    run = tracker.load(into / "first-try")
+    assert run.config == {"lr": 0.001, "version": "1.10", "sizes": [1, 2], "password": "***"}
+    assert points(run.dir) == {
+        "loss": [(step, step / 4) for step in range(250)],
+        "unstepped": [(0, 2.0), (0, math.inf)],
+    }
+    assert run.metric("loss").times[:2] == [2.0, 2.001]
+    (start,), (end,) = of_type(run.dir, "start"), of_type(run.dir, "end")
+    assert (start.name, start.time, end.time, run.status) == ("../first: try", 1, 9, "failed")
+    assert (run.tags["team"], run.notes) == ("vision", ["a note"])
+    (table,), (image,) = of_type(run.dir, "artifact"), of_type(run.dir, "image")
+    assert (table.name, (run.dir / table.path).read_text()) == ("tables/scores.csv", "a,b")
+    assert (image.name, image.step, image.width) == ("in/put", 7, 3)
+    assert tracker.load(into / "twin").status == "killed"
+    assert not any(b"hunter2" in path.read_bytes() for path in contents(into))
+
+    before = contents(into)
+    assert bring("mlflow", mlflow_uri, "--experiment", "old work").count("already") == 3
+    failed = ["--filter", "attributes.status = 'FAILED'"]
+    assert bring("mlflow", mlflow_uri, "--experiment", "old work", *failed).count("already") == 1
+    assert contents(into) == before
+    with pytest.raises(TrackerError, match="no experiment 'old werk'"):
+        bring("mlflow", mlflow_uri, "--experiment", "old werk")
+
+
+def test_a_run_that_fails_leaves_nothing_and_the_others_come(mlflow_uri, into, bring):
+    store = client(mlflow_uri)
+    experiment = store.create_experiment("half broken")
+    for name in ("bad", "good"):
+        store.log_metric(store.create_run(experiment, run_name=name).info.run_id, name, 1)
+    with FaultProxy(mlflow_uri, rule=lambda r: 400 if "key=bad" in r.path else None) as proxy:
+        assert "bad" in bring("mlflow", proxy.uri, "--experiment", "half broken", status=1)
+    assert os.listdir(into) == ["good"]
+    bring("mlflow", mlflow_uri, "--experiment", "half broken")
+    assert points(into / "bad") == {"bad": [(0, 1)]}
+
+
+def test_a_run_from_tracker_gets_its_names_back(run_dir, into, bring):
+    config = {"lr": 0.5, "top@k": [1, 5]}
+    tags = {"what?": "this", "tracker.mine": ""}
+    source = HandmadeRun(run_dir, name="trip").add(
+        events.Config(values=config | {"top@k": [1]}),
+        events.Config(values=config),
+        events.Tags(tags=tags),
+        events.Goal(name="acc@1", mode="max"),
+        events.Alert(kind="odd?", message="not a tag of the user's"),
+        events.Text(step=2, name="what is (this)?", text="text"),
+        events.SystemSample(values={"cpu %": 5.0}),
+    )
+    source.log([1, 2], **{"acc@1": 0, "acc#1": 10, "x" * 300: 20}).end()
+    sink = MlflowSink()
+    sink.on_open(source.context())
+    sink.on_events(source.events())
+    sink.on_flush()
+
+    before = contents(run_dir.parent)
+    bring("mlflow", run_dir.parent / "mlflow.db", "--artifacts")
+    assert contents(run_dir.parent) == before
+    run = tracker.load(into / "trip")
+    assert (points(run.dir), run.config, run.status) == (points(run_dir), config, "finished")
+    assert {k: v for k, v in run.tags.items() if not k.startswith(("imported.", "mlflow."))} == tags
+    (text,), (goal,), (sample,) = (of_type(run.dir, kind) for kind in ("text", "goal", "system"))
+    assert (text.name, text.step, text.text) == ("what is (this)?", 2, "text")
+    assert (goal.name, goal.mode, sample.values) == ("acc@1", "max", {"cpu %": 5.0})
+
+
+def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, into, bring):
+    import sqlalchemy
+    from alembic.command import upgrade
+    from mlflow.store.db.utils import InitialBase, _get_alembic_config
+
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    engine, config = sqlalchemy.create_engine(uri), _get_alembic_config(uri)
+    InitialBase.metadata.create_all(engine)
+    with engine.begin() as connection:
+        config.attributes["connection"] = connection
+        upgrade(config, "451aebb31d03")  # the first migration, which gave metrics a step
+        for row in (
+            "experiments (experiment_id, name, artifact_location, lifecycle_stage) "
+            "VALUES (0, 'Default', 'x', 'active')",
+            "runs (run_uuid, name, status, start_time, lifecycle_stage, experiment_id, user_id, "
+            "artifact_uri) VALUES ('abc', 'ancient', 'FINISHED', 1, 'active', 0, 'ada', 'x')",
+            "metrics (key, value, timestamp, run_uuid, step) VALUES ('loss', 0.5, 2, 'abc', 3)",
+        ):
+            connection.exec_driver_sql(f"INSERT INTO {row}")
+    before = contents(tmp_path)
+    bring("mlflow", uri)
+    assert points(into / "ancient") == {"loss": [(3, 0.5)]}
+    assert before.items() < contents(tmp_path).items()
+
+
+def test_an_old_mlruns_folder_can_be_imported(tmp_path, into, bring):
+    with mock.patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"):
+        store = client((tmp_path / "mlruns").as_uri())
+        store.log_metric(store.create_run("0", run_name="old").info.run_id, "loss", 0.5, step=3)
+    bring("mlflow", shutil.copytree(tmp_path / "mlruns", tmp_path / "copy"))
+    assert points(into / "old") == {"loss": [(3, 0.5)]}
