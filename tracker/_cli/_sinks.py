@@ -1,6 +1,7 @@
 """What ``replay`` and ``sync`` share: sink options from flags, and a delivery with a progress bar."""
 
 import json
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,7 @@ def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> N
     from tracker._core.text import describe, printable
     from tracker._delivery.delivery import Delivery, DeliveryError
 
-    label, stream = f"{run} -> {sink.name}", click.get_text_stream("stderr")
+    label, stream = f"{run} -> {sink.name}", sys.stderr
     hidden = not stream.isatty()
     with click.progressbar(length=1000, label=printable(label), file=stream, hidden=hidden) as bar:
         try:

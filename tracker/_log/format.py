@@ -69,7 +69,8 @@ def json_schema() -> dict[str, Any]:
     """The JSON Schema of one line."""
     built_in = {n: cls for n, cls in events._classes.items() if cls.__module__ == events.__name__}
     models: list[type[Model]] = [Header, *built_in.values()]
-    _, schema = models_json_schema([(model, "validation") for model in [*models, Unknown]])
+    lines: list[type[Model]] = [*models, Unknown]
+    _, schema = models_json_schema([(model, "validation") for model in lines])
     definitions = _allow_non_finite(schema["$defs"])
     for model in models:
         definitions[model.__name__].setdefault("required", []).insert(0, "type")
@@ -77,7 +78,7 @@ def json_schema() -> dict[str, Any]:
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": f"One line of a tracker log, format {FORMAT}",
-        "oneOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in [*models, Unknown]],
+        "oneOf": [{"$ref": f"#/$defs/{model.__name__}"} for model in lines],
         "$defs": definitions,
     }
 

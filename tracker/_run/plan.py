@@ -96,7 +96,8 @@ def no_run(run_dir: Path) -> CheckpointError:
 
 def _newest_usable(plan: Plan, history: History) -> Checkpoint | None:
     """A final checkpoint comes after code that a rerun repeats, so it serves only a finished run."""
-    facts, candidates = plan.facts, []
+    facts = plan.facts
+    candidates: list[Checkpoint] = []
     for checkpoint in history.surviving(read_index(history)):
         finished = facts.finished_at is not None and facts.finished_at >= checkpoint.position
         chosen = facts.start is not None and facts.start.from_position == checkpoint.position

@@ -22,7 +22,7 @@ class Source:
             raise UsageError(f"run.steps needs batches to iterate over, not {iterable!r}")
         self._iterable = iterable
         #: What a progress bar wraps, or the iterable itself.
-        self.data: Any = getattr(iterable, "iterable", None) if _is_bar(iterable) else iterable
+        self.data: Any = _unwrapped(iterable)
         utils = sys.modules.get("torch.utils.data")
         self.is_loader = utils is not None and isinstance(self.data, utils.DataLoader)
         dataset = self.data.dataset if self.is_loader else self.data
@@ -128,8 +128,9 @@ class Source:
         return None
 
 
-def _is_bar(iterable: object) -> bool:
-    return any(cls.__name__ == "tqdm" for cls in type(iterable).__mro__)
+def _unwrapped(iterable: Any) -> Any:
+    is_bar = any(cls.__name__ == "tqdm" for cls in type(iterable).__mro__)
+    return iterable.iterable if is_bar else iterable
 
 
 def _length(iterable: object) -> int | None:
