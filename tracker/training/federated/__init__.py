@@ -1,0 +1,1 @@
+"""Federated averaging: ``federate``, splits for experiments, and the default aggregation rule."""

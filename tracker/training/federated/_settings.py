@@ -1,0 +1,107 @@
+"""The options of a federated run, and the ``federated:`` section of a config that holds them."""
+
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+Source = TypeVar("Source")
+
+MOST_CLIENTS = 1_000_000
+LONGEST_NAME = 200
+
+
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_no_flag)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    rounds: Whole | None = Field(None, ge=0, description="Rounds; recipe.epochs by default.")
+    local_epochs: Whole = Field(1, ge=1, description="Passes over a client's data in a round.")
+    clients_per_round: Whole | None = Field(
+        None, ge=1, description="How many clients are drawn for a round; all by default."
+    )
+    min_clients: Whole = Field(
+        1, ge=0, description="A round with fewer updates ends the run. 0 skips such a round."
+    )
+    weighting: Literal["examples", "equal"] = Field(
+        "examples", description="What a client's update weighs in the mean."
+    )
+    proximal: float = Field(0.0, ge=0, description="FedProx's mu; 0 is plain FedAvg.")
+    secure: bool = Field(False, description="Mask the updates so that only their sum shows.")
+    precision: Whole = Field(
+        32, ge=8, le=56, description="Bits after the point in secure mode; 63 less it come before."
+    )
+    timeout: float | None = Field(
+        None,
+        gt=0,
+        le=1e7,
+        description="Seconds a client has to answer: an hour across hosts, else no limit.",
+    )
+    client_metrics: bool | None = Field(
+        None, description="Record each client's own means: on in one process, off across hosts."
+    )
+
+    def check_against(self, clients: int) -> None:
+        """Raises ``ValueError`` if no round could ever succeed with this many clients."""
+        if clients < 1:
+            raise ValueError("there are no clients; give at least one")
+        drawn = self.clients_per_round or clients
+        if drawn > clients:
+            raise ValueError(f"clients_per_round is {drawn} with {clients} clients; lower it")
+        if self.min_clients > drawn:
+            raise ValueError(
+                f"min_clients is {self.min_clients} but a round has {drawn} clients; lower it"
+            )
+        if self.secure and drawn < 2:
+            raise ValueError(
+                "secure aggregation needs two clients in a round, since the sum of one update is "
+                "that update; add a client or turn secure off"
+            )
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME:
+        raise ValueError(
+            f"a client is named {name!r:.80}; give text of 1 to {LONGEST_NAME} characters"
+        )
+
+
+class Federation(Options, Generic[Source]):
+    """The section. ``Source`` is the config's model of a data source."""
+
+    clients: Whole | dict[str, Source] = Field(
+        description="How many clients share the training data, or a data source by client name."
+    )
+    split: Literal["iid", "dirichlet"] = Field(
+        "iid", description="How the training data is dealt to a number of clients."
+    )
+    alpha: float = Field(0.5, gt=0, description="Dirichlet concentration; lower is more skewed.")
+    aggregate: str | None = Field(
+        None, description="module:callable of an aggregation rule; the weighted mean by default."
+    )
+
+    @property
+    def names(self) -> list[str]:
+        if isinstance(self.clients, int):
+            return [str(index) for index in range(self.clients)]
+        return list(self.clients)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if isinstance(self.clients, int):
+            if self.clients > MOST_CLIENTS:
+                raise ValueError(f"clients is {self.clients}; the limit is {MOST_CLIENTS:,}")
+        elif self.split != "iid":
+            raise ValueError("these clients have their own data, so remove split")
+        names = self.names
+        for name in names:
+            check_name(name)
+        self.check_against(len(names))
+        return self
