@@ -1,0 +1,42 @@
+"""An exponential moving average of a model's weights."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracker.training._blocks import plain
+
+
+class Average:
+    """Its state has the model's own keys, so it loads straight into a model.
+
+    ``swa_utils.AveragedModel`` would prefix them, and reads a counter from the device each update.
+    """
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self._source = plain(model)
+        self._decay = decay
+        self.model = copy.deepcopy(self._source).requires_grad_(False).eval()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        means: list[Tensor] = list(self.model.parameters())
+        latest: list[Tensor] = list(self._source.parameters())
+        for (name, mean), buffer in zip(
+            self.model.named_buffers(), self._source.buffers(), strict=True
+        ):
+            if name.endswith(("running_mean", "running_var")):
+                means.append(mean)
+                latest.append(buffer)
+            else:  # counters and masks have no average: one of -inf would be NaN
+                mean.copy_(buffer)
+        torch._foreach_lerp_(means, latest, 1 - self._decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.model.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(state)

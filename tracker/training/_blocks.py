@@ -1,0 +1,78 @@
+"""Parts of a model: choosing them by name, freezing them, and sparing their statistics."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from tracker.errors import UsageError
+from tracker.training._fields import nearest
+
+
+def plain(model: nn.Module) -> nn.Module:
+    """The model inside any DDP and ``torch.compile`` wrappers."""
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return plain(model.module)
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else plain(inner)
+
+
+def within(name: str, blocks: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, block) or fnmatchcase(name, f"{block}.*") for block in blocks)
+
+
+def check_blocks(model: nn.Module, blocks: Iterable[str], setting: str) -> None:
+    names = [name for name, _ in model.named_modules(remove_duplicate=False) if name]
+    everything = [*names, *model.state_dict()]
+    for block in blocks:
+        if not any(within(name, [block]) for name in everything):
+            cure = nearest(block, names or everything)
+            raise UsageError(f"{setting} names {block!r}, which is not in the model; {cure}")
+
+
+def keeps_statistics(module: nn.Module) -> bool:
+    return bool(getattr(module, "track_running_stats", False))
+
+
+@contextmanager
+def frozen(model: nn.Module, blocks: Sequence[str]) -> Iterator[None]:
+    """Turns the blocks' gradients off, and on again afterwards."""
+    model = plain(model)
+    check_blocks(model, blocks, "freeze")
+    named = model.named_parameters(remove_duplicate=False)
+    chosen = [each for name, each in named if each.requires_grad and within(name, blocks)]
+    for each in chosen:
+        each.requires_grad, each.grad = False, None
+    try:
+        yield
+    finally:
+        for each in chosen:
+            each.requires_grad = True
+
+
+def train_mode(model: nn.Module, frozen_blocks: Sequence[str]) -> None:
+    """``model.train()``, except that frozen blocks keep their running statistics."""
+    model.train()
+    if frozen_blocks:
+        for name, module in plain(model).named_modules():
+            if keeps_statistics(module) and within(name, frozen_blocks):
+                module.eval()
+
+
+@contextmanager
+def sparing_statistics(model: nn.Module, *, always: bool) -> Iterator[None]:
+    """Batch norm uses its running statistics: always, or where it has one value per channel."""
+    with ExitStack() as undo:
+
+        def spare(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+            if always or inputs[0].numel() == inputs[0].shape[1]:
+                module.eval()
+
+        for module in model.modules():
+            # The other ranks wait for this one in a SyncBatchNorm.
+            if keeps_statistics(module) and not isinstance(module, nn.SyncBatchNorm):
+                undo.callback(module.train, module.training)
+                undo.enter_context(module.register_forward_pre_hook(spare))
+        yield

@@ -1,0 +1,186 @@
+"""Cutting a dataset into each rank's batches, with no sample repeated, dropped or loaded in vain."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+
+from tracker.errors import UsageError
+from tracker.training._devices import seed_all, to_device
+from tracker.training._recipe import Recipe
+
+#: The indices of one batch, and what seeds its augmentation in a worker.
+_Job = tuple[Any, tuple[int, ...]]
+
+
+class Piece(NamedTuple):
+    """One rank's part of one update's batch: what a single forward pass sees."""
+
+    #: The update within the epoch, from 0.
+    update: int
+    #: Where it begins in the epoch's order.
+    start: int
+    #: 0 where the batch has fewer samples than there are ranks. A stand-in is loaded then.
+    samples: int
+    #: The samples of the whole update, over all pieces and ranks.
+    total: int
+    #: The update follows this piece.
+    last: bool
+
+
+def check_dataset(name: str, dataset: Any) -> None:
+    if isinstance(dataset, DataLoader):
+        raise UsageError(f"{name} is a DataLoader; give its .dataset, and the recipe batches it")
+    indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if isinstance(dataset, IterableDataset | str | bytes) or not indexed:
+        raise UsageError(
+            f"{name} is a {type(dataset).__name__}; give a dataset with __len__ and __getitem__, "
+            "or read a stream in your own loop with run.steps"
+        )
+    if isinstance(dataset, tuple) and all(isinstance(x, Tensor | np.ndarray) for x in dataset):
+        raise UsageError(f"{name} is a tuple of arrays; give TensorDataset(inputs, targets)")
+    if not len(dataset):
+        raise UsageError(f"{name} has no samples; check where it is read from")
+
+
+def _part(total: int, parts: int, index: int) -> tuple[int, int]:
+    """The start and size of one of near-equal parts. The first ones are the larger."""
+    size, spare = divmod(total, parts)
+    return index * size + min(index, spare), size + (index < spare)
+
+
+class _Fetcher(Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[..., Any] | None) -> None:
+        self._collate = collate or default_collate
+        self._dataset, self._rows = dataset, None
+        if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
+            self._dataset, self._rows = (
+                dataset.dataset,
+                np.asarray(dataset.indices) % len(dataset.dataset),
+            )
+        self.sliced = collate is None and type(self._dataset) is TensorDataset
+
+    def load(self, indices: Any) -> Any:
+        dataset = self._dataset
+        if self._rows is not None:
+            indices = self._rows[indices]
+        if self.sliced:
+            rows = torch.from_numpy(indices)
+            return [t.index_select(0, to_device(rows, t.device)) for t in dataset.tensors]
+        if many := getattr(dataset, "__getitems__", None):
+            return self._collate(many(indices.tolist()))
+        return self._collate([dataset[index] for index in indices.tolist()])
+
+    def __getitem__(self, job: _Job) -> Any:
+        # Only workers come here. A checkpoint cannot hold their generators, so each batch gets its own.
+        indices, keys = job
+        seed_all(*keys, devices=False)
+        return self.load(indices)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Loader(DataLoader[Any]):
+    """A real DataLoader, because the run shields those workers from a scheduler's signals."""
+
+    def __init__(
+        self, fetcher: _Fetcher, jobs: Iterable[_Job], length: int, skip: int, workers: int
+    ) -> None:
+        super().__init__(
+            fetcher,
+            batch_size=None,
+            sampler=jobs,
+            collate_fn=_unchanged,
+            num_workers=0 if fetcher.sliced else min(workers, length - skip),
+            pin_memory=workers > 0 and torch.cuda.is_initialized(),
+            generator=torch.Generator(),  # or starting the workers would draw from the global one
+        )
+        self._fetcher, self._jobs, self._length, self._skip = fetcher, jobs, length, skip
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Any:
+        loaded = (
+            super().__iter__()
+            if self.num_workers
+            else (self._fetcher.load(indices) for indices, _ in self._jobs)
+        )
+        # A resumed pass discards the batches already done, so blanks will do for them.
+        return chain(repeat(None, self._skip), loaded)
+
+
+class Batches:
+    """A dataset as one rank sees it. The order depends on the seed, ``stream`` and the epoch alone."""
+
+    def __init__(
+        self, dataset: Any, recipe: Recipe, rank: int = 0, world_size: int = 1, *, stream: int = 0
+    ) -> None:
+        self._fetcher = _Fetcher(dataset, recipe.collate)
+        self._recipe, self._rank, self._world_size, self._stream = recipe, rank, world_size, stream
+        self._size = len(dataset)
+        whole, rest = divmod(self._size, recipe.batch_size)
+        #: Updates in an epoch, and pieces in each but perhaps the last.
+        self.updates = whole + bool(rest and not recipe.drop_last)
+        self.accumulate = self._pieces_of(recipe.batch_size)
+        self._length = whole * self.accumulate + (self.updates - whole) * self._pieces_of(rest)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _pieces_of(self, samples: int) -> int:
+        return min(self._recipe.accumulate, -(-samples // self._world_size))
+
+    def piece(self, index: int) -> Piece:
+        """Describes the batch that ``training`` gives at ``index``."""
+        update, turn = divmod(index, self.accumulate)
+        first = update * self._recipe.batch_size
+        total = min(self._recipe.batch_size, self._size - first)
+        pieces, world = self._pieces_of(total), self._world_size
+        start, samples = _part(total, pieces * world, turn * world + self._rank)
+        return Piece(
+            update, first + start if samples else first, samples, total, turn == pieces - 1
+        )
+
+    def training(self, epoch: int, skip: int = 0) -> Iterable[Any]:
+        """One epoch's batches, to be iterated once. The first ``skip`` are None."""
+        recipe, skip = self._recipe, min(skip, self._length)
+        keys = (recipe.seed, self._stream, epoch)
+        order = np.arange(self._size)
+        if recipe.shuffle:
+            np.random.default_rng(keys).shuffle(order)
+
+        def jobs() -> Iterator[_Job]:
+            for index in range(skip, self._length):
+                _, start, samples, _, _ = self.piece(index)
+                yield order[start : start + (samples or 1)], (*keys, self._rank, index + 1)
+
+        return _Loader(self._fetcher, jobs(), self._length, skip, recipe.workers)
+
+    def evaluation(self) -> tuple[Iterable[Any], list[int]]:
+        """This rank's stretch of the dataset, in order, and the size of each batch."""
+        recipe = self._recipe
+        first, count = _part(self._size, self._world_size, self._rank)
+        size = -(-recipe.batch_size // (self._world_size * self.accumulate))
+        jobs = [
+            (
+                np.arange(start, min(start + size, first + count)),
+                (recipe.seed, self._stream, 0, start),
+            )
+            for start in range(first, first + count, size)
+        ]
+        loader = _Loader(self._fetcher, jobs, len(jobs), 0, recipe.workers)
+        return loader, [len(indices) for indices, _ in jobs]

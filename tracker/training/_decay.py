@@ -1,0 +1,48 @@
+"""Decay that acts on the weights after the update, and never passes through the optimizer."""
+
+import torch
+from torch import nn
+
+from tracker.training._recipe import Recipe
+from tracker.training._schedule import batch_scale
+
+
+class Decay:
+    def __init__(self, recipe: Recipe, model: nn.Module) -> None:
+        self._recipe = recipe
+        spared = set() if recipe.decay_all else _biases_and_norms(model)
+        self._weights: list[torch.Tensor] = [
+            each for each in model.parameters() if each.requires_grad and id(each) not in spared
+        ]
+
+    @torch.no_grad()
+    def apply(self, multiplier: float) -> None:
+        recipe, weights = self._recipe, self._weights
+        if not weights:
+            return
+        amount = recipe.decay * batch_scale(recipe) * (multiplier if recipe.decay_scheduled else 1)
+        if recipe.decay_kind == "l2":
+            torch._foreach_mul_(weights, 1 - amount)
+        elif recipe.decay_kind == "l1":
+            torch._foreach_add_(weights, torch._foreach_sign(weights), alpha=-amount)
+        else:
+            roots = torch._foreach_div(weights, recipe.huber_delta)
+            torch._foreach_mul_(roots, roots)
+            torch._foreach_add_(roots, 1)
+            torch._foreach_sqrt_(roots)
+            torch._foreach_addcdiv_(weights, weights, roots, value=-amount)
+
+
+def _biases_and_norms(model: nn.Module) -> set[int]:
+    # By class name, which also finds the norm layers that users and libraries write themselves.
+    return {
+        id(parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if "bias" in name.split("_") or _is_norm(module)
+    }
+
+
+def _is_norm(module: nn.Module) -> bool:
+    names = (kind.__name__.rstrip("123dD") for kind in type(module).__mro__)
+    return any(name.endswith("Norm") for name in names)

@@ -1,0 +1,72 @@
+"""Choosing a device, moving batches to it, and seeding its generators."""
+
+import os
+import random
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tracker.errors import UsageError
+from tracker.training._recipe import Recipe
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(recipe: Recipe, model: nn.Module, world_size: int = 1) -> torch.device:
+    """Also makes it the current CUDA device, whose generator is the one that checkpoints save."""
+    automatic = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(automatic if recipe.device == "auto" else recipe.device)
+    except RuntimeError:
+        raise UsageError(f"device is {recipe.device!r}; use auto, cpu, cuda or mps") from None
+    if device.type != "cuda":
+        return device
+    if world_size > 1 and device.index is None and "LOCAL_RANK" in os.environ:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UsageError(
+            f"{device} is needed and this machine has {torch.cuda.device_count()} CUDA devices; "
+            "start no more ranks than that, or set device to cpu"
+        )
+    if device.index is None:
+        placed = (each.device for each in model.parameters() if each.is_cuda)
+        device = next(placed, torch.device("cuda", torch.cuda.current_device()))
+    torch.cuda.set_device(device)
+    return device
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Starts the copies without waiting for them."""
+    if isinstance(batch, Tensor):
+        if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
+            return batch.pin_memory().to(device, non_blocking=True)
+        return batch.to(device)
+    if hasattr(batch, "to"):  # such as a PackedSequence, of which a part stays on the host
+        return batch.to(device)
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if isinstance(batch, Mapping):
+        return {key: to_device(item, device) for key, item in batch.items()}
+    return batch
+
+
+def autocast(recipe: Recipe, device: torch.device) -> AbstractContextManager[Any]:
+    if recipe.precision == "fp32":
+        return nullcontext()
+    return torch.autocast(device.type, _HALVES[recipe.precision])
+
+
+def seed_all(*keys: int, devices: bool = True) -> None:
+    """Seeds Python's, NumPy's and torch's global generators. Other keys give unrelated draws."""
+    python, numpy, own = map(int, np.random.SeedSequence(keys).generate_state(3))
+    random.seed(python)
+    np.random.seed(numpy)
+    if devices:
+        torch.manual_seed(own)
+    else:
+        torch.default_generator.manual_seed(own)

@@ -1,0 +1,72 @@
+"""The process group, and DistributedDataParallel set up so that a resume is exact."""
+
+import atexit
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tracker.training._recipe import Recipe
+
+_Value = TypeVar("_Value")
+
+
+def join_group(device: torch.device) -> None:
+    """Makes the default process group, unless the script has."""
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(_leave_group)
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def gathered(value: _Value, world_size: int) -> list[_Value]:
+    """Every rank's value, on every rank."""
+    values = [value] * world_size
+    if world_size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Gives all ranks rank 0's running statistics, which are the ones in checkpoints."""
+    for buffer in model.buffers():
+        dist.broadcast(buffer, 0)
+
+
+class _Step(nn.Module):
+    """DDP wraps the step function, which may then call the plain model in any way it likes."""
+
+    def __init__(self, model: nn.Module, step: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.step = step
+
+    def forward(self, batch: Any) -> Any:
+        return self.step(batch)
+
+
+def parallel(
+    model: nn.Module, step: Callable[[Any], Any], recipe: Recipe
+) -> DistributedDataParallel:
+    """``step`` with its gradients averaged over the ranks, which all get rank 0's weights now."""
+    wrapped = _Step(model, step)
+    ddp = DistributedDataParallel(wrapped, find_unused_parameters=recipe.find_unused_parameters)
+    # DDP regroups its buckets after its first backward pass. From three ranks on, that changes the
+    # order of the sums, so a resumed run's first step would round differently. Spend that pass now.
+    if not recipe.find_unused_parameters and not any(_is_sparse(m) for m in model.modules()):
+        wrapped.step = lambda _: sum(p.sum() for p in model.parameters() if p.requires_grad)
+        ddp(None).backward()
+        model.zero_grad()
+        wrapped.step = step
+    return ddp
+
+
+def _is_sparse(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse

@@ -1,0 +1,144 @@
+"""Scoring a dataset: its means, a whole-set score, saved predictions and Monte Carlo dropout."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tracker import Run
+from tracker.errors import UsageError
+from tracker.events import Metrics
+from tracker.training._blocks import keeps_statistics, plain
+from tracker.training._data import Batches
+from tracker.training._devices import autocast, to_device
+from tracker.training._distributed import gathered, share_buffers
+from tracker.training._fields import nearest
+from tracker.training._recipe import Recipe
+from tracker.training._task import Result, as_result, classify
+
+
+def set_goal(run: Run, recipe: Recipe) -> None:
+    """Has the checkpointer and early stop watch the recipe's score, if it has one."""
+    if recipe.score is not None:
+        name = "score" if callable(recipe.score) else recipe.score.removeprefix("valid/")
+        run.set_goal(f"valid/{name}", recipe.score_mode or ("min" if name == "loss" else "max"))
+
+
+def evaluate(
+    run: Run,
+    model: nn.Module,
+    dataset: Any,
+    recipe: Recipe,
+    device: torch.device,
+    phase: str = "valid",
+) -> dict[str, float]:
+    """Records and returns ``<phase>/<name>`` over all ranks. The model is left in eval mode."""
+    model = plain(model).eval()
+    if run.world_size > 1:
+        share_buffers(model)
+    batches, sizes = Batches(dataset, recipe, run.rank, run.world_size).evaluation()
+    step = recipe.step or classify
+    collects = recipe.save_predictions or callable(recipe.score)
+    columns: dict[str, list[Tensor]] = defaultdict(list)
+    spreads: list[Tensor] = []
+    sampling = (
+        _monte_carlo(model, recipe.mc_dropout, spreads) if recipe.mc_dropout else nullcontext()
+    )
+    with torch.no_grad(), sampling:
+        for index, batch in enumerate(run.steps(batches, phase)):
+            spreads.clear()
+            with autocast(recipe, device):
+                result = as_result(step(model, to_device(batch, device)))
+            if spreads:
+                result.values["spread"] = spreads[-1].mean()
+            run.log(result.values, n=sizes[index] if result.n is None else result.n)
+            if collects:
+                _collect(columns, result, spreads)
+    assert run.last_pass is not None
+    means = {f"{phase}/{name}": mean for name, mean in run.last_pass.means.items()}
+    if collects:
+        means |= _use_predictions(run, _joined(columns, run.world_size), recipe, phase)
+    if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
+        cure = nearest(recipe.score, run.last_pass.means)
+        raise UsageError(
+            f"score is {recipe.score!r}, which the step function does not give; {cure}"
+        )
+    return means
+
+
+@contextmanager
+def _monte_carlo(model: nn.Module, passes: int, spreads: list[Tensor]) -> Iterator[None]:
+    """Calling the model gives the mean of its outputs with dropout on, and notes their spread."""
+    forward, own = model.forward, vars(model).get("forward")
+    norms = [module for module in model.modules() if keeps_statistics(module)]
+
+    def sample(*args: Any, **kwargs: Any) -> Tensor:
+        model.train()  # which also reaches functional dropout, and that inside attention and RNNs
+        for module in norms:
+            module.eval()
+        outputs = [forward(*args, **kwargs) for _ in range(passes)]
+        model.eval()
+        if not isinstance(outputs[0], Tensor):
+            raise UsageError("mc_dropout averages the model's output; have it return one tensor")
+        spread, mean = torch.std_mean(torch.stack(outputs).float(), dim=0)
+        spreads.append(spread)
+        return mean
+
+    model.forward = sample
+    try:
+        yield
+    finally:
+        del model.forward
+        if own:
+            model.forward = own
+
+
+def _collect(columns: dict[str, list[Tensor]], result: Result, spreads: list[Tensor]) -> None:
+    if not isinstance(result.output, Tensor):
+        raise UsageError(
+            "a score function and save_predictions need the predictions; "
+            "have the step function return them as a tensor under 'output'"
+        )
+    found = {"output": result.output, "target": result.target, "spread": spreads and spreads[-1]}
+    for name, tensor in found.items():
+        if isinstance(tensor, Tensor):
+            # On the host, since a whole set's outputs may not fit on the device. NumPy has no bf16.
+            half = tensor.dtype in (torch.bfloat16, torch.float16)
+            columns[name].append(
+                tensor.to("cpu", torch.float32 if half else tensor.dtype, copy=True)
+            )
+
+
+def _joined(columns: dict[str, list[Tensor]], world_size: int) -> dict[str, Tensor]:
+    """All ranks' predictions, in the dataset's order."""
+    ranks = gathered(dict(columns), world_size)
+    try:
+        return {
+            name: torch.cat([t for each in ranks for t in each.get(name, ())]) for name in ranks[0]
+        }
+    except RuntimeError as error:
+        raise UsageError(
+            f"the batches' predictions cannot be joined ({error}); "
+            "pad or flatten 'output' and 'target' so that only their first dimension varies"
+        ) from None
+
+
+def _use_predictions(
+    run: Run, columns: dict[str, Tensor], recipe: Recipe, phase: str
+) -> dict[str, float]:
+    if recipe.save_predictions and run.rank == 0:
+        with tempfile.TemporaryDirectory() as folder:
+            arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in columns.items()}
+            np.savez(path := Path(folder, "predictions.npz"), **arrays)
+            run.log_artifact(path, f"predictions/{phase}-step-{run.step}.npz")
+    if not callable(recipe.score):
+        return {}
+    values = {f"{phase}/score": float(recipe.score(columns["output"], columns.get("target")))}
+    run.emit(Metrics(values=values))  # in mid-epoch, run.log would add it to the training means
+    return values

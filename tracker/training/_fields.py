@@ -1,0 +1,119 @@
+"""What the recipe's fields are made of, and how their faults are told."""
+
+import difflib
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    PlainValidator,
+    ValidationError,
+)
+
+from tracker.errors import UsageError
+
+
+def nearest(word: str, words: Iterable[str]) -> str:
+    """The cure for a name that is not among ``words``."""
+    known = list(words)
+    if close := difflib.get_close_matches(word.lower(), known, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"choose from: {', '.join(known[:60])}" + (", ..." if len(known) > 60 else "")
+
+
+def _imported(path: str) -> Any:
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot import {path!r} ({error}); write it as module:callable") from None
+    if not callable(found):
+        raise ValueError(f"{path!r} is a {type(found).__name__}; name a function or a class")
+    return found
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
+def function_or(*names: str | None, any_name: bool = False) -> PlainValidator:
+    """Admits a callable, ``"module:callable"`` or one of ``names``, in any letter case."""
+
+    def check(value: Any) -> Any:
+        if callable(value) or (value is None and None in names):
+            return value
+        if isinstance(value, str):
+            if ":" in value:
+                return _imported(value.strip())
+            if any_name and value.strip():
+                return value.strip()
+            if value.strip().lower() in names:
+                return value.strip().lower()
+        listed = "".join(f"{name}, " for name in names if name)
+        raise ValueError(f"choose from: {listed}a function, or module:callable")
+
+    return PlainValidator(check, json_schema_input_type=str | None if None in names else str)
+
+
+AS_TEXT = PlainSerializer(_as_text, when_used="json")
+Function = Annotated[Callable[..., Any] | None, function_or(None), AS_TEXT]
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, str | int) else value
+
+
+def _block_names(value: Any) -> Any:
+    """YAML reads the names of a ``Sequential``'s blocks as numbers."""
+    value = _listed(value)
+    if isinstance(value, list | tuple):
+        return [str(name) if type(name) is int else name for name in value]
+    return value
+
+
+def _no_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+Blocks = Annotated[tuple[str, ...], BeforeValidator(_block_names)]
+ONE_OR_MANY = BeforeValidator(_listed)
+LOWER_CASE = BeforeValidator(lambda text: text.strip().lower() if isinstance(text, str) else text)
+Count = Annotated[int, BeforeValidator(_no_flag)]
+Real = Annotated[float, BeforeValidator(_no_flag)]
+
+
+class Settings(BaseModel):
+    """Built directly, it raises ``UsageError``; ``model_validate`` keeps pydantic's details."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            faults = "; ".join(self._explain(fault) for fault in error.errors())
+            raise UsageError(f"{type(self).__name__}: {faults}") from None
+
+    # Otherwise pydantic would call this __init__ for nested models too, and lose their locations.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @classmethod
+    def _explain(cls, fault: Any) -> str:
+        where = ".".join(map(str, fault["loc"]))
+        message: str = fault["msg"].removeprefix("Value error, ")
+        if fault["type"] == "extra_forbidden":
+            cure = f"; {nearest(where, cls.model_fields)}" if len(fault["loc"]) == 1 else ""
+            return f"there is no setting {where!r}{cure}"
+        if fault["type"] == "missing":
+            return f"{where} is needed"
+        if not where:
+            return message
+        return f"{where} is {repr(fault['input'])[:80]}: {message[0].lower()}{message[1:]}"

@@ -1,0 +1,271 @@
+"""``fit``: the built-in loop, on one device or on every rank of a ``torchrun`` job."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from tracker import Run, checkpoints, plugin
+from tracker.errors import CheckpointError, UsageError
+from tracker.training._average import Average
+from tracker.training._blocks import frozen, train_mode
+from tracker.training._data import Batches, Piece, check_dataset
+from tracker.training._devices import choose_device, seed_all, to_device
+from tracker.training._distributed import gathered, join_group, share_buffers
+from tracker.training._evaluation import evaluate, set_goal
+from tracker.training._optimizers import keep_settings
+from tracker.training._recipe import Recipe
+from tracker.training._schedule import multiplier
+from tracker.training._snapshot import unchanged
+from tracker.training._task import class_count
+from tracker.training._tracing import Trace, drive
+from tracker.training._transfer import carry_curve, load_weights
+from tracker.training._update import Update
+
+#: For each open run, the last epoch of each call so far.
+_calls: WeakKeyDictionary[Run, list[int]] = WeakKeyDictionary()
+
+
+def fit(
+    run: Run,
+    model: nn.Module,
+    train: Any,
+    valid: Any = None,
+    recipe: Recipe = Recipe(),  # noqa: B008 (it is frozen)
+    *,
+    test: Any = None,
+    optimizer: Optimizer | None = None,
+    scheduler: LRScheduler | None = None,
+) -> None:
+    """Trains ``model`` on a map-style dataset, from wherever the run left off.
+
+    Afterwards the model is on the device, in eval mode, with its last weights; ``run.load_best()``
+    gives it the best ones.
+
+    Args:
+        valid: Scored as often as the recipe says, and after the last step.
+        test: Scored once at the end, with the best checkpoint's weights if there is one.
+        optimizer: Your own, in place of the recipe's.
+        scheduler: Your own for that optimizer, in place of the recipe's schedule.
+    """
+    _check(run, model, recipe, optimizer, scheduler)
+    for name, dataset in {"train": train, "valid": valid, "test": test}.items():
+        if dataset is not None or name == "train":
+            check_dataset(name, dataset)
+    batches = Batches(train, recipe, run.rank, run.world_size)
+    if not batches.updates:
+        raise UsageError(f"drop_last leaves none of {len(train)} samples; lower batch_size")
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = model.module
+
+    with frozen(model, recipe.freeze):
+        training = _Training(run, model, batches, recipe, optimizer, scheduler)
+        training.loop(valid)
+        # A checkpoint from beyond the last epoch is a later call's: this one was scored before it.
+        if test is not None and run.epoch <= max(recipe.epochs, training.first_epoch - 1):
+            training.test(test)
+    model.zero_grad()
+    model.eval()
+
+
+def _check(
+    run: object, model: object, recipe: object, optimizer: object, scheduler: object
+) -> None:
+    if not isinstance(run, Run):
+        raise UsageError(f"run is a {type(run).__name__}; give what tracker.start returns")
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model is a {type(model).__name__}; give a torch.nn.Module")
+    if not isinstance(recipe, Recipe):
+        raise UsageError(f"recipe is a {type(recipe).__name__}; give Recipe(...)")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            f"optimizer is {optimizer!r}; give a torch optimizer, or set it in the recipe"
+        )
+    if scheduler is not None:
+        if optimizer is None or getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise UsageError(
+                "scheduler needs the optimizer it was made for; give that as optimizer"
+            )
+        if recipe.schedule != "constant" or recipe.warmup_epochs:
+            raise UsageError("both scheduler and the recipe set the learning rate; leave one out")
+    if (earlier := _calls.get(run)) and recipe.epochs <= earlier[-1]:
+        raise UsageError(
+            f"an earlier fit took this run to epoch {earlier[-1]}, and epochs counts from the run's "
+            f"start; for {recipe.epochs} more, give epochs={earlier[-1] + recipe.epochs}"
+        )
+
+
+@dataclass
+class _Position:
+    """How many of an epoch's batches are done, so that a resume need not load them again."""
+
+    epoch: int = 0
+    batches: int = 0
+    restored: bool = False
+
+    def state_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "batches": self.batches}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self.epoch, self.batches, self.restored = state["epoch"], state["batches"], True
+
+
+class _Training:
+    def __init__(
+        self,
+        run: Run,
+        model: nn.Module,
+        batches: Batches,
+        recipe: Recipe,
+        optimizer: Optimizer | None,
+        scheduler: LRScheduler | None,
+    ) -> None:
+        self._run, self._model, self._batches, self._recipe = run, model, batches, recipe
+        self._device = device = choose_device(recipe, model, run.world_size)
+        calls = _calls.setdefault(run, [])
+        run.update_config({f"recipe_{len(calls) + 1}" if calls else "recipe": recipe})
+        set_goal(run, recipe)
+        if run.world_size > 1:
+            join_group(device)
+
+        self._position = _Position()
+        run.attach(model=model.to(device), position=self._position)
+        resuming = self._position.restored
+        self.first_epoch = recipe.transfer.start_epoch if recipe.transfer else 1
+        self._first_step = None if resuming else self._transfer()
+
+        self._update = update = Update(
+            model,
+            recipe,
+            device,
+            world_size=run.world_size,
+            optimizer=optimizer,
+            scheduler=scheduler,
+        )
+        if update.scheduler is None:
+            keep_settings(update.optimizer)
+        self._average = Average(model, recipe.ema) if recipe.ema else None
+        parts = {
+            "optimizer": update.optimizer,
+            "scheduler": update.scheduler,
+            "scaler": update.scaler,
+            "ema": self._average,
+        }
+        run.attach(**{name: part for name, part in parts.items() if part is not None})
+
+        if recipe.test_drive and not resuming:
+            self._test_drive()
+        calls.append(recipe.epochs)
+        seed_all(recipe.seed, run.rank, len(calls))  # a resume puts the saved state in its place
+
+    def loop(self, valid: Any) -> None:
+        run, recipe, batches, position = self._run, self._recipe, self._batches, self._position
+        first, last = recipe.trace_steps or (0, 0)
+        trace = Trace(run, f"steps-{first}-{last}", first, last)
+        every = recipe.valid_every_steps
+        counts_classes = recipe.step is None and "classes" not in run.config
+        try:
+            for epoch in run.epochs(
+                recipe.epochs, first=self.first_epoch, first_step=self._first_step
+            ):
+                if position.epoch != epoch:
+                    position.epoch, position.batches = epoch, 0
+                train_mode(self._model, recipe.freeze)
+                data = batches.training(epoch, skip=position.batches)
+                for batch in run.steps(data, accumulate=batches.accumulate):
+                    trace.before(run.step)
+                    piece = batches.piece(position.batches)._replace(last=run.update_due)
+                    position.batches += 1
+                    result = self._update.backward(to_device(batch, self._device), piece)
+                    if counts_classes:
+                        run.update_config({"classes": class_count(result.output)})
+                        counts_classes = False
+                    if not piece.last:
+                        continue
+                    values, n = self._apply(epoch, piece)
+                    run.log(values, n=n)
+                    trace.after(run.step)
+                    if every and run.step % every == 0:
+                        self._validate(valid)
+                if self._valid_due(epoch):
+                    self._validate(valid)
+                self._update.advance_scheduler("epoch")
+            trace.keep()
+        finally:
+            trace.stop()
+        if run.world_size > 1:
+            share_buffers(self._model)
+        if run.epoch < self.first_epoch <= recipe.epochs and run.rank == 0:
+            plugin.warn("fit trained nothing, since the run had been asked to stop")
+
+    def _apply(self, epoch: int, piece: Piece) -> tuple[dict[str, Any], Any]:
+        recipe, per_epoch = self._recipe, self._batches.updates
+        update = (epoch - 1) * per_epoch + piece.update
+        means = self._update.apply(multiplier(recipe, update, per_epoch, recipe.epochs))
+        if self._average:
+            self._average.update()
+        return means
+
+    def _valid_due(self, epoch: int) -> bool:
+        recipe = self._recipe
+        if recipe.valid_every_steps:
+            return epoch == recipe.epochs and self._run.step % recipe.valid_every_steps != 0
+        return epoch == recipe.epochs or epoch % recipe.valid_every_epochs == 0
+
+    def _evaluate(self, dataset: Any, phase: str) -> dict[str, float]:
+        average = self._average if self._recipe.evaluate_ema else None
+        model = average.model if average else self._model
+        return evaluate(self._run, model, dataset, self._recipe, self._device, phase)
+
+    def _validate(self, valid: Any) -> None:
+        if valid is not None:
+            self._update.report(self._evaluate(valid, "valid").get(self._run.goal.name))
+            train_mode(self._model, self._recipe.freeze)
+
+    def test(self, dataset: Any) -> None:
+        run = self._run
+        with unchanged(run.attached.values()):
+            try:
+                run.load_best()
+            except CheckpointError:
+                if run.rank == 0 and any(
+                    "best" in each.roles for each in checkpoints.kept(run.dir)
+                ):
+                    raise  # there is one, and it cannot be read
+            self._evaluate(dataset, "test")
+
+    def _transfer(self) -> int | None:
+        """Loads the recipe's weights. Returns the first step, if training starts at a later epoch."""
+        run, transfer = self._run, self._recipe.transfer
+        if transfer is None:
+            return None
+        done = (transfer.start_epoch - 1) * self._batches.updates
+        if run.rank == 0:  # other nodes may not have the source, and DDP hands the weights on
+            load_weights(run, self._model, transfer)
+            done = carry_curve(run, transfer) if transfer.carry_curve else done
+        return gathered(done, run.world_size)[0] + 1
+
+    def _test_drive(self) -> None:
+        batches = self._batches
+
+        def endless() -> Iterator[tuple[int, Any]]:
+            for epoch in count(1):
+                yield from enumerate(batches.training(epoch))
+
+        def take_step() -> None:
+            for index, batch in stream:
+                piece = batches.piece(index)
+                self._update.backward(to_device(batch, self._device), piece)
+                if piece.last:
+                    self._apply(self.first_epoch, piece)
+                    return
+
+        stream = endless()
+        train_mode(self._model, self._recipe.freeze)
+        with unchanged(self._run.attached.values()):
+            drive(self._run, take_step, self._recipe.test_drive, self._device)

@@ -1,0 +1,120 @@
+"""Starting from another run's weights, or from a file's, and carrying its curve over."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracker import Run, checkpoints, load
+from tracker.errors import CheckpointError, UsageError
+from tracker.events import Alert, EpochEnd, Metrics, PassEnd
+from tracker.training._blocks import check_blocks, plain, within
+from tracker.training._recipe import Transfer
+
+_MOST_LISTED = 8
+
+
+def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
+    """Loads what fits, and records the rest. Across ranks, only rank 0 need call it."""
+    model = plain(model)
+    check_blocks(model, transfer.blocks, "transfer.blocks")
+    own = model.state_dict()
+    offered = _read(transfer)
+    if not offered.keys() & own.keys():  # saved from inside DDP
+        offered = {name.removeprefix("module."): value for name, value in offered.items()}
+    wanted = [name for name in own if not transfer.blocks or within(name, transfer.blocks)]
+    fitting = {n: offered[n] for n in wanted if n in offered and _fits(offered[n], own[n])}
+    clashing = [name for name in wanted if name in offered and name not in fitting]
+    report = {
+        "loaded": list(fitting),
+        "unused": [name for name in offered if name not in fitting and name not in clashing],
+        "missing": [name for name in wanted if name not in offered],
+        "shape-mismatched": [f"{n} {_shape(offered[n])} -> {_shape(own[n])}" for n in clashing],
+    }
+    summary = "; ".join(f"{len(names)} {kind}{_some(names)}" for kind, names in report.items())
+    if not fitting:
+        raise CheckpointError(
+            f"nothing in {transfer.source} fits the model ({summary}); check the source and blocks"
+        )
+    model.load_state_dict(own | fitting)
+    lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
+    run.log_text("transfer", "\n".join(lines))
+    whole = len(fitting) == len(wanted)
+    message = f"transfer from {transfer.source}: {summary}"
+    run.emit(Alert(kind="transfer", message=message, level="info" if whole else "warning"))
+
+
+def _fits(offered: Any, own: Any) -> bool:
+    return nn.parameter.is_lazy(own) or _shape(offered) == _shape(own)
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, Tensor) else None
+
+
+def _some(names: list[str]) -> str:
+    more = ", ..." if len(names) > _MOST_LISTED else ""
+    return f" ({', '.join(names[:_MOST_LISTED])}{more})" if names else ""
+
+
+def _read(transfer: Transfer) -> dict[str, Any]:
+    source = transfer.source.expanduser()
+    if source.is_dir():
+        held = checkpoints.read(source, _which(source, transfer))
+    elif source.parent.name == "checkpoints" and (source.parent / "index.json").is_file():
+        held = checkpoints.read(source.parent.parent, source.name)
+    else:
+        held = _read_file(source)
+    keys = ("ema",) if transfer.averaged else ("model", "state_dict", "model_state_dict")
+    weights = next((held[key] for key in keys if isinstance(held.get(key), Mapping)), None)
+    if weights is None and transfer.averaged:
+        raise CheckpointError(f"{source} holds no averaged weights ('ema'); turn averaged off")
+    if weights is None and not any(isinstance(value, Tensor) for value in held.values()):
+        raise CheckpointError(
+            f"{source} holds {_some(list(map(str, held))).strip()} and no 'model'"
+        )
+    return {str(name).replace("_orig_mod.", ""): value for name, value in (weights or held).items()}
+
+
+def _which(source: Path, transfer: Transfer) -> str | int:
+    if transfer.nth is None:
+        return "last" if transfer.checkpoint == "latest" else transfer.checkpoint
+    kept = checkpoints.kept(source)
+    if abs(transfer.nth) > len(kept):
+        names = ", ".join(Path(each.path).name for each in kept) or "none"
+        raise CheckpointError(f"{source} has no checkpoint number {transfer.nth}; it has {names}")
+    return kept[transfer.nth - (transfer.nth > 0)].path
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise CheckpointError(f"{path} does not exist; give a run folder or a file of weights")
+    cure = "save it with torch.save(model.state_dict(), path)"
+    try:
+        held = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise CheckpointError(f"{path} cannot be read as plain weights; {cure}") from error
+    if not isinstance(held, Mapping):
+        raise CheckpointError(f"{path} holds a {type(held).__name__}; {cure}")
+    return dict(held)
+
+
+def carry_curve(run: Run, transfer: Transfer) -> int:
+    """Copies the source's epochs before ``start_epoch``, and returns the step they end at."""
+    if not transfer.source.expanduser().is_dir():
+        raise UsageError(f"carry_curve needs a run folder, and {transfer.source} is a file")
+    record, last = load(transfer.source), transfer.start_epoch - 1
+    ends = {e.epoch: e.step for e in record.events() if isinstance(e, EpochEnd)}
+    if last not in ends:
+        raise UsageError(
+            f"{transfer.source} finished {max(ends, default=0)} epochs, so there is no curve up to "
+            f"start_epoch {transfer.start_epoch}; lower that, or turn carry_curve off"
+        )
+    for event in record.events():
+        if isinstance(event, Metrics | PassEnd | EpochEnd):
+            run.emit(event)
+        if isinstance(event, EpochEnd) and event.epoch == last:
+            break
+    return ends[last]
