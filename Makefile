@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint schema
 
 demo: .venv/.base
 	$(BIN)/tracker demo
@@ -26,3 +26,6 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.base
+
+schema: .venv/.base
+	$(BIN)/python -c 'import json, tracker._log.format as f; print(json.dumps(f.json_schema(), indent=1))' > docs/log.schema.json

@@ -125,7 +125,7 @@ def _free_name(item: object, taken: Mapping[str, object]) -> str:
 
 
 def _edit(entries: dict[str, Any], edits: str, points: Mapping[str, EntryPoint]) -> None:
-    for sign, word in re.findall(r"([+-]?)\s*([^,\s]+)", edits):
+    for sign, word in re.findall(r"(?:([+-])\s*)?([^,\s]+)", edits):
         name = word if word in points or word in entries else word.lower()
         if name not in points and name not in entries:
             raise UsageError(

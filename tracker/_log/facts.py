@@ -4,6 +4,7 @@ The writer keeps the fold in a cache file, so that opening a long run reads only
 cache may be deleted at any time.
 """
 
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from tracker._core.files import inside, read_small, write_atomically
+from tracker._log.format import LOG_DIR, file_name
 from tracker._log.history import BEGINNING, History
 from tracker._log.reader import read_events
 from tracker.errors import LogError
@@ -36,6 +38,8 @@ class Facts(BaseModel):
 
     #: How far the log has been folded.
     position: Position = BEGINNING
+    #: A checksum of the bytes just before that, to notice a log that was edited or replaced.
+    tail: int = 0
     started: float | None = None
     parent: Parent | None = None
     #: The latest attempt's first and last events.
@@ -83,6 +87,7 @@ class Facts(BaseModel):
 
     def save(self, run_dir: Path) -> None:
         with suppress(OSError, LogError):
+            self.tail = _tail(run_dir / LOG_DIR / file_name(self.position.attempt), self.position)
             write_atomically(inside(run_dir, _CACHE), self.model_dump_json().encode())
 
 
@@ -104,5 +109,12 @@ def _cached(history: History) -> Facts | None:
     except (OSError, ValueError, LogError):
         return None
     attempt = history.attempts.get(facts.position.attempt)
-    fits = attempt and attempt.start == facts.start and 0 <= facts.position.offset <= attempt.size
-    return facts if fits else None
+    if attempt and attempt.start == facts.start and 0 <= facts.position.offset <= attempt.size:
+        return facts if facts.tail == _tail(attempt.path, facts.position) else None
+    return None
+
+
+def _tail(path: Path, position: Position) -> int:
+    with path.open("rb", buffering=0) as file:
+        begin = file.seek(max(0, position.offset - 256))
+        return zlib.crc32(file.read(position.offset - begin))

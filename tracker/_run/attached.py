@@ -52,8 +52,11 @@ class Attached:
         """``but`` is the training data, whose place the pass keeps itself."""
         from tracker._checkpoints.state import state_of
 
+        def skipped(item: Any) -> bool:
+            return is_map_loader(item) and (item is but or item._iterator is None)
+
         return {
-            name: None if item is but and is_map_loader(item) else state_of(name, item)
+            name: None if skipped(item) else state_of(name, item)
             for name, item in self.objects.items()
         }
 

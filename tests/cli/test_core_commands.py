@@ -1,0 +1,108 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import tracker
+from support import tensorboard
+from support.jobs import train
+from support.processes import cli, python
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    def picture(run, where):
+        if where == "after":
+            run.log_image("done", torch.ones(2, 2))
+
+    run_dir = tmp_path_factory.mktemp("cli") / "run"
+    train(run_dir, plugins=["checkpoint", "stats"], during=picture)
+    return run_dir
+
+
+@pytest.fixture
+def copy(original, run_dir):
+    return shutil.copytree(original, run_dir)
+
+
+def test_replay_is_safe_to_repeat_and_equals_live(copy):
+    live = (copy / "Stats").read_text()
+    (copy / "Stats").unlink()
+    for _ in range(2):
+        assert cli("replay", copy, "--to", "stats", "--to", "tensorboard").returncode == 0
+        assert (copy / "Stats").read_text() == live
+        assert tensorboard.scalars(copy) == tensorboard.logged_scalars(copy)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("replay RUN --to nowhere", "choose from: alerts"),
+        ("replay RUN --to console", "is a callback"),
+        ("replay RUN --to stats -o stats.colour=red", "no option 'colour'"),
+        ("replay RUN --to stats -o mlflow.uri=x", "not being fed"),
+        ("replay RUN --to stats -o uri", "NAME.OPTION=VALUE"),
+        ("replay RUN", "Missing option '--to'"),
+        ("replay nothing --to stats", "is not a run"),
+        ("sync nothing", "is not a run"),
+        ("check nothing", "is not a run"),
+        ("rewind RUN --to 3", "it has step"),
+        ("rewind nothing --to 3", "is not a run"),
+        ("fork RUN RUN", "in use"),
+        ("plugins nothing", "choose from"),
+        ("reply", "did you mean 'replay'"),
+    ],
+)
+def test_an_error_is_one_line(original, tmp_path, arguments, message):
+    done = cli(*[original if word == "RUN" else word for word in arguments.split()], cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode != 0
+    assert message in line
+    assert not list(tmp_path.iterdir())
+
+
+def test_one_bad_run_does_not_stop_the_others(copy, tmp_path):
+    done = cli("replay", tmp_path / "nothing", copy, "--to", "tensorboard")
+    assert (done.returncode, (copy / "tensorboard").is_dir()) == (1, True)
+
+
+def test_check_reports_each_kind_of_damage_and_each_sink(copy):
+    done = cli("check", copy)
+    assert (done.returncode, done.stdout.count("whole")) == (0, 3)
+    shutil.rmtree(copy / "sinks")
+    next((copy / "media").iterdir()).write_bytes(b"x")
+    tracker.load(copy).best.path.write_bytes(b"x")
+    log = copy / "log" / "0001.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"step":3,', b'"step":?,'))
+    done = cli("check", copy)
+    assert (done.returncode, done.stdout.count("DAMAGED")) == (1, 3)
+    assert "0001.jsonl, line " in done.stdout
+    assert "events behind" in done.stdout
+    assert cli("sync", copy).returncode == 0
+    assert "sink stats: up to date" in cli("check", copy).stdout
+
+
+def test_sync_takes_no_address_from_the_folder(copy):
+    log = copy / "log" / "0001.jsonl"
+    header, start, rest = log.read_bytes().split(b"\n", 2)
+    planted = {"name": "mlflow", "options": {"uri": "http://127.0.0.1:9"}, "destination": "there"}
+    start = json.dumps(json.loads(start) | {"sinks": [planted]}).encode()
+    log.write_bytes(b"\n".join([header, start, rest]))
+    assert "never taken from a run folder" in cli("sync", copy).stderr
+
+
+def test_plugins_lists_kinds_and_options():
+    listing = cli("plugins").stdout
+    assert "checkpoint (callback, on by default" in listing
+    assert "mlflow (sink" in listing
+    assert "patience = 5" in listing
+
+
+def test_help_imports_only_click():
+    code = """
+import sys, tracker._cli
+tracker._cli.cli.main(["--help"], standalone_mode=False)
+print("heavy:", {"pydantic", "numpy", "torch", "rich"} & set(sys.modules))
+"""
+    assert "heavy: set()" in python(code).stdout

@@ -1,0 +1,162 @@
+import threading
+
+import pytest
+
+import tracker
+from support.jobs import Crash, points
+from support.processes import wait_for
+from tracker import hookimpl
+from tracker._core.plugins import resolve
+from tracker.errors import UsageError
+from tracker.plugin import Retry
+
+
+class Collector:
+    def __init__(self):
+        self.steps = []
+        self.resets = 0
+
+    @hookimpl
+    def on_event(self, event):
+        if event.type == "metrics":
+            self.steps.append(event.step)
+
+
+class Resettable(Collector):
+    @hookimpl
+    def on_reset(self):
+        self.steps, self.resets = [], self.resets + 1
+
+
+class Misspelt:
+    @hookimpl
+    def on_evnt(self, event):
+        pass
+
+
+class WrongArgument:
+    @hookimpl
+    def on_event(self, evt):
+        pass
+
+
+def log_three(run_dir, plugins, **options):
+    with tracker.start(run_dir, plugins=plugins, **options) as run:
+        for value in range(3):
+            run.log(loss=value)
+
+
+@pytest.mark.parametrize(
+    ("plugins", "message"),
+    [
+        (["tensorbord"], "did you mean 'tensorboard'.*console.*stats"),
+        ([{"early_stop": {"patients": 3}}], "did you mean 'patience'.*mode.*watch"),
+        ([{"early_stop": {"mode": "up"}}], "'mode'.*'min' or 'max'"),
+        ([{"early_stop": 3}], "its options as"),
+        ([Collector], "pass an instance"),
+        ([object()], "implements no hook"),
+        ([Misspelt()], "did you mean 'on_event'"),
+        ([WrongArgument()], "evt"),
+    ],
+)
+def test_a_bad_plugin_fails_in_start_before_anything_is_made(run_dir, plugins, message):
+    with pytest.raises(UsageError, match=message):
+        tracker.start(run_dir, plugins=plugins)
+    assert not run_dir.exists()
+
+
+def test_the_environment_edits_the_list(monkeypatch):
+    assert [p.name for p in resolve(None)] == ["console", "tensorboard", "stats", "checkpoint"]
+    monkeypatch.setenv("TRACKER_PLUGINS", " +Early_Stop, -console,+stats,-mlflow,")
+    assert [p.name for p in resolve(None)] == ["tensorboard", "stats", "checkpoint", "early_stop"]
+    assert [p.name for p in resolve([])] == ["early_stop", "stats"]
+    monkeypatch.setenv("TRACKER_PLUGINS", "-consol")
+    with pytest.raises(UsageError, match=r"TRACKER_PLUGINS names 'consol'.*'console'"):
+        resolve(None)
+
+
+def test_a_plugin_that_raises_stops_neither_the_run_nor_the_others(run_dir, caplog):
+    heard = []
+
+    class BadCallback:
+        @hookimpl
+        def on_log(self):
+            raise ValueError("callback trouble")
+
+    class BadSink:
+        @hookimpl
+        def on_event(self):
+            raise SystemExit("sink trouble")
+
+    class Callback:
+        @hookimpl
+        def on_log(self, phase, event=None):
+            heard.append((event.step, phase))
+
+    log_three(run_dir, [Callback(), BadCallback(), BadSink(), sink := Collector(), Callback()])
+    assert heard == [(step, None) for step in (1, 1, 2, 2, 3, 3)]
+    assert sink.steps == [1, 2, 3]
+    assert (caplog.text.count("callback trouble"), caplog.text.count("sink trouble")) == (1, 1)
+    assert tracker.load(run_dir).status == "finished"
+
+
+def test_a_hung_sink_holds_neither_the_loop_nor_other_sinks_nor_the_exit(run_dir, caplog):
+    release = threading.Event()
+
+    class Hung:
+        @hookimpl
+        def on_event(self):
+            release.wait()
+
+    with tracker.start(run_dir, plugins=[Hung(), sink := Collector()], deadline=0.3) as run:
+        run.log(loss=1)
+        wait_for(lambda: sink.steps)
+    release.set()
+    assert "'Hung' had not taken every event" in caplog.text
+    assert points(run_dir) == {"loss": [(1, 1)]}
+
+
+def test_a_sink_that_is_away_gets_the_same_event_again(run_dir, caplog):
+    failures = [Retry("busy"), ConnectionError(), TimeoutError(), Retry("busy")]
+
+    class Flaky(Collector):
+        @hookimpl
+        def on_event(self, event):
+            if event.step == 2 and failures:
+                raise failures.pop()
+            super().on_event(event)
+
+    log_three(run_dir, [sink := Flaky()])
+    assert sink.steps == [1, 2, 3]
+    assert caplog.text.count("is not available") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "steps", "resets"),
+    [
+        (Resettable, 3, [1, 2, 3, 4], 0),
+        (Resettable, 1, [1, 2], 1),
+        (Collector, 1, [1, 2, 3, 2], 0),
+    ],
+)
+def test_a_sink_is_reset_only_if_it_was_given_abandoned_events(run_dir, kind, step, steps, resets):
+    sink = kind()
+    with pytest.raises(Crash), tracker.start(run_dir, plugins=[sink]) as run:
+        for value in range(3):
+            run.log(loss=value)
+        raise Crash
+    with tracker.start(run_dir, plugins=[sink], step=step) as run:
+        run.log(loss=9)
+    assert (sink.steps, sink.resets) == (steps, resets)
+
+
+def test_events_that_were_seen_but_never_flushed_count_as_given(run_dir):
+    class DiesBeforeFlush(Resettable):
+        @hookimpl
+        def on_flush(self):
+            if 3 in self.steps:
+                raise RuntimeError("killed here")
+
+    log_three(run_dir, [sink := DiesBeforeFlush()])
+    tracker.start(run_dir, plugins=[sink], step=1, resume=True).finish()
+    assert (sink.steps, sink.resets) == ([1], 1)

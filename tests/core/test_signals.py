@@ -1,0 +1,84 @@
+import signal
+import threading
+
+import pytest
+
+import tracker
+from support import jobs
+from support.processes import exit_code, launch, members, python, wait_for
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    results = {}
+    for workers in (0, 2):
+        run_dir = tmp_path_factory.mktemp("whole")
+        results[workers] = jobs.train(run_dir, loader={"workers": workers}), jobs.points(run_dir)
+    return results
+
+
+def last_step(run_dir):
+    return tracker.checkpoints.find(run_dir, "last").step
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+def test_a_signal_to_the_group_saves_at_the_next_step(run_dir, uninterrupted, number, workers):
+    job = launch(jobs.signalled, run_dir, number, loader={"workers": workers})
+    assert exit_code(job) == (1 if number == signal.SIGINT else 128 + number)
+    assert (tracker.load(run_dir).status, last_step(run_dir)) == ("killed", 7)
+    assert "killed" in (run_dir / "Stats").read_text()
+    wait_for(lambda: not members(job.pid))
+    weights = jobs.train(run_dir, loader={"workers": workers})
+    assert (weights, jobs.points(run_dir)) == uninterrupted[workers]
+
+
+def test_workers_that_cannot_be_shielded_do_not_cost_the_checkpoint(run_dir):
+    job = launch(jobs.signalled, run_dir, signal.SIGTERM, loader={"workers": 2}, hide_loader=True)
+    assert (exit_code(job), last_step(run_dir)) == (143, 7)
+
+
+def test_a_repeated_sigterm_still_saves(run_dir):
+    job = launch(jobs.signalled, run_dir, signal.SIGTERM, times=2)
+    assert (exit_code(job), last_step(run_dir)) == (143, 7)
+
+
+def test_a_second_ctrl_c_ends_it_at_once(run_dir):
+    job = launch(jobs.signalled, run_dir, signal.SIGINT, times=2)
+    assert exit_code(job) == 1
+    assert tracker.load(run_dir).status == "killed"
+    assert all(each.step <= 5 for each in tracker.checkpoints.kept(run_dir))
+
+
+@pytest.mark.parametrize(("handler", "code"), [("returns", 143), ("exits", 9)])
+def test_the_users_handler_is_called_too(run_dir, tmp_path, handler, code):
+    job = launch(jobs.signalled, run_dir, signal.SIGTERM, handler=handler, log=tmp_path / "out")
+    assert (exit_code(job), last_step(run_dir)) == (code, 7)
+    assert (tmp_path / "out").read_text().count("own handler") == 1
+
+
+def test_with_no_loop_a_signal_ends_the_run_where_it_is(run_dir):
+    code = """
+import os, signal, sys, time, tracker
+run = tracker.start(sys.argv[1], plugins=[])
+os.kill(os.getpid(), signal.SIGTERM)
+time.sleep(600)
+"""
+    assert python(code, run_dir).returncode == 143
+    assert list(tracker.load(run_dir).events())[-1].reason == "SIGTERM"
+
+
+def test_handlers_are_put_back_after_the_last_of_two_runs(tmp_path):
+    before = signal.getsignal(signal.SIGTERM)
+    one, two = (tracker.start(tmp_path / name, plugins=[]) for name in "ab")
+    one.finish()
+    assert signal.getsignal(signal.SIGTERM) is not before
+    two.finish()
+    assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_a_run_off_the_main_thread_leaves_signals_alone(run_dir):
+    thread = threading.Thread(target=jobs.train, args=(run_dir,), kwargs={"epochs": 1})
+    thread.start()
+    thread.join()
+    assert tracker.load(run_dir).status == "finished"

@@ -1,0 +1,65 @@
+"""Real child processes that start at once, forked from a server that has imported torch."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "tracker._run.opening"])
+
+
+def _main(function, arguments, options, log):
+    os.setsid()  # a job of its own, as under a scheduler
+    multiprocessing.set_start_method("fork", force=True)
+    if log:
+        descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+    function(*arguments, **options)
+
+
+def launch(function, *arguments, log=None, **options):
+    """Runs a function of an importable module. Its output is appended to the file ``log``."""
+    process = _context.Process(target=_main, args=(function, arguments, options, log))
+    process.start()
+    return process
+
+
+def exit_code(process, timeout=120):
+    wait_for(lambda: process.exitcode is not None, timeout)
+    return process.exitcode
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+    return result
+
+
+def members(*jobs):
+    """The live processes that came from ``launch`` with these ids, orphans included."""
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if os.getsid(process.pid) in jobs and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+        except (OSError, psutil.Error):
+            pass
+    return found
+
+
+def python(code, *arguments, **options):
+    """Runs a program in a new interpreter."""
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
+
+
+def cli(*arguments, **options):
+    command = [sys.executable, "-m", "tracker", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
