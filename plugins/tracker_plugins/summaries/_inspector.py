@@ -1,0 +1,234 @@
+"""Taking one summary of what a run has attached, and leaving all of it as it was."""
+
+from __future__ import annotations
+
+import random
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.swa_utils import AveragedModel
+
+from tracker import plugin
+from tracker.events import Metrics
+from tracker_plugins.summaries import _reductions as reductions
+from tracker_plugins.summaries._graph import describe
+
+if TYPE_CHECKING:
+    from tracker import Run
+    from tracker_plugins.summaries import Summaries
+
+
+class Inspector:
+    def __init__(self, run: Run, options: Summaries.Options, is_due: Callable[[], bool]) -> None:
+        self._run = run
+        self._options = options
+        self._is_due = is_due
+        #: By optimizer, from just before its update: the step, its rates, and its gradient's squares.
+        self._updates: dict[int, tuple[int, list[float], list[Tensor]]] = {}
+        self._broken: set[str] = set()
+        # For all optimizers, since none is attached yet and the very next step may be due.
+        before_update = weakref.WeakMethod(self._before_update)
+        handle = register_optimizer_step_pre_hook(
+            lambda optimizer, *_: hook(optimizer) if (hook := before_update()) else None
+        )
+        self.close = weakref.finalize(self, handle.remove)
+
+    def models(self) -> dict[str, nn.Module]:
+        """The attached modules that have parameters, less averages and wrappers of the others."""
+        found: dict[nn.Module, str] = {}
+        for name, item in self._run.attached.items():
+            if isinstance(item, nn.Module) and not isinstance(item, AveragedModel):
+                found.setdefault(_unwrapped(item), name)
+        return {name: model for model, name in found.items() if _parameters(model)}
+
+    def _optimizers(self) -> dict[str, Optimizer]:
+        return {k: item for k, item in self._run.attached.items() if isinstance(item, Optimizer)}
+
+    def _before_update(self, optimizer: Optimizer) -> None:
+        # By the end of the step, the gradient may be cleared and the rate may be the next step's.
+        if torch.compiler.is_compiling() or not self._is_due():
+            return
+        if "gradient" in self._broken or optimizer not in self._optimizers().values():
+            return
+        with self._guarded("gradient"):
+            parameters = (p for group in optimizer.param_groups for p in group["params"])
+            squares = reductions.squares(p.grad for p in parameters if p.grad is not None)
+            # A fused optimizer undoes the loss scale itself, within the update.
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                squares = [each / scale.to(each).reshape(()) ** 2 for each in squares]
+            self._updates[id(optimizer)] = (self._run.step, _rates(optimizer), squares)
+
+    def record_step(self, batch: Any, *, graph: bool) -> None:
+        inputs = _first_tensor(batch)
+        self.record_weights(graph=graph, example=inputs)
+        self._record_update()
+        if self._options.images and (images := _images_in(batch)) is not None:
+            self._record_images("input", images)
+            augment = self._run.attached.get("augment")
+            if callable(augment) and "augment" not in self._broken:
+                with self._guarded("augment"), _undisturbed():
+                    self._record_images("augmented", augment(images.clone()))
+        models = list(self.models().values())
+        if self._options.debug and models and "debug" not in self._broken:
+            with self._guarded("debug"), _undisturbed(), _evaluating(models):
+                self._record_debug(self._options.debug(models[0], batch) or {})
+
+    def record_weights(self, *, graph: bool, example: Tensor | None = None) -> None:
+        models = self.models()
+        for name, model in models.items():
+            prefix = f"{name}/" if len(models) > 1 else ""
+            statistics = reductions.weight_statistics(list(_parameters(model).values()))
+            self._record({prefix + key: value for key, value in statistics.items()})
+            blocks = _blocks(model, self._options.depth) if self._options.histograms else {}
+            for block, tensors in blocks.items():
+                self._record_histogram(f"weights/{prefix}{block}", tensors)
+            if graph:
+                with _undisturbed():
+                    self._run.log_text(f"graph/{name}", describe(model, example))
+
+    def _record_update(self) -> None:
+        optimizers, values = self._optimizers(), {}
+        for name, optimizer in optimizers.items():
+            prefix = f"{name}/" if len(optimizers) > 1 else ""
+            step, rates, squares = self._updates.pop(id(optimizer), (None, [], []))
+            if step != self._run.step:  # a loss scaler skipped this update
+                rates, squares = _rates(optimizer), []
+            values |= {f"{prefix}lr{f'_{i}' if i else ''}": rate for i, rate in enumerate(rates)}
+            if squares:
+                values[f"{prefix}gradient_l2"] = reductions.norm(squares)
+        if not optimizers:
+            parameters = (p for model in self.models().values() for p in model.parameters())
+            if squares := reductions.squares(p.grad for p in parameters if p.grad is not None):
+                values["gradient_l2"] = reductions.norm(squares)
+        self._record(values)
+
+    def _record_debug(self, values: Mapping[str, Any]) -> None:
+        numbers = {}
+        for key, value in values.items():
+            name = f"debug/{key}"
+            if isinstance(value, str):
+                self._run.log_text(name, value)
+            elif hasattr(value, "savefig") or hasattr(value, "getpixel"):
+                self._run.log_image(name, value)
+            elif (tensor := torch.as_tensor(value)).numel() == 1:
+                numbers[name] = float(tensor if isinstance(value, Tensor) else np.ravel(value)[0])
+            elif (images := _images_in(tensor[None] if tensor.ndim == 3 else tensor)) is not None:
+                self._record_images(name, images)
+            else:
+                self._record_histogram(name, [tensor])
+        self._record(numbers, prefix="")
+
+    def _record_images(self, name: str, batch: Tensor) -> None:
+        if not (count := self._options.images):
+            return
+        images = batch[:count].detach()
+        self._record_histogram(f"{name}/values", [images])
+        if images.dtype != torch.uint8:
+            images = images.float().nan_to_num(0, 0, 0)
+            low, high = images.aminmax()
+            if low < 0 or high > 1:  # normalised inputs: stretch them to what can be seen
+                images = (images - low) / (high - low).clamp_min(1e-12)
+        for index, image in enumerate(images.cpu()):
+            self._run.log_image(f"{name}/{index}", image)
+
+    def _record_histogram(self, name: str, tensors: list[Tensor]) -> None:
+        self._run.emit(reductions.histogram(name, tensors, self._options.bins))
+
+    def _record(self, values: Mapping[str, float], prefix: str = "summary/") -> None:
+        if values:  # emitted, not logged, so that they stay out of the pass's means
+            self._run.emit(Metrics(values={prefix + name: v for name, v in values.items()}))
+
+    @contextmanager
+    def _guarded(self, part: str) -> Iterator[None]:
+        """A part that fails is dropped, and neither training nor the other parts notice."""
+        try:
+            yield
+        except Exception as error:
+            self._broken.add(part)
+            plugin.warn(
+                f"summaries: {part} raised and is left out: {type(error).__name__}: {error}"
+            )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(model.module)
+    inner = getattr(model, "_orig_mod", None)
+    return _unwrapped(inner) if isinstance(inner, nn.Module) else model
+
+
+def _parameters(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters()
+    return {name: p for name, p in named if not nn.parameter.is_lazy(p) and p.numel()}
+
+
+def _blocks(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
+    """Parameters by the module ``depth`` levels down. A list of layers is not a level."""
+    modules = dict(model.named_modules())
+    blocks: dict[str, list[Tensor]] = {}
+    for name, parameter in _parameters(model).items():
+        parts, end = name.split("."), 0
+        for _ in range(depth):
+            end += 1
+            while isinstance(modules.get(".".join(parts[:end])), nn.ModuleList | nn.ModuleDict):
+                end += 1
+        block = ".".join(parts[: min(end, max(1, len(parts) - 1))])
+        blocks.setdefault(block, []).append(parameter)
+    return blocks
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    """One rate, unless the groups' differ."""
+    rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    return rates[:1] if len(set(rates)) == 1 else rates
+
+
+def _tensors(batch: Any) -> Iterator[Tensor]:
+    if isinstance(batch, Tensor):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for item in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _tensors(item)
+
+
+def _first_tensor(batch: Any) -> Tensor | None:
+    return next(_tensors(batch), None)
+
+
+def _images_in(batch: Any) -> Tensor | None:
+    shaped = (t for t in _tensors(batch) if t.ndim == 4 and t.numel() and not t.is_complex())
+    return next((t for t in shaped if t.shape[1] in (1, 3, 4)), None)
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Users' code may draw random numbers here without changing those that training gets."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    # Only this process's GPU: asking another for its state would start a context there.
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices), torch.no_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def _evaluating(models: list[nn.Module]) -> Iterator[None]:
+    """Keeps BatchNorm's statistics still. Each module gets its own mode back."""
+    modes = {module: module.training for model in models for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,102 @@
+"""Reducing tensors where they are, a slice at a time, so that a large model needs no spare copy."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tracker.events import Histogram
+
+_SLICE = 2**22
+#: By name: how many deviations out the tail begins, and the share of a Gaussian that lies in it.
+TAILS = {"tail_95": (1.96, 0.05), "tail_99": (2.58, 0.01)}
+
+
+def _slices(tensor: Tensor) -> Iterator[Tensor]:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.is_complex():
+        tensor = tensor.abs()
+    # Doubles, because the squares of a diverging model overflow single precision.
+    wide = torch.float32 if tensor.is_mps else torch.float64
+    if tensor.numel():
+        for piece in tensor.reshape(-1).split(_SLICE):
+            yield piece.to(wide)
+
+
+def _to_host(rows: Sequence[Tensor]) -> list[list[float]]:
+    """One transfer for all, from whichever devices the model spans."""
+    return torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
+
+
+def squares(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Partial sums of squares, still on the device."""
+    return [piece.dot(piece) for tensor in tensors for piece in _slices(tensor)]
+
+
+def norm(partial_sums: Sequence[Tensor]) -> float:
+    return math.sqrt(sum(row[0] for row in _to_host([each[None] for each in partial_sums])))
+
+
+def weight_statistics(parameters: Sequence[Tensor]) -> dict[str, float]:
+    """Norms over all parameters; tail scores over matrices and kernels, not biases and scales."""
+    rows = _to_host([_row(parameter) for parameter in parameters])
+    values = {
+        "weights_l1": sum(row[0] for row in rows),
+        "weights_l2": math.sqrt(sum(row[1] for row in rows)),
+    }
+    spread = [
+        (p, row) for p, row in zip(parameters, rows, strict=True) if p.ndim > 1 and row[2] > 0
+    ]
+    for column, (name, (_, share)) in enumerate(TAILS.items() if spread else (), start=3):
+        values[name] = sum(row[column] / (share * p.numel()) for p, row in spread) / len(spread)
+    return values
+
+
+def _row(tensor: Tensor) -> Tensor:
+    """The sums of |w| and of w squared, the deviation, and the count in each tail."""
+
+    def summed(rows: Iterable[Sequence[Tensor]]) -> Tensor:
+        return torch.stack([torch.stack(list(row)) for row in rows]).sum(0)
+
+    l1, l2, total = summed((w.abs().sum(), w.dot(w), w.sum()) for w in _slices(tensor))
+    mean = total / tensor.numel()
+    (scatter,) = summed([(w - mean).square().sum()] for w in _slices(tensor))
+    deviation = (scatter / tensor.numel()).sqrt()
+    tails = summed(
+        [(w.abs() > edge * deviation).sum() for edge, _ in TAILS.values()] for w in _slices(tensor)
+    )
+    return torch.cat([torch.stack([l1, l2, deviation]), tails])
+
+
+def histogram(name: str, tensors: Sequence[Tensor], bins: int) -> Histogram:
+    """Of all the tensors together, without joining them."""
+
+    def finite_slices() -> Iterator[Tensor]:
+        for tensor in tensors:
+            for piece in _slices(tensor):
+                finite = piece.isfinite()
+                if len(kept := piece if finite.all() else piece[finite]):
+                    yield kept
+
+    size = sum(tensor.numel() for tensor in tensors)
+    rows = _to_host([torch.stack([*w.aminmax(), w.sum(), w.dot(w)]) for w in finite_slices()])
+    if not rows:
+        return Histogram(name=name, edges=[0], counts=[], sum=0, sum_squares=0, non_finite=size)
+    lows, highs, sums, sums_of_squares = zip(*rows, strict=True)
+    low, high = min(lows), max(highs)
+    bins = bins if high > low else 1
+    counts = torch.zeros(bins, dtype=torch.long)
+    for w in finite_slices():
+        places = (w - low) * (bins / ((high - low) or 1))
+        counts += places.long().clamp_(0, bins - 1).bincount(minlength=bins).cpu()
+    return Histogram(
+        name=name,
+        edges=[low * (1 - i / bins) + high * (i / bins) for i in range(bins + 1)],
+        counts=counts.tolist(),
+        sum=sum(sums),
+        sum_squares=sum(sums_of_squares),
+        non_finite=size - int(counts.sum()),
+    )
