@@ -34,3 +34,7 @@ class CheckpointError(TrackerError):
 
 class RankError(TrackerError):
     """Another rank died, fell silent or is at a different place in the loop."""
+
+
+class ClientError(TrackerError):
+    """Too few clients are left for a federated round."""

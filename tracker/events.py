@@ -141,6 +141,15 @@ class Goal(Event):
     mode: Mode
 
 
+class Horizon(Event):
+    """Where the run expects to end, as far as the loops can tell: for an ETA from the log."""
+
+    _lasting = True
+    type: Literal["horizon"] = "horizon"
+    epochs: int | None = None
+    last_step: int | None = None
+
+
 class Tags(Event):
     """Tags to add or change. A plain tag has the empty string as its value."""
 

@@ -50,11 +50,16 @@ class Portable:
 
 
 class Retry(Exception):
-    """Raised by a sink whose back end is away for now. ``after`` is the least pause in seconds."""
+    """Raised by a sink whose back end is away for now.
 
-    def __init__(self, message: str, *, after: float = 0.0) -> None:
+    ``after`` is the least pause in seconds. ``progressed`` says that part of the work got through,
+    so the back end is flaky rather than down, and the pauses start again from the shortest.
+    """
+
+    def __init__(self, message: str, *, after: float = 0.0, progressed: bool = False) -> None:
         super().__init__(message)
         self.after = after
+        self.progressed = progressed
 
 
 @dataclass(frozen=True)

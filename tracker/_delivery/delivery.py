@@ -182,8 +182,8 @@ class Delivery:
             except Exception as error:
                 if not _is_transient(error):
                     raise
-                if failures == 0:
-                    since = time.monotonic()
+                if failures == 0 or getattr(error, "progressed", False):
+                    failures, since = 0, time.monotonic()
                 failures += 1
                 self._pause(error, failures, min(self._give_up_at, since + self._patience))
 

@@ -19,7 +19,7 @@ from tracker._run.recorder import Recorder
 from tracker._run.signals import Listener
 from tracker._run.source import END, Source
 from tracker.errors import UsageError
-from tracker.events import EpochEnd, Metrics, PassEnd
+from tracker.events import EpochEnd, Horizon, Metrics, PassEnd
 from tracker.plugin import Progress
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Loop:
         self._epoch_rng: dict[str, Any] | None = None
         self._open: list[Pass] = []
         self._serial = 0
+        self._horizon = Horizon()
         #: The latest training pass that is not nested, and whether a longer run could go on with it.
         self._training: tuple[Pass, Source] | None = None
         self._cut_short = False
@@ -211,7 +212,19 @@ class Loop:
         progress.total = min((bound for bound in bounds if bound is not None), default=None)
         self._open.append(current)
         recorder.current = current
+        if main:
+            self._announce_horizon(progress, plan.until)
         return current
+
+    def _announce_horizon(self, progress: Progress, until: int | None) -> None:
+        ends = [] if until is None else [until]
+        if progress.total is not None:
+            passes = 1 if self._epochs is None else self._epochs - self.epoch + 1
+            ends.append(self._recorder.step - progress.steps + progress.total * passes)
+        horizon = Horizon(epochs=self._epochs, last_step=min(ends, default=None))
+        if horizon != self._horizon:
+            self._horizon = horizon
+            self._recorder.emit(horizon)
 
     def _resume_pass(self, current: Pass, source: Source) -> None:
         target, saved = self._target, self._source_state

@@ -89,6 +89,10 @@ class Recorder:
         with self.lock:
             if self.closed:
                 raise self._closed_error()
+            if "time" in event.model_fields_set and isinstance(event, Metrics):
+                self._pump(wait=True)
+                self._record(event, evaluates=False)
+                return
             stamps = {"step": self.step, "time": time.time()}
             event = event.model_copy(
                 update={key: v for key, v in stamps.items() if key not in event.model_fields_set}
@@ -160,9 +164,9 @@ class Recorder:
         else:
             self.callbacks.call("on_log", self._run, event, phase)
 
-    def _record(self, event: Event) -> None:
+    def _record(self, event: Event, *, evaluates: bool = True) -> None:
         if written := self._write(event):
-            if isinstance(written, Metrics):
+            if evaluates and isinstance(written, Metrics):
                 self._note(written, stand_in=True)
             self._tell("on_record", written)
 

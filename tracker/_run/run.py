@@ -223,7 +223,8 @@ class Run:
     def emit(self, event: Event) -> None:
         """Records any event, with the current step and time unless it has its own.
 
-        A ``Metrics`` event goes straight to the log, past the means of the pass.
+        A ``Metrics`` event goes straight to the log, past the means of the pass. One with its own
+        time is history, so the checkpointer and early stop do not take it for an evaluation.
         """
         if not isinstance(event, Event):
             raise UsageError(f"emit takes a tracker.events.Event, not a {type(event).__name__}")
@@ -287,7 +288,8 @@ class Run:
         check_config(self._plan, {k: old[k] for k in both}, {k: new[k] for k in both})
         self._inherited -= both
         if old | new != old:
-            later = list(dict.fromkeys([*self._facts.later_config, *new]))
+            changed = [key for key in new if key not in old or old[key] != new[key]]
+            later = list(dict.fromkeys([*self._facts.later_config, *changed]))
             self._recorder.emit(Config(values=normalise(old | new, ()), later=later))
             self._write_config_file()
 
