@@ -421,6 +421,16 @@ def test_errors_are_sorted_and_show_no_credentials(run, proxy, fault, error, wor
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_retry_says_whether_the_call_got_anywhere(run, proxy):
+    proxy.rule = lambda request: 503 if b'"step": 1500' in request.body else None
+    sink = opened(run.log(range(2000), loss=0), proxy.uri)
+    sink.on_events(run.events())
+    for progressed in (True, False):
+        with pytest.raises(Retry) as caught:
+            sink.on_flush()
+        assert caught.value.progressed is progressed
+
+
 def test_a_closed_port_is_tried_again_later(run):
     sink = opened(run, f"http://127.0.0.1:{free_port()}")
     sink.on_events(run.events())

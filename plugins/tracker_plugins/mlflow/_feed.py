@@ -69,12 +69,13 @@ class Feed:
     def _take(self, events: Sequence[Event]) -> None:
         for event in events:
             self.tally.add(event)
-            self._ended = self._ended or isinstance(event, End)
-            if isinstance(event, (Metrics, SystemSample)) and self.tally.count <= self._skip:
-                continue
-            if isinstance(event, (ClientResult, ClientFailure)):
+            if isinstance(event, (Metrics, SystemSample)):
+                if self.tally.count > self._skip:
+                    self.translator.add(event, self.tally)
+            elif isinstance(event, (ClientResult, ClientFailure)):
                 self._clients.add(event)
             else:
+                self._ended = self._ended or isinstance(event, End)
                 self.translator.add(event, self.tally)
 
     def _send(self) -> None:

@@ -43,10 +43,9 @@ class Tally:
             self.annotations += 1
         elif isinstance(event, events.Start):
             self.attempt += 1
-        if not isinstance(
-            event, events.End
-        ):  # one supplied for a dead process has only a rough time
-            self.time = max(self.time, event.time)
+        elif isinstance(event, events.End):
+            return  # one supplied for a dead process has only a rough time
+        self.time = max(self.time, event.time)
 
     def same_data(self, other: "Tally") -> bool:
         return (self.count, self.checksum) == (other.count, other.checksum)

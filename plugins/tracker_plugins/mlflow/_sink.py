@@ -85,6 +85,7 @@ class MlflowSink:
         self._address = Address.parse(uri) if uri else None
         self.destination = self._address.public if self._address else ""
         self._state: _State | None = None
+        self._feed: Feed | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.model_dump() if self._state else {}
@@ -134,7 +135,7 @@ class MlflowSink:
     def _begin(self, *, from_start: bool) -> None:
         self._from_start = from_start
         self._waiting: list[Event] = []
-        self._feed: Feed | None = None
+        self._feed = None
         if from_start:
             self._state = None
 

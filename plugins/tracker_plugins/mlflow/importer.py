@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import heapq
 import math
 import os
@@ -26,7 +27,7 @@ from tracker.plugin import Retry, warn
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
 from tracker_plugins.mlflow._address import Address
-from tracker_plugins.mlflow._store import Store, StoreError, configure, sqlite_uri
+from tracker_plugins.mlflow._store import Failed, Store, StoreError, configure, sqlite_uri
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -52,7 +53,7 @@ def find_runs(
 ) -> Iterator[tuple[events.Start, Read]]:
     """Each run's ``Start``, and a function that reads the rest of its events."""
     configure(retries=_RETRIES)
-    with _opened(source) as (store, origin), _no_retry():
+    with _opened(source) as store, _no_retry():
         chosen = [_experiment_id(store, name) for name in experiments]
         for run in list(runs.search(store, chosen or list(runs.experiment_ids(store)), query)):
             start = events.Start(
@@ -61,19 +62,21 @@ def find_runs(
                 attempt=1,
                 name=run.info.run_name or run.info.run_id,
             )
-            yield start, partial(_read, store, origin, run, artifacts)
+            yield start, partial(_read, store, run, artifacts)
 
 
 @contextmanager
 def _no_retry() -> Iterator[None]:
     try:
         yield
+    except Failed as error:
+        raise StoreError(str(error)) from None
     except Retry as error:
         raise StoreError(f"{error}; run the command again to go on") from None
 
 
 @contextmanager
-def _opened(source: str) -> Iterator[tuple[Store, str]]:
+def _opened(source: str) -> Iterator[Store]:
     path = Path(source)
     if os.path.isdir(path) and any(path.glob("*/meta.yaml")):
         os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
@@ -83,7 +86,7 @@ def _opened(source: str) -> Iterator[tuple[Store, str]]:
     local = "://" not in source and (os.path.exists(source) or path.suffix == ".db")
     address = Address.of_database(path) if local else Address.parse(source)
     if address.database is None:
-        yield Store(address), address.public
+        yield Store(address)
         return
     # MLflow reads a database only after migrating it to its own version: give it a copy.
     with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
@@ -103,7 +106,7 @@ def _opened(source: str) -> Iterator[tuple[Store, str]]:
         from mlflow.db import commands
 
         commands.main(["upgrade", sqlite_uri(copy)], standalone_mode=False)
-        yield Store(Address.of_database(copy)), address.public
+        yield Store(dataclasses.replace(address, database=copy))
 
 
 def _experiment_id(store: Store, name: str) -> str:
@@ -115,11 +118,9 @@ def _experiment_id(store: Store, name: str) -> str:
     return str(experiment.experiment_id)
 
 
-def _read(
-    store: Store, origin: str, run: Run, artifacts: bool, keep: Keep
-) -> Iterator[events.Event]:
+def _read(store: Store, run: Run, artifacts: bool, keep: Keep) -> Iterator[events.Event]:
     tags, began = run.data.tags, (run.info.start_time or 0) / 1000
-    yield from _description(run, origin, began)
+    yield from _description(run, store.address.public, began)
     step, latest = 0, began
     with _no_retry():
         for event in _metrics(store, run):
