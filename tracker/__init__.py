@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tracker import checkpoints, errors, events, plugin, training
+    from tracker import checkpoints, errors, events, plugin, testing, training
     from tracker._log.record import Record, Series, load
     from tracker._run.branching import fork
     from tracker._run.opening import start
     from tracker._run.run import Run
+    from tracker._view.frames import load_metrics, load_runs
     from tracker.errors import TrackerError
     from tracker.hooks import hookimpl
 
@@ -23,8 +24,11 @@ __all__ = [
     "fork",
     "hookimpl",
     "load",
+    "load_metrics",
+    "load_runs",
     "plugin",
     "start",
+    "testing",
     "training",
 ]
 
@@ -37,6 +41,8 @@ _HOMES = {
     "fork": "tracker._run.branching",
     "hookimpl": "tracker.hooks",
     "load": "tracker._log.record",
+    "load_metrics": "tracker._view.frames",
+    "load_runs": "tracker._view.frames",
     "start": "tracker._run.opening",
 }
 

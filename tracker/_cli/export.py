@@ -1,30 +1,87 @@
-import csv
 import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 
 from tracker._cli._common import for_each_run, runs_argument
+from tracker._cli._viewing import caution, metric_option
+
+_FORMATS = ("csv", "jsonl", "parquet")
 
 
 @click.command("export")
 @runs_argument
-@click.option("--format", "format_", type=click.Choice(["csv"]), default="csv")
-def command(runs: tuple[Path, ...], format_: str) -> None:
-    """Write runs' metrics as rows of run, name, step, time and value."""
-    import tracker
-    from tracker._core.text import spreadsheet_safe
-    from tracker.events import Metrics
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(_FORMATS, case_sensitive=False),
+    help="[default: as the output's name ends, or csv]",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, allow_dash=True, path_type=Path),
+    help="A file to write in place of standard output.",
+)
+@metric_option
+def command(
+    runs: tuple[Path, ...], format_: str | None, output: Path | None, patterns: tuple[str, ...]
+) -> None:
+    """Write runs' metrics as rows of run, name, step, time and value.
 
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(["run", "name", "step", "time", "value"])
+    A folder of runs stands for all of them.
+    """
+    from tracker._view.discover import require_runs, short_labels
+    from tracker._view.fields import chosen_metrics
+    from tracker._view.points import WRITERS, read_rows
+    from tracker._view.summary import summarise
 
-    def export(run: Path) -> None:
-        record = tracker.load(run)
-        for event in record.events():
-            if isinstance(event, Metrics):
-                for name, value in event.values.items():
-                    cells = spreadsheet_safe(record.dir.name), spreadsheet_safe(name)
-                    writer.writerow([*cells, event.step, event.time, value])
+    output = None if output == Path("-") else output
+    ending = output.suffix[1:].lower() if output else ""
+    format_ = format_ or (ending if ending in _FORMATS else "csv")
+    if format_ == "parquet" and not output and sys.stdout.isatty():
+        raise click.UsageError("Parquet is not text; name a file with --output")
 
-    for_each_run(runs, export)
+    found: dict[Path, Path] = {}
+    failed = not _succeeds(
+        runs, lambda path: found.update((r.resolve(), r) for r in require_runs([path], caution))
+    )
+    if not found:
+        raise click.exceptions.Exit(1)
+    labels = dict(zip(found.values(), short_labels(list(found.values())), strict=True))
+    if patterns:
+        chosen_metrics((name for run in labels for name in summarise(run).metrics), patterns)
+    with _opened(output) as file, WRITERS[format_](file) as write:
+
+        def export(run: Path) -> None:
+            for rows in read_rows(run, patterns):
+                write(labels[run], rows)
+
+        failed |= not _succeeds(labels, export)
+    if failed:
+        raise click.exceptions.Exit(1)
+
+
+def _succeeds(runs: Iterable[Path], work: Callable[[Path], None]) -> bool:
+    with suppress(click.exceptions.Exit):
+        for_each_run(runs, work)
+        return True
+    return False
+
+
+@contextmanager
+def _opened(output: Path | None) -> Iterator[BinaryIO]:
+    """A file takes the place of an older one only once it is whole."""
+    from tracker._core.files import replacing
+
+    if output is None:
+        yield sys.stdout.buffer
+    elif output.exists() and not output.is_file():  # a pipe or a device
+        with output.open("wb") as file:
+            yield file
+    else:
+        with replacing(output.resolve()) as file:
+            yield file

@@ -1,11 +1,12 @@
 """``tracker.load``: a run as its log tells it."""
 
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints.index import best_of, read_index
 from tracker._core.files import inside
@@ -14,23 +15,61 @@ from tracker._log.facts import read_facts
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker.errors import UnknownMetricError
-from tracker.events import Event, Metrics, Parent, Status
+from tracker.events import Event, Parent, Status
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from tracker._log.columns import Column, Columns
+
+#: A record holds on to the series last asked for, and so to their lists, up to this many points.
+_KEPT_POINTS = 2_000_000
+_LONG_LOG_BYTES = 2**23
 
 
-@dataclass(frozen=True)
 class Series:
-    """One metric's points, in the order they were logged."""
+    """One metric's points, in the order they were logged. Each list is built on first use."""
 
-    name: str
-    steps: list[int] = field(default_factory=list)
-    values: list[float] = field(default_factory=list)
-    times: list[float] = field(default_factory=list)
+    def __init__(self, name: str, columns: "Columns") -> None:
+        self.name = name
+        self._columns = columns
 
-    def to_numpy(self) -> tuple[Any, Any, Any]:
-        """Steps (int64), times and values (float64)."""
-        import numpy as np
+    def _list(self, column: "Column") -> list[Any]:
+        items: list[Any] = []
+        for piece in self._columns.pieces(self.name, column):
+            items += piece.tolist()
+        return items
 
-        return np.array(self.steps, np.int64), np.array(self.times), np.array(self.values)
+    @cached_property
+    def steps(self) -> list[int]:
+        return self._list("steps")
+
+    @cached_property
+    def values(self) -> list[float]:
+        return self._list("values")
+
+    @cached_property
+    def times(self) -> list[float]:
+        """Seconds since the Unix epoch."""
+        return self._list("times")
+
+    def to_numpy(self) -> "tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]":
+        """Steps, times and values as new arrays, in a fifth of the memory that the lists take."""
+        array, name = self._columns.array, self.name
+        return array(name, "steps"), array(name, "times"), array(name, "values")
+
+    def __len__(self) -> int:
+        return self._columns.count(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Series):
+            return NotImplemented
+        pairs = zip(self.to_numpy(), other.to_numpy(), strict=True)
+        return self.name == other.name and all(a.tobytes() == b.tobytes() for a, b in pairs)
+
+    def __repr__(self) -> str:
+        return f"<Series {self.name!r}: {len(self):,} points>"
 
 
 @dataclass(frozen=True)
@@ -51,12 +90,16 @@ class Record:
         alive = is_open(self.dir)
         self._history = History(self.dir)
         self._facts = facts = read_facts(self._history)
+        if not alive and self._history.end.offset > _LONG_LOG_BYTES:
+            facts.save(self.dir)  # the writer's own copy may have been deleted
         self.id: str = facts.start.run_id if facts.start else ""
         self.status: Status = facts.status(alive)
         self.config: dict[str, Any] = facts.config
         self.tags: dict[str, str] = facts.tags
         self.notes: list[str] = facts.notes
         self.parent: Parent | None = facts.parent
+        self._kept: OrderedDict[str, Series] = OrderedDict()
+        self._kept_points = 0
 
     def __repr__(self) -> str:
         return f"<Record {str(self.dir)!r}: {self.status}>"
@@ -71,28 +114,28 @@ class Record:
         return self._history.damage.messages
 
     @cached_property
-    def _series(self) -> dict[str, Series]:
-        found: dict[str, Series] = {}
-        for event in self.events():
-            if isinstance(event, Metrics):
-                for name, value in event.values.items():
-                    series = found.get(name) or found.setdefault(name, Series(name))
-                    series.steps.append(event.step)
-                    series.values.append(value)
-                    series.times.append(event.time)
-        return found
+    def _columns(self) -> "Columns":
+        from tracker._log.columns import Columns  # not above: a run's status needs no NumPy
+
+        return Columns(self._history)
 
     @property
     def names(self) -> list[str]:
         """The metrics' names."""
-        return list(self._series)
+        return self._columns.names
 
     def metric(self, name: str) -> Series:
-        if name not in self._series:
+        if name not in self._columns:
             raise UnknownMetricError(
                 f"{self.dir} has no metric {name!r}; {choices(name, self.names)}"
             )
-        return self._series[name]
+        if name not in self._kept:
+            self._kept[name] = Series(name, self._columns)
+            self._kept_points += len(self._kept[name])
+        self._kept.move_to_end(name)
+        while self._kept_points > _KEPT_POINTS and len(self._kept) > 2:
+            self._kept_points -= len(self._kept.popitem(last=False)[1])
+        return self._kept[name]
 
     @cached_property
     def best(self) -> Best | None:

@@ -40,6 +40,21 @@ def find_runs(
     return [Path(folder) for folder in found.values()]
 
 
+def require_runs(
+    paths: Iterable[str | os.PathLike[str]], on_problem: Callable[[str], None] = warn
+) -> list[Path]:
+    """As ``find_runs``, but a path that holds no run raises ``LogError``."""
+    found: dict[str, Path] = {}
+    for path in paths:
+        if not (runs := find_runs([path], on_problem)):
+            raise LogError(
+                f"{path} is not a run and holds none; give a folder made by tracker.start"
+            )
+        for run in runs:
+            found.setdefault(os.path.realpath(run), run)
+    return list(found.values())
+
+
 def is_run(folder: str | os.PathLike[str]) -> bool:
     """Whether it holds a log. One that is unreadable counts, so that readers name the fault."""
     log = os.path.join(folder, LOG_DIR)
@@ -65,3 +80,9 @@ def labels(runs: Sequence[Path]) -> list[str]:
     paths = [os.path.abspath(run) for run in runs]
     top = os.path.commonpath({os.path.dirname(path) for path in paths}) if paths else ""
     return [encodable(path[len(top) :].lstrip(os.sep)) for path in paths]
+
+
+def short_labels(runs: Sequence[Path]) -> list[str]:
+    """The folders' own names, unless two are the same."""
+    names = [encodable(run.name) for run in runs]
+    return names if len(set(names)) == len(names) else labels(runs)

@@ -1,14 +1,36 @@
-"""One run in brief: what a table of runs shows."""
+"""One run in brief: what a table of runs shows. It is cached while the log stays the same."""
 
+import os
+import stat
+from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tracker._log.facts import read_facts
+from pydantic import Field
+
+from tracker._core.files import inside, write_atomically
+from tracker._core.text import encodable
+from tracker._log.facts import Facts
+from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.reader import Damage
+from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
 from tracker.errors import TrackerError
-from tracker.events import EpochEnd, Metrics, Mode, Model, Parent, PassEnd, Status
+from tracker.events import EpochEnd, Goal, Mode, Model, Parent, PassEnd, Status
+
+if TYPE_CHECKING:
+    from tracker._log.columns import Columns
+
+_CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
+#: Raise it when a summary's fields or their meaning change.
+_VERSION = 1
+_MOST_CACHE_BYTES = 2**26
+#: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
+_SMALL_BYTES = 2**19
+_FACT_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal"})
+_USUAL_GOALS = ("valid/loss", "train/loss", "loss")
 
 
 class Stat(Model):
@@ -55,54 +77,184 @@ class Summary(Model):
     step: int = 0
     epoch: int = 0
     attempts: int = 0
-    config: dict[str, Any] = {}
-    tags: dict[str, str] = {}
-    notes: list[str] = []
+    config: dict[str, Any] = Field(default_factory=dict)
+    tags: dict[str, str] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
     parent: Parent | None = None
     goal: Target = Target()
     best: BestValue | None = None
-    metrics: dict[str, Stat] = {}
+    metrics: dict[str, Stat] = Field(default_factory=dict)
     #: Damaged lines, or what makes the whole run unreadable.
-    problems: list[str] = []
+    problems: list[str] = Field(default_factory=list)
+
+
+class _Known(Model):
+    """A log file as it was when it was summarised."""
+
+    size: int
+    stamp: Stamp | None
+    checksum: int | None
+
+    @classmethod
+    def of(cls, path: str) -> "_Known":
+        stamp, size = settled_stamp(path), os.lstat(path).st_size
+        small = size <= _SMALL_BYTES
+        return cls(size=size, stamp=stamp, checksum=checksum(path, 0, size) if small else None)
+
+    def matches(self, path: str) -> bool:
+        stamp = stamp_of(path)
+        if stamp == self.stamp:
+            return True
+        comparable = self.checksum is not None and stamp[0] == self.size <= _SMALL_BYTES
+        return comparable and checksum(path, 0, self.size) == self.checksum
+
+
+class _Cached(Model):
+    version: int
+    logs: dict[str, _Known]
+    #: Whether the log has its last event, so that no lock can change the status.
+    ended: bool
+    summary: Summary
 
 
 def summarise(run_dir: Path) -> Summary:
     """Never raises for a damaged run, and prints nothing: see ``problems``."""
     try:
-        alive = is_open(run_dir)
-        history = History(run_dir, Damage(quiet=True))
-        facts = read_facts(history)
-        points: dict[str, list[tuple[float, int]]] = {}
-        step = epoch = 0
-        updated = facts.started
-        for event in history.events():
-            updated = event.time
-            if isinstance(event, Metrics):
-                step = max(step, event.step)
-                for name, value in event.values.items():
-                    points.setdefault(name, []).append((value, event.step))
-            elif isinstance(event, EpochEnd | PassEnd):
-                epoch = event.epoch
+        return _from_cache(run_dir) or _from_log(run_dir)
     except (TrackerError, OSError) as error:
-        return Summary(dir=run_dir, name=run_dir.name, problems=[str(error)])
-    metrics = {}
-    for name, series in points.items():
-        real = [point for point in series if point[0] == point[0]] or series
-        low, high = min(real, key=lambda p: p[0]), max(real, key=lambda p: p[0])
-        metrics[name] = Stat(
-            count=len(series), last=series[-1][0], last_step=series[-1][1],
-            min=low[0], min_step=low[1], max=high[0], max_step=high[1],
-        )  # fmt: skip
-    goal = Target(name=facts.goal.name, mode=facts.goal.mode) if facts.goal else Target()
-    best = None
-    if stat := metrics.get(goal.name):
-        value, at = (stat.min, stat.min_step) if goal.mode == "min" else (stat.max, stat.max_step)
+        return Summary(dir=run_dir, name=encodable(run_dir.name), problems=[encodable(str(error))])
+
+
+def leave_summary(run_dir: Path) -> None:
+    """For a run that has just ended: fills the cache, if the log is short enough to take no time."""
+    with suppress(Exception):
+        if sum(map(os.path.getsize, _log_files(run_dir).values())) <= _SMALL_BYTES:
+            _from_log(run_dir)
+
+
+def goal_of(goal: Goal | None, names: Container[str]) -> Target:
+    """The run's own goal, or else the first of the usual losses that it has."""
+    if goal:
+        return Target(name=goal.name, mode=goal.mode)
+    return Target(name=next((name for name in _USUAL_GOALS if name in names), _USUAL_GOALS[0]))
+
+
+def facts_of(columns: "Columns") -> Facts:
+    facts = Facts()
+    for after, event in columns.events(_FACT_TYPES):
+        facts.absorb(event, after)
+    return facts
+
+
+def summary_of(history: History, columns: "Columns", facts: Facts, alive: bool) -> Summary:
+    metrics = {name: _stat(columns, name) for name in columns.names}
+    goal, best = goal_of(facts.goal, metrics), None
+    if (own := metrics.get(goal.name)) and own.min == own.min:
+        value, at = (own.min, own.min_step) if goal.mode == "min" else (own.max, own.max_step)
         best = BestValue(name=goal.name, mode=goal.mode, value=value, step=at)
+    steps, epoch = [each.last_step for each in metrics.values()], 0
+    for _, mark in columns.events(("epoch_end", "pass_end"), backwards=True):
+        if isinstance(mark, EpochEnd | PassEnd):
+            steps, epoch = [*steps, mark.step], mark.epoch
+            break
+    spans = [
+        max(0.0, columns.latest.get(number, 0.0) - attempt.start.time)
+        for number, attempt in history.attempts.items()
+        if attempt.start and attempt.start.time >= (facts.started or 0)  # not a fork's parent's
+    ]
     return Summary(
-        dir=run_dir, name=run_dir.name, id=facts.start.run_id if facts.start else "",
-        status=facts.status(alive), started=facts.started, updated=updated,
-        seconds=(updated or 0) - (facts.started or 0), step=step, epoch=epoch,
-        attempts=len(history.attempts), config=facts.config, tags=facts.tags, notes=facts.notes,
-        parent=facts.parent, goal=goal, best=best, metrics=metrics,
-        problems=history.damage.messages,
-    )  # fmt: skip
+        dir=history.dir,
+        name=encodable(history.dir.name),
+        id=facts.start.run_id if facts.start else "",
+        status=facts.status(alive),
+        reason=facts.end.reason if facts.end else "",
+        started=facts.started,
+        updated=max(columns.latest.values(), default=0.0) or None,
+        seconds=sum(spans),
+        step=max(steps, default=0),
+        epoch=epoch,
+        attempts=len(history.attempts),
+        config=facts.config,
+        tags=facts.tags,
+        notes=facts.notes,
+        parent=facts.parent,
+        goal=goal,
+        best=best,
+        metrics=metrics,
+        problems=[encodable(message) for message in history.damage.messages],
+    )
+
+
+def _stat(columns: "Columns", name: str) -> Stat:
+    import numpy as np
+
+    steps, values = columns.array(name, "steps"), columns.array(name, "values")
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    return Stat(
+        count=len(values),
+        last=values[-1],
+        last_step=int(steps[-1]),
+        min=low,
+        min_step=int(steps[(values == low).argmax()]),
+        max=high,
+        max_step=int(steps[(values == high).argmax()]),
+    )
+
+
+def _from_log(run_dir: Path) -> Summary:
+    from tracker._log.columns import Columns
+
+    alive = is_open(run_dir)
+    history = History(run_dir, Damage(quiet=True))
+    logs = {each.path.name: _Known.of(str(each.path)) for each in history.attempts.values()}
+    columns = Columns(history)
+    facts = facts_of(columns)
+    summary = summary_of(history, columns, facts, alive)
+    still = all(logs[each.path.name].size == each.size for each in history.attempts.values())
+    # Problems name the folder, which may move: a damaged run is read again each time.
+    if still and summary.status != "running" and not summary.problems:
+        portable = summary.model_copy(update={"dir": Path(), "name": ""})
+        cached = _Cached(version=_VERSION, logs=logs, ended=bool(facts.end), summary=portable)
+        with suppress(OSError, TrackerError):
+            path = inside(run_dir, f"{_CACHE_DIR}/{_CACHE_FILE}")
+            write_atomically(path, cached.model_dump_json().encode())
+    return summary
+
+
+# This path runs once for each run in a listing, so it keeps to plain strings and system calls.
+
+
+def _from_cache(run_dir: Path) -> Summary | None:
+    try:
+        cached = _Cached.model_validate_json(_read_cache(run_dir))
+        if cached.version != _VERSION or (not cached.ended and is_open(run_dir)):
+            return None
+        logs = _log_files(run_dir)
+        if not logs or logs.keys() != cached.logs.keys():
+            return None
+        if not all(cached.logs[name].matches(path) for name, path in logs.items()):
+            return None
+    except (OSError, ValueError):
+        return None
+    return cached.summary.model_copy(update={"dir": run_dir, "name": encodable(run_dir.name)})
+
+
+def _real_folder(run_dir: Path, name: str) -> str:
+    folder = f"{run_dir}/{name}"
+    if not stat.S_ISDIR(os.lstat(folder).st_mode):
+        raise NotADirectoryError(folder)
+    return folder
+
+
+def _log_files(run_dir: Path) -> dict[str, str]:
+    folder = _real_folder(run_dir, LOG_DIR)
+    return {name: f"{folder}/{name}" for name in os.listdir(folder) if ATTEMPT_FILE.fullmatch(name)}
+
+
+def _read_cache(run_dir: Path) -> bytes:
+    path = f"{_real_folder(run_dir, _CACHE_DIR)}/{_CACHE_FILE}"
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is not a plain file")
+    with open(path, "rb", buffering=0) as file:
+        return file.read(min(status.st_size, _MOST_CACHE_BYTES))

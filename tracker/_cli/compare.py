@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import click
+
+from tracker._cli._common import runs_argument
+from tracker._cli._viewing import caution, json_option, metric_option, readable_rows
+
+
+@click.command("compare")
+@runs_argument
+@metric_option
+@json_option
+def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) -> None:
+    """Put runs side by side: the config keys that differ, and best and last values.
+
+    A folder of runs stands for all of them.
+    """
+    from tracker._view.configs import config_differences
+    from tracker._view.discover import require_runs
+    from tracker._view.fields import chosen_metrics
+    from tracker._view.pages import MOST_METRICS, comparison
+    from tracker._view.terminal import emit, strict_json, summary_data
+
+    rows = readable_rows(require_runs(runs, caution))
+    differing = config_differences([row.config for row in rows])
+    names = chosen_metrics((name for row in rows for name in row.summary.metrics), patterns)
+    if not as_json:
+        shown = names if patterns else names[:MOST_METRICS]
+        emit(comparison(rows, differing, shown, len(names) - len(shown)))
+        return
+    wanted = set(names)
+    compared = [
+        summary_data(row.label, row.summary)
+        | {
+            "config": {key: value for key, value in row.config.items() if key in differing},
+            "metrics": {name: s for name, s in row.summary.metrics.items() if name in wanted},
+        }
+        for row in rows
+    ]
+    emit([strict_json({"differing": list(differing), "runs": compared}, indent=2)])

@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import click
+
+from tracker._cli._common import RUN, say
+from tracker._cli._viewing import caution, default_folder, json_option, readable_rows
+
+_STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensitive=False)
+
+
+@click.command("ls")
+@click.argument("folders", nargs=-1, type=RUN, metavar="[FOLDER]...")
+@click.option(
+    "-w",
+    "--where",
+    multiple=True,
+    metavar="CONDITION",
+    help="Such as 'lr<=1e-3', 'best<0.5' or 'run~resnet'. All must hold.",
+)
+@click.option(
+    "-t", "--tag", "tags", multiple=True, metavar="TAG[=VALUE]", help="Only with this tag."
+)
+@click.option("--status", "statuses", multiple=True, type=_STATUSES, help="Only in this state.")
+@click.option(
+    "-s",
+    "--sort",
+    multiple=True,
+    metavar="FIELD",
+    help="Rising, or falling as -FIELD; 'best' puts the best first.  [default: started]",
+)
+@click.option("-c", "--column", "columns", multiple=True, metavar="FIELD", help="Also show this.")
+@click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
+@json_option
+def command(
+    folders: tuple[Path, ...],
+    where: tuple[str, ...],
+    tags: tuple[str, ...],
+    statuses: tuple[str, ...],
+    sort: tuple[str, ...],
+    columns: tuple[str, ...],
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """List the runs under folders (by default ./runs).
+
+    A FIELD is run, id, status, step, epoch, best, best_step, goal, started, updated, seconds,
+    attempts, config.KEY, tag.KEY, or last.METRIC, min.METRIC or max.METRIC. The prefixes config.,
+    tag. and last. may be left out. Most options may be repeated.
+    """
+    from tracker._view.discover import find_runs
+    from tracker._view.fields import condition, ordered, resolve
+    from tracker._view.pages import listing
+    from tracker._view.terminal import emit, strict_json, summary_data
+
+    folders = folders or (default_folder(),)
+    rows = everything = readable_rows(find_runs(folders, caution))
+    asked = []
+    if everything:
+        tests = [condition(text, everything) for text in where]
+        rows = [
+            row
+            for row in ordered(everything, "started")
+            if (not statuses or row.summary.status in statuses)
+            and all(_has_tag(row.summary.tags, tag) for tag in tags)
+            and all(test(row) for test in tests)
+        ]
+        keys = [(resolve(key.removeprefix("-"), everything), key.startswith("-")) for key in sort]
+        for field, descending in reversed(keys):
+            rows = ordered(rows, field, descending)
+        asked = [resolve(field, everything) for field in columns] + [field for field, _ in keys]
+    rows = rows[:limit]
+    if as_json:
+        emit([strict_json([summary_data(row.label, row.summary) for row in rows], indent=2)])
+    elif rows:
+        emit(listing(rows, asked))
+    elif everything:
+        say(f"No run matches, of {len(everything):,}.", err=True)
+    else:
+        say(f"No runs under {', '.join(map(str, folders))}.", err=True)
+
+
+def _has_tag(tags: dict[str, str], wanted: str) -> bool:
+    name, equals, value = wanted.partition("=")
+    return wanted in tags or (bool(equals) and tags.get(name.strip()) == value.strip())

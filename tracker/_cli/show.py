@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import click
+
+from tracker._cli._common import RUN
+from tracker._cli._viewing import caution, json_option, metric_option, one_run
+
+
+@click.command("show")
+@click.argument("run", required=False, type=RUN)
+@metric_option
+@json_option
+def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
+    """Show a run's config, metrics, checkpoints and alerts.
+
+    Metrics chosen with --metric are drawn. Given a folder of runs, it shows the latest.
+    """
+    from tracker._checkpoints.index import read_index
+    from tracker._log.columns import Columns
+    from tracker._log.history import History
+    from tracker._log.liveness import is_open
+    from tracker._log.reader import Damage
+    from tracker._view.fields import chosen_metrics
+    from tracker._view.pages import details
+    from tracker._view.summary import facts_of, summary_of
+    from tracker._view.terminal import emit, strict_json, summary_data
+    from tracker.errors import LogError
+    from tracker.events import Alert
+
+    run = one_run(run)
+    alive = is_open(run)
+    history = History(run, Damage(quiet=True))
+    columns = Columns(history)
+    summary = summary_of(history, columns, facts_of(columns), alive)
+    for problem in summary.problems:
+        caution(problem)
+    try:
+        checkpoints = history.surviving(read_index(history))
+    except LogError as error:
+        caution(str(error))
+        checkpoints = []
+    alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
+    names = chosen_metrics(summary.metrics, patterns)
+    if as_json:
+        metrics = {name: summary.metrics[name] for name in names}
+        more = {"metrics": metrics, "checkpoints": checkpoints, "alerts": alerts}
+        emit([strict_json(summary_data(summary.name, summary) | more, indent=2)])
+    else:
+        emit(details(summary, columns, names if patterns else None, checkpoints, alerts))

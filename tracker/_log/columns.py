@@ -1,0 +1,127 @@
+"""A run's surviving metrics, read by column."""
+
+from collections.abc import Container, Iterator
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracker._log.columns_block import Block, Outline, parse_blocks
+from tracker._log.columns_cache import BlockCache
+from tracker._log.columns_table import Table
+from tracker._log.history import BEGINNING, Attempt, History
+from tracker._log.reader import read_chunks, read_events
+from tracker.errors import LogError
+from tracker.events import Event, Position
+
+BLOCK_BYTES = 2**22
+#: A shorter log gets no cache, and a shorter end of a growing file waits until it is longer.
+CACHE_BYTES = 2**18
+#: With fewer points than this to a name in a table, it is quicker to join the tables first.
+_FEW_POINTS = 256
+
+Column = Literal["steps", "times", "values"]
+
+
+def read_blocks(history: History) -> Iterator[tuple[Attempt, Outline, Table]]:
+    """The log a stretch at a time, with what survives of its points. Damage is reported."""
+    rules = history.rules()
+    cached = sum(attempt.size for attempt in history.attempts.values()) >= CACHE_BYTES
+    for attempt in list(history.attempts.values()):
+        try:
+            for block in _blocks(history, attempt, cached):
+                for offset, problem in block.outline.damage:
+                    history.damage.report(attempt.path, offset, problem)
+                table = block.table.surviving(rules[attempt.number], block.outline.start)
+                yield attempt, block.outline, table
+        except OSError as error:
+            raise LogError(
+                f"cannot read {attempt.path}: {error.strerror}; check the file"
+            ) from None
+
+
+def _blocks(history: History, attempt: Attempt, cached: bool) -> Iterator[Block]:
+    cache = BlockCache(history.dir, attempt) if cached else None
+    done = 0
+    for block in cache.blocks() if cache else ():
+        done = block.outline.end
+        yield block
+    may_grow = attempt.number == history.end.attempt
+    chunks = read_chunks(attempt.path, done, attempt.size, history.damage, BLOCK_BYTES)
+    for block in parse_blocks(attempt.path, chunks, attempt.size - done):
+        if cache and not (may_grow and attempt.size - block.outline.start < CACHE_BYTES):
+            cache.add(block)
+        yield block
+    if cache:
+        cache.save()
+
+
+class Columns:
+    """Every point that ``History.events`` would give, without an event for each line."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._rules = history.rules()
+        #: After the last whole line.
+        self.end = BEGINNING
+        #: By attempt, the time of its latest event.
+        self.latest: dict[int, float] = {}
+        self._outlines: list[tuple[Attempt, Outline]] = []
+        tables = []
+        for attempt, outline, table in read_blocks(history):
+            self.end = Position(attempt.number, outline.end)
+            self.latest[attempt.number] = max(self.latest.get(attempt.number, 0.0), outline.latest)
+            self._outlines.append((attempt, outline))
+            if table.names:
+                tables.append(table)
+        groups = sum(len(table.names) for table in tables)
+        if len(tables) > 1 and sum(len(table.values) for table in tables) < groups * _FEW_POINTS:
+            tables = [Table.joined(tables)]
+        self._parts: dict[str, list[tuple[Table, slice]]] = {}
+        for table in tables:
+            bounds = table.bounds.tolist()
+            own = dict(zip(table.names, map(slice, bounds, bounds[1:]), strict=True))
+            for name in table.names_by_first_line():
+                self._parts.setdefault(name, []).append((table, own[name]))
+
+    @property
+    def names(self) -> list[str]:
+        """In order of first appearance."""
+        return list(self._parts)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._parts
+
+    def count(self, name: str) -> int:
+        return sum(part.stop - part.start for _, part in self._parts[name])
+
+    def pieces(self, name: str, column: Column) -> Iterator[NDArray[Any]]:
+        """One of a metric's columns, in parts that are not to be changed."""
+        for table, part in self._parts[name]:
+            array = getattr(table, column)
+            yield array[part] if column == "values" else array.take(table.lines[part])
+
+    def array(self, name: str, column: Column) -> NDArray[Any]:
+        """One of a metric's columns, as a new array."""
+        whole = np.empty(self.count(name), np.int64 if column == "steps" else np.float64)
+        done = 0
+        for piece in self.pieces(name, column):
+            whole[done : done + len(piece)] = piece
+            done += len(piece)
+        return whole
+
+    def events(
+        self, types: Container[str], *, backwards: bool = False
+    ) -> Iterator[tuple[Position, Event]]:
+        """The surviving events of those types, each with the place after it.
+
+        Only their own lines are read. Media and system samples cannot be had this way.
+        """
+        direction = -1 if backwards else 1
+        for attempt, outline in self._outlines[::direction]:
+            rule = self._rules[attempt.number]
+            for start, end, kind in outline.others[::direction]:
+                if kind in types:
+                    for _, _, event in read_events(attempt.path, start, end, self._history.damage):
+                        if kept := rule.apply(event, start):
+                            yield Position(attempt.number, end), kept

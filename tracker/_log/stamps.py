@@ -1,0 +1,36 @@
+"""Telling whether a log file has changed, for the caches that readers keep."""
+
+import os
+import time
+
+from google_crc32c import extend
+
+#: Size, inode, and the times of modification and of change. No tool can set the last one back.
+Stamp = tuple[int, int, int, int]
+#: File systems count time in ticks, so a write just after a recent one may leave the same stamp.
+SETTLE_SECONDS = 2.0
+_PIECE = 2**19
+
+
+def stamp_of(path: str | os.PathLike[str]) -> Stamp:
+    status = os.lstat(path)
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def settled_stamp(path: str | os.PathLike[str]) -> Stamp | None:
+    """A stamp that any later write will change, or None. Take it before reading the file."""
+    stamp = stamp_of(path)
+    return stamp if time.time() - stamp[-1] / 1e9 > SETTLE_SECONDS else None
+
+
+def checksum(path: str | os.PathLike[str], start: int, end: int) -> int:
+    """The CRC-32C of those bytes."""
+    crc = 0
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        while start < end and (piece := os.pread(descriptor, min(_PIECE, end - start), start)):
+            crc = extend(crc, piece)
+            start += len(piece)
+    finally:
+        os.close(descriptor)
+    return crc

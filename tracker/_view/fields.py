@@ -1,0 +1,183 @@
+"""The named fields of a run, and filtering and sorting runs by them."""
+
+import json
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from tracker._core.config import flatten
+from tracker._core.text import choices
+from tracker._view.summary import Summary
+from tracker.errors import UsageError
+
+#: What ``Row.get`` gives for a field that the run lacks. None is a value that a config can hold.
+ABSENT: Any = object()
+OWN_FIELDS = (
+    *("run", "id", "status", "step", "epoch", "best", "best_step", "goal"),
+    *("started", "updated", "seconds", "attempts"),
+)
+TIME_FIELDS = ("started", "updated")
+STATISTICS = ("last", "min", "max")
+
+_CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>|~)\s*(.*?)\s*", re.DOTALL)
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+class Row:
+    """A run under the label that it has in one listing."""
+
+    def __init__(self, label: str, summary: Summary) -> None:
+        self.label, self.summary = label, summary
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return flatten(self.summary.config)
+
+    def get(self, field: str) -> Any:
+        """The value of a field, given by its full name."""
+        summary = self.summary
+        match field.partition("."):
+            case "config", _, key:
+                return self.config.get(key, ABSENT)
+            case "tag", _, key:
+                return summary.tags.get(key, ABSENT)
+            case statistic, ".", name:
+                return getattr(summary.metrics.get(name), statistic, ABSENT)
+            case "run", _, _:
+                return self.label
+            case "goal", _, _:
+                return summary.goal.name
+            case "best", _, _:
+                return summary.best.value if summary.best else ABSENT
+            case "best_step", _, _:
+                return summary.best.step if summary.best else ABSENT
+        value = getattr(summary, field)
+        return ABSENT if value is None else value
+
+
+def all_fields(rows: Sequence[Row]) -> list[str]:
+    """The full name of every field that any of the runs has."""
+    keys = dict.fromkeys(key for row in rows for key in row.config)
+    tags = dict.fromkeys(tag for row in rows for tag in row.summary.tags)
+    names = dict.fromkeys(name for row in rows for name in row.summary.metrics)
+    return [
+        *OWN_FIELDS,
+        *(f"config.{key}" for key in keys),
+        *(f"tag.{tag}" for tag in tags),
+        *(f"{statistic}.{name}" for name in names for statistic in STATISTICS),
+    ]
+
+
+def resolve(field: str, rows: Sequence[Row]) -> str:
+    """A field's full name. A bare one is a config key, else a tag, else a metric's last value."""
+    if field in OWN_FIELDS:
+        return field
+    known = dict.fromkeys(all_fields(rows))
+    for full in (field, f"config.{field}", f"tag.{field}", f"last.{field}"):
+        if full in known:
+            return full
+    if field == "name":
+        return "run"
+    shortest = known if "." in field else {full.split(".", 1)[-1] for full in known}
+    raise UsageError(f"no run has the field {field!r}; {choices(field, shortest)}")
+
+
+def condition(text: str, rows: Sequence[Row]) -> Callable[[Row], bool]:
+    """A test from text such as ``lr<=1e-3``. A run that lacks the field passes only ``!=``."""
+    parts = _CONDITION.fullmatch(text)
+    if not parts or parts[3].startswith(("<", ">", "~")):
+        raise UsageError(
+            f"{text!r} is not a condition; write a field, one of = != < <= > >= ~, and a value, "
+            "in quotes for the shell: 'lr<=1e-3'"
+        )
+    field, sign, written = resolve(parts[1], rows), parts[2], parts[3]
+    wanted = _moment(written) if field in TIME_FIELDS else _literal(written)
+    if isinstance(wanted, str):
+        written = wanted
+    if sign in _ORDERINGS and not _is_number(wanted):
+        values = [value for row in rows if (value := row.get(field)) not in (ABSENT, None)]
+        if values and all(map(_is_number, values)):
+            raise UsageError(f"{text!r}: {parts[1]} is a number and {written!r} is not; give one")
+
+    def passes(row: Row) -> bool:
+        value = row.get(field)
+        if value is ABSENT:
+            return sign == "!="
+        if sign == "~":
+            return written.casefold() in str(value).casefold()
+        if sign not in _ORDERINGS:
+            return _equal(value, wanted, written) == (sign != "!=")
+        if not _is_number(wanted):
+            return isinstance(value, str) and bool(_ORDERINGS[sign](value, written))
+        value = _literal(value) if isinstance(value, str) else value  # tags are always text
+        return _is_number(value) and bool(_ORDERINGS[sign](value, wanted))
+
+    return passes
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _literal(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return text[1:-1]
+    for parse in (int, float, json.loads):
+        with suppress(ValueError, RecursionError):
+            return parse(text)
+    return text
+
+
+def _moment(text: str) -> float:
+    try:
+        return datetime.fromisoformat(text.strip("'\"")).timestamp()
+    except ValueError:
+        raise UsageError(f"{text!r} is not a time; write 2030-01-31 or 2030-01-31T14:00") from None
+
+
+def _equal(value: Any, wanted: Any, written: str) -> bool:
+    if isinstance(value, str):
+        return value == written
+    if isinstance(value, bool) != isinstance(wanted, bool):
+        return False
+    return bool(value == wanted or (value != value and wanted != wanted))
+
+
+def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[Row]:
+    """Numbers, then text in natural order; ``best`` goes best first. NaN and absent come last."""
+    keyed, unranked = [], []
+    for row in rows:
+        value = row.get(field)
+        if value is ABSENT or value is None or value != value:
+            unranked.append(row)
+        elif isinstance(value, int | float):
+            flipped = field == "best" and row.summary.goal.mode == "max"
+            goal = row.summary.goal.name if field == "best" else ""  # unlike goals do not compare
+            keyed.append(((0, [goal, -value if flipped else value]), row))
+        else:
+            pieces = re.split(r"([0-9]{1,18})", str(value))
+            keyed.append(((1, [int(p) if i % 2 else p for i, p in enumerate(pieces)]), row))
+    keyed.sort(key=lambda pair: pair[0], reverse=descending)
+    return [row for _, row in keyed] + unranked
+
+
+def matches(name: str, patterns: Sequence[str]) -> bool:
+    """Whether a metric is one of those named, in full or with ``*``. No pattern means all."""
+    return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
+
+
+def chosen_metrics(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    """The matching names. A pattern that matches nothing is an error."""
+    names = list(dict.fromkeys(names))
+    for pattern in patterns:
+        if not any(matches(name, [pattern]) for name in names):
+            raise UsageError(f"no metric matches {pattern!r}; {choices(pattern, names)}")
+    return [name for name in names if matches(name, patterns)]

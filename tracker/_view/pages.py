@@ -1,0 +1,159 @@
+"""The lines that ``tracker ls``, ``show`` and ``compare`` print."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tracker._view.configs import config_differences
+from tracker._view.fields import ABSENT, STATISTICS, TIME_FIELDS, Row
+from tracker._view.summary import Summary
+from tracker._view.terminal import (
+    GAP,
+    cells,
+    duration,
+    fit,
+    heading,
+    moment,
+    number,
+    screen_width,
+    setting,
+    table,
+    tag_list,
+)
+from tracker.events import Alert, Checkpoint
+
+if TYPE_CHECKING:
+    from tracker._log.columns import Columns
+
+MOST_METRICS = 40
+_MOST_CONFIG_COLUMNS = 8
+_MOST_PLOTS = 6
+_MOST_ALERTS = 10
+_SPARKLINE = 20
+_NUMERIC = ("step", "epoch", "best", "best_step", "seconds", "attempts", *STATISTICS)
+
+
+def _cell(row: Row, field: str) -> str:
+    if field == "tags":
+        return tag_list(row.summary.tags)
+    value = row.get(field)
+    kind = field.partition(".")[0]
+    if value is ABSENT or kind == "config":
+        return setting(value)
+    if field in TIME_FIELDS:
+        return moment(value)
+    if field == "seconds":
+        return duration(value)
+    return number(value) if isinstance(value, float) else str(value)
+
+
+def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
+    """The fields ``asked`` always show. Config keys that differ follow as far as there is room."""
+    goals = {row.summary.goal.name for row in rows if row.summary.best}
+    needed = ["run", "status", "step", "best", *(["goal"] if len(goals) > 1 else []), *asked]
+    needed = list(dict.fromkeys(needed))
+    keys = list(config_differences([row.config for row in rows]))[:_MOST_CONFIG_COLUMNS]
+    extra = ["started", "seconds", *(f"config.{key}" for key in keys)]
+    extra += ["tags"] if any(row.summary.tags for row in rows) else []
+    fields = list(dict.fromkeys(needed + extra))
+    titles = {"seconds": "time", "best": f"best {goals.pop()}" if len(goals) == 1 else "best"}
+    header = [titles.get(field, field.removeprefix("config.")) for field in fields]
+    body = [[_cell(row, field) for field in fields] for row in rows]
+    right = {index for index, field in enumerate(fields) if field.partition(".")[0] in _NUMERIC}
+    return table([header, *body], right=right, status=1, optional=len(fields) - len(needed))
+
+
+def _best(summary: Summary) -> str:
+    best = summary.best
+    return f"{best.name} {number(best.value)} at step {best.step:,}" if best else ""
+
+
+def _more(hidden: int) -> list[str]:
+    return [f"and {hidden:,} more metrics; choose with --metric"] if hidden else []
+
+
+def details(
+    summary: Summary,
+    columns: "Columns",
+    chosen: Sequence[str] | None,
+    checkpoints: Sequence[Checkpoint],
+    alerts: Sequence[Alert],
+) -> list[str]:
+    """All about one run. ``chosen`` metrics are the only ones listed, and are drawn if few."""
+    from tracker._view.curves import plot, sparkline
+    from tracker._view.thin import thin
+
+    parent = summary.parent
+    facts = {
+        "folder": str(summary.dir),
+        "id": summary.id,
+        "status": f"{summary.status}: {summary.reason}" if summary.reason else summary.status,
+        "started": moment(summary.started),
+        "time": duration(summary.seconds),
+        "attempts": str(summary.attempts) if summary.attempts > 1 else "",
+        "step": f"{summary.step:,}" + (f" (epoch {summary.epoch})" if summary.epoch else ""),
+        "best": _best(summary),
+        "fork of": f"{parent.name} at step {parent.step:,}" if parent else "",
+        "tags": tag_list(summary.tags),
+    }
+    lines = [heading(summary.name)]
+    lines += table([[key, text] for key, text in facts.items() if text], header=False)
+    if config := Row("", summary).config:
+        lines += ["", *table([["config", ""], *([k, setting(v)] for k, v in config.items())])]
+    if names := chosen or list(summary.metrics)[:MOST_METRICS]:
+        rows = [["metric", "last", "min", "max", "points", ""]]
+        for name in names:
+            stat, trend = (
+                summary.metrics[name],
+                sparkline(columns.array(name, "values"), _SPARKLINE),
+            )
+            numbers = map(number, (stat.last, stat.min, stat.max))
+            rows.append([name, *numbers, f"{stat.count:,}", trend])
+        lines += ["", *table(rows, right=range(1, 5), optional=1)]
+        lines += _more(0 if chosen else len(summary.metrics) - len(names))
+    for name in chosen if chosen and len(chosen) <= _MOST_PLOTS else ():
+        steps, values = columns.array(name, "steps"), columns.array(name, "values")
+        kept = thin(values, 4000, steps)
+        drawn = plot(steps[kept], values[kept], screen_width() or 100, 14)
+        lines += ["", heading(name), *map(str.rstrip, drawn)]
+    if checkpoints:
+        rows = [[c.path, f"{c.step:,}", ", ".join(c.roles)] for c in checkpoints]
+        lines += ["", *table([["checkpoint", "step", "kept as"], *rows], right=[1])]
+    if alerts:
+        latest = alerts[-_MOST_ALERTS:]
+        title = "alerts" if len(latest) == len(alerts) else f"latest of {len(alerts):,} alerts"
+        lines += ["", heading(title)]
+        lines += [fit(f"step {alert.step:,}: {alert.message}", None) for alert in latest]
+    if summary.notes:
+        lines += ["", heading("notes"), *(fit(note, None) for note in summary.notes)]
+    return lines
+
+
+def comparison(
+    rows: Sequence[Row], differing: dict[str, dict[int, Any]], names: Sequence[str], hidden: int
+) -> list[str]:
+    """A column for each run. Runs that do not fit the screen go on in another table."""
+    lines = [["", *(row.label for row in rows)]]
+    for title, field in (("status", "status"), ("step", "step"), ("time", "seconds")):
+        lines.append([title, *(_cell(row, field) for row in rows)])
+    for goal in dict.fromkeys(row.summary.best.name for row in rows if row.summary.best):
+        bests = [row.summary.best if row.summary.goal.name == goal else None for row in rows]
+        texts = [f"{number(best.value)} at {best.step:,}" if best else "-" for best in bests]
+        lines.append([f"best {goal}", *texts])
+    blank = [""] * len(lines[0])
+    lines += [blank] if differing else []
+    for key, values in differing.items():
+        lines.append([key, *(setting(values.get(index, ABSENT)) for index in range(len(rows)))])
+    lines += [blank] if names else []
+    for name in names:
+        for statistic in STATISTICS:
+            field = f"{statistic}.{name}"
+            lines.append([f"{statistic:4} {name}", *(_cell(row, field) for row in rows)])
+
+    widths = [min(24, max(map(cells, column))) + GAP for column in zip(*lines, strict=True)]
+    screen = screen_width()
+    each = max(2, (screen + GAP - widths[0]) // max(widths[1:])) if screen else len(rows)
+    printed: list[str] = []
+    for first in range(1, len(rows) + 1, each):
+        printed += ["", *table([[line[0], *line[first : first + each]] for line in lines])]
+    same = ["", "The configs are the same."] if len(rows) > 1 and not differing else []
+    return printed[1:] + _more(hidden) + same
