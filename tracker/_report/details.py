@@ -1,0 +1,198 @@
+"""Everything that the page shows of one run, within a size."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from tracker import events
+from tracker._checkpoints.index import best_of, read_index
+from tracker._core.config import flatten
+from tracker._log.columns import Columns
+from tracker._log.history import History
+from tracker._log.reader import Damage
+from tracker._report.curves import Clock, Curve, Points
+from tracker._report.federation import Federation
+from tracker._report.moments import Moment, moment
+from tracker._report.overview import rank
+from tracker._report.plain import digest, line, settings, spaced
+from tracker._view.summary import Summary
+from tracker.errors import TrackerError
+
+_Item = TypeVar("_Item")
+_PICTURES_PER_STEP = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How many of each thing a page gets of one run."""
+
+    metrics: int = 5000
+    readings: int = 100
+    client_lines: int = 30
+    config_keys: int = 2000
+    epochs: int = 2000
+    moments_of_a_kind: int = 200
+    kinds: int = 40
+    clients: int = 1000
+    image_names: int = 200
+    image_steps: int = 1000
+
+    def fewer_curves(self) -> Self:
+        most = self.metrics * 3 // 4
+        readings, lines = min(self.readings, most // 3), min(self.client_lines, most // 8)
+        return replace(self, metrics=most, readings=readings, client_lines=lines)
+
+    def fewer_words(self) -> Self:
+        halved = ("config_keys", "epochs", "moments_of_a_kind", "clients")
+        return replace(self, **{name: getattr(self, name) // 2 for name in halved})
+
+
+@dataclass
+class Details:
+    """``data`` goes to the page as it is, and names the ``curves`` by their keys."""
+
+    data: dict[str, Any] = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    omissions: list[str] = field(default_factory=list)
+
+    def offer(self, curve: Curve, *names: str) -> str:
+        """The key comes from the names, so it stays the same while a live run gains curves."""
+        self.curves[key := digest(repr(names))] = curve
+        return key
+
+    def first(self, items: Sequence[_Item], limit: int, what: str) -> Sequence[_Item]:
+        self.count(limit, len(items), what)
+        return items[:limit]
+
+    def count(self, limit: int, total: int, what: str) -> None:
+        if total > limit:
+            self.omissions.append(f"{limit:,} of {total:,} {what} are shown.")
+
+
+class RunData:
+    """A run as it stood when it was read. Raises ``TrackerError`` or ``OSError`` if it cannot be."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self._history = history = History(summary.dir, Damage(quiet=True))
+        self._columns = Columns(history)
+        self._problems: list[str] = []
+        self._epochs: dict[int, int] = {}
+        self._moments: defaultdict[str, list[Moment]] = defaultdict(list)
+        self._readings: defaultdict[str, list[tuple[int, float, float]]] = defaultdict(list)
+        self._images: dict[str, dict[int, list[events.Image]]] = {}
+        self._federation = Federation()
+        self._read_events()
+        starts = {n: attempt.start.time for n, attempt in history.attempts.items() if attempt.start}
+        self.clock = Clock([(at, self._columns.latest.get(n, at)) for n, at in starts.items()])
+
+    @property
+    def points(self) -> int:
+        return sum(map(self._columns.count, self._columns.names))
+
+    def _read_events(self) -> None:
+        try:
+            checkpoints = self._history.surviving(read_index(self._history))
+        except TrackerError as error:
+            checkpoints = []
+            self._problems.append(str(error))
+        on_disk, best = {each.path for each in checkpoints}, best_of(checkpoints)
+        for event in self._history.events(metrics=False):
+            match event:
+                case events.EpochEnd():
+                    self._epochs[event.step] = event.epoch
+                case events.SystemSample():
+                    for name, value in event.values.items():
+                        self._readings[name].append((event.step, event.time, value))
+                case events.Image():
+                    self._images.setdefault(event.name, {}).setdefault(event.step, []).append(event)
+                case events.ClientResult() | events.ClientFailure() | events.RoundEnd():
+                    self._federation.absorb(event)
+            if found := moment(event, on_disk, best.path if best else ""):
+                self._moments["pruned" if found.mark == "pruned" else found.kind].append(found)
+
+    def details(self, limits: Limits) -> Details:
+        details = Details()
+        goal, folder = self.summary.goal.name, f"{self.summary.dir}/"
+        names = sorted(self._columns.names, key=lambda name: rank(name, goal))
+        readings = details.first(list(self._readings), limits.readings, "system readings")
+        config = list(flatten(self.summary.config).items())
+        details.data = {
+            "metrics": [
+                {
+                    "name": line(name),
+                    "rank": rank(name, goal),
+                    "id": details.offer(self._curve(name), "metric", name),
+                }
+                for name in details.first(names, limits.metrics, "metrics")
+            ],
+            "system": [
+                {
+                    "name": line(name),
+                    "id": details.offer(Curve.of(self._readings[name]), "system", name),
+                }
+                for name in readings
+            ],
+            "config": settings(details.first(config, limits.config_keys, "config keys")),
+            "epochs": self._epoch_ends(limits.epochs),
+            "moments": self._chosen_moments(details, limits),
+            "images": self._galleries(details, limits),
+            "federation": self._clients(details, limits),
+            "problems": [line(text.replace(folder, ""), 600) for text in self._problems],
+            "omissions": details.omissions,
+        }
+        return details
+
+    def _curve(self, name: str) -> Curve:
+        return Curve(self._columns.count(name), partial(self._read, name))
+
+    def _read(self, name: str) -> Points:
+        array = self._columns.array
+        return array(name, "steps"), array(name, "times"), array(name, "values")
+
+    def _epoch_ends(self, limit: int) -> dict[str, list[float]]:
+        """Steps, and the epochs done at each: the page draws straight lines between them."""
+        ends: list[tuple[float, float]] = sorted(self._epochs.items())
+        if not ends and "epoch" in self._columns:  # as Lightning and Transformers log it
+            steps, _, values = self._read("epoch")
+            chosen = spaced(range(len(steps)), limit)
+            ends = sorted(
+                dict(zip(steps[chosen].tolist(), values[chosen].tolist(), strict=True)).items()
+            )
+        elif ends and ends[0][0] > 0 and (len(ends) == 1 or ends[0][1] == 1):
+            ends.insert(0, (0, 0))
+        ends = spaced(ends, limit)
+        return {"steps": [step for step, _ in ends], "numbers": [epoch for _, epoch in ends]}
+
+    def _chosen_moments(self, details: Details, limits: Limits) -> list[dict[str, Any]]:
+        chosen: list[Moment] = []
+        for kind in details.first(list(self._moments), limits.kinds, "kinds of event"):
+            chosen += spaced(self._moments[kind], limits.moments_of_a_kind)
+            if kind != "pruned":
+                details.count(limits.moments_of_a_kind, len(self._moments[kind]), f"{kind} events")
+        chosen.sort(key=lambda each: each.time)
+        return [asdict(each) | {"time": self.clock.at(each.time)} for each in chosen]
+
+    def _galleries(self, details: Details, limits: Limits) -> list[dict[str, Any]]:
+        galleries = []
+        shown = 0
+        for name, by_step in list(self._images.items())[: limits.image_names]:
+            frames = [
+                {"step": step, "path": image.path, "width": image.width}
+                for step in spaced(sorted(by_step), limits.image_steps)
+                for image in by_step[step][-_PICTURES_PER_STEP:]
+            ]
+            shown += len(frames)
+            galleries.append({"name": line(name), "frames": frames})
+        total = sum(len(images) for by_step in self._images.values() for images in by_step.values())
+        details.count(shown, total, "images")
+        return galleries
+
+    def _clients(self, details: Details, limits: Limits) -> dict[str, Any] | None:
+        if not self._federation:
+            return None
+        details.count(limits.clients, len(self._federation.clients), "clients")
+        details.count(limits.client_lines, len(self._federation.clients), "clients' curves")
+        return self._federation.describe(details.offer, limits.clients, limits.client_lines)

@@ -1,0 +1,59 @@
+"""Making a run's data small and plain enough for the page."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import pydantic_core
+
+from tracker._core.text import encodable, printable
+
+_Item = TypeVar("_Item")
+_LIKE_A_LITERAL = re.compile(r"|true|false|null|-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?")
+
+
+def to_json(data: object) -> bytes:
+    """Strict JSON: NaN and the infinities become the strings that JavaScript's ``Number`` reads."""
+    return pydantic_core.to_json(data, inf_nan_mode="strings")
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(encodable(text).encode()).hexdigest()[:12]
+
+
+def line(text: str, limit: int = 300) -> str:
+    """One line of bounded length. A cut one keeps both ends, as names often differ at the end."""
+    return printable(_cut(text, limit))
+
+
+def paragraph(text: str, limit: int = 2000) -> str:
+    return "\n".join(map(printable, encodable(_cut(text, limit)).expandtabs(4).splitlines()))
+
+
+def _cut(text: str, limit: int) -> str:
+    """The digest keeps two texts apart that differ only in what is cut out."""
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]} …{digest(text)[:6]}… {text[-limit // 2 :]}"
+
+
+def setting(value: Any, limit: int = 300) -> str:
+    """A config value as text. 1 and 1.0 read the same; the text "1" is in quotes."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    plain = isinstance(value, str) and not _LIKE_A_LITERAL.fullmatch(value)
+    return line(value if plain else json.dumps(value, ensure_ascii=False), limit)
+
+
+def settings(values: Iterable[tuple[str, Any]], limit: int = 300) -> dict[str, str]:
+    return {line(key): setting(value, limit) for key, value in values}
+
+
+def spaced(items: Sequence[_Item], limit: int) -> list[_Item]:
+    """At most ``limit`` items, evenly spread, with the last and, given room, the first."""
+    if len(items) <= limit:
+        return list(items)
+    last = len(items) - 1
+    return [items[last - i * last // max(1, limit - 1)] for i in reversed(range(limit))]
