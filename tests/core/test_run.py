@@ -11,9 +11,12 @@ import pytest
 import torch
 
 import tracker
+from hypothesis import given
+from hypothesis import strategies as st
 from support.jobs import points
 from support.processes import python
 from tracker import errors, events
+from tracker._run.sums import Sums
 
 
 def start(run_dir, **options):
@@ -306,3 +309,35 @@ with tracker.start(sys.argv[1]) as run:
     print("heavy:", {"torch", "numpy", "mlflow", "tensorboardX"} & set(sys.modules))
 """
     assert "heavy: set()" in python(code, run_dir).stdout
+
+
+@given(
+    st.lists(
+        st.tuples(st.dictionaries(st.sampled_from("abc"), st.integers(-9, 9)), st.integers(0, 5)),
+        max_size=6,
+    ),
+    st.integers(1, 40),
+    st.integers(0, 100),
+)
+def test_sums_match_the_definition_wherever_they_are_saved_and_restored(calls, repeats, cut):
+    calls, sums = [call for call in calls for _ in range(repeats)], Sums()
+    for index, (values, n) in enumerate(calls):
+        sums = Sums(sums.state()) if index == cut else sums
+        sums.add(values, n)
+    weighed = [(name, value, n) for values, n in calls for name, value in values.items() if n]
+    assert sums.totals() == {
+        key: (
+            sum(value * n for name, value, n in weighed if name == key),
+            sum(n for name, _, n in weighed if name == key),
+        )
+        for key, _, _ in weighed
+    }
+
+
+def test_a_dict_that_is_reused_is_not_read_later(run_dir):
+    values = {}
+    with start(run_dir) as run:
+        for loss in run.steps([1.0, 3.0]):
+            values["loss"] = loss
+            run.log(values)
+    assert points(run_dir)["train/loss"] == [(2, 2)]

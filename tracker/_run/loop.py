@@ -251,12 +251,21 @@ class Loop:
             if limit is not None and progress.steps >= limit:
                 break
             began = perf_counter()
-            if (batch := self._fetch(source, current, decides)) is END:
+            try:
+                batch = source.next()
+            except RuntimeError:
+                # A signal killed workers that we could not shield, but the last step is whole.
+                if decides and self._listener.received and self._ranks.size == 1:
+                    decisions.decide(self, "step", current.serial)
+                raise
+            if batch is END:
                 break
             current.step_began, progress.step_data_seconds = began, 0.0
             recorder.step += training
-            for count in range(1, plan.accumulate + 1):
-                last = count == plan.accumulate or not source.has_more()
+            wanted = plan.accumulate
+            while batch is not END:
+                wanted -= 1
+                last = not wanted or not source.has_more()
                 progress.step_data_seconds += perf_counter() - began
                 progress.batch = batch
                 if training:
@@ -267,9 +276,9 @@ class Loop:
                         f"this {plan.phase!r} pass was closed when an epoch, a training pass or "
                         "the pass around it moved on; nest passes as for-loops"
                     )
-                began = perf_counter()
-                if last or (batch := source.next()) is END:
+                if last:
                     break
+                began, batch = perf_counter(), source.next()
             if self._open[-1] is not current:
                 self._close_passes(self._open.index(current) + 1)
             current.end_step()
@@ -282,15 +291,6 @@ class Loop:
             return
         if decides:
             self._cut_short = False
-
-    def _fetch(self, source: Source, current: Pass, decides: bool) -> Any:
-        try:
-            return source.next()
-        except RuntimeError:
-            # The signal killed workers that we could not shield, but the last step is whole.
-            if decides and self._listener.received and self._ranks.size == 1:
-                self._decisions.decide(self, "step", current.serial)
-            raise
 
     def _leave(self, current: Pass) -> None:
         """Also what a generator's finalizer does, so it only takes note."""
@@ -377,7 +377,7 @@ class Loop:
         if current and kind == "end" and self._cut_short:
             # Ended by `until`, a stop or a break: a longer run goes on within this same pass.
             place, mid_pass = (place[0], False, place[2] - 1), True
-            pass_state = current.state() | {"totals": {}}
+            pass_state = current.state() | {"sums": None}
         in_epoch = place[1]
         return {
             "kind": kind,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from tracker._run.sums import Sums
 from tracker.events import PassEnd, RankTime
 from tracker.plugin import Progress
 
@@ -19,26 +20,13 @@ class Pass:
     serial: int
     outer: "Pass | None"
     thread: int = field(default_factory=threading.get_ident)
-    #: By name: the sum of value times n, and the sum of n.
-    totals: dict[str, list[float]] = field(default_factory=dict)
+    sums: Sums = field(default_factory=Sums)
     began: float = field(default_factory=perf_counter)
     #: When the current step began, moved on by the length of any nested pass; None between steps.
     step_began: float | None = None
     #: Its loop is over. It closes, recording its means, at the next call that may communicate.
     left: bool = False
     closed: bool = False
-
-    def add(self, values: Mapping[str, float], n: float) -> None:
-        if not n:
-            return  # a padded batch may well be NaN, and NaN times 0 is not 0
-        totals = self.totals
-        for name, value in values.items():
-            try:
-                total = totals[name]
-            except KeyError:
-                total = totals[name] = [0.0, 0.0]
-            total[0] += value * n
-            total[1] += n
 
     def end_step(self) -> None:
         if self.step_began is not None:
@@ -54,14 +42,14 @@ class Pass:
             "steps": self.progress.steps,
             "seconds": self.progress.seconds,
             "data_seconds": self.progress.data_seconds,
-            "totals": {name: list(total) for name, total in self.totals.items()},
+            "sums": self.sums.state(),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
         self.progress.steps = self.progress.skipped = state["steps"]
         self.progress.seconds = state["seconds"]
         self.progress.data_seconds = state["data_seconds"]
-        self.totals = {name: list(total) for name, total in state["totals"].items()}
+        self.sums = Sums(state["sums"])
 
 
 def summarise(phase: str, epoch: int, states: Sequence[Mapping[str, Any]]) -> PassEnd:
@@ -69,7 +57,7 @@ def summarise(phase: str, epoch: int, states: Sequence[Mapping[str, Any]]) -> Pa
     sums: dict[str, float] = {}
     weights: dict[str, float] = {}
     for state in states:
-        for name, (total, weight) in state["totals"].items():
+        for name, (total, weight) in Sums(state["sums"]).totals().items():
             sums[name] = sums.get(name, 0.0) + total
             weights[name] = weights.get(name, 0.0) + weight
     ranks = [RankTime.model_validate(state) for state in states]

@@ -11,6 +11,7 @@ from tracker._log.writer import LogWriter
 from tracker._run.fifo import Fifo
 from tracker._run.passes import Pass
 from tracker._run.repeats import Repeats
+from tracker._run.values import check_names
 from tracker.errors import UsageError
 from tracker.events import Event, Metrics
 
@@ -57,6 +58,7 @@ class Recorder:
         #: From tracker's own threads, which neither take the lock nor run callbacks.
         self.mail: deque[Event] = deque()
         self._run = run
+        self._validate = Metrics.__pydantic_validator__.validate_python  # skips a Python __init__
         self._unheard: deque[tuple[Any, ...]] = deque()
         self._background = False
         self._pumped = 0.0
@@ -65,25 +67,24 @@ class Recorder:
         with self.lock:
             if self.closed:
                 raise self._closed_error()
+            familiar = self.repeats.familiar.issuperset(values)
+            if not familiar:
+                check_names(values)
             during = self.current
-            if (
-                during is not None
-                and not during.training
-                and during.thread != threading.get_ident()
-            ):
+            if during and not during.training and during.thread != threading.get_ident():
                 during = None  # a monitoring thread's values must not vanish into a mean
             if step is None:
-                self.step += self.counts_calls
-                step = self.step
+                step = self.step = self.step + self.counts_calls
             elif not self.passes_count:
                 self.step, self.counts_calls = max(self.step, step), False
-            if not self.watched.isdisjoint(values) and (during is None or during.training):
-                self.evaluated = True
+            for name in self.watched:
+                if name in values and (during is None or during.training):
+                    self.evaluated = True
             if on_device or self.fifo.entries:
                 self._queue(_Call(step, time.time(), values, n, during))
             else:
                 fields = {"step": step, "time": time.time(), "values": values, "n": n}
-                self._take(Metrics.__pydantic_validator__.validate_python(fields), during)
+                self._take(self._validate(fields), during, familiar)
 
     def emit(self, event: Event) -> None:
         with self.lock:
@@ -113,11 +114,9 @@ class Recorder:
 
     def _queue(self, call: _Call) -> None:
         tensors = [v for v in (*call.values.values(), call.n) if not isinstance(v, float | int)]
-        if tensors:
-            blanks = {name: v if type(v) is float else None for name, v in call.values.items()}
-            n = call.n if isinstance(call.n, float | int) else None
-            call = _Call(call.step, call.time, blanks, n, call.during)
-        self.fifo.put(call, tensors)
+        blanks = {name: v if type(v) is float else None for name, v in call.values.items()}
+        n = call.n if isinstance(call.n, float | int) else None
+        self.fifo.put(_Call(call.step, call.time, blanks, n, call.during), tensors)
         self._pump(wait=False)
 
     def _pump(self, *, wait: bool) -> None:
@@ -141,20 +140,20 @@ class Recorder:
             self.late = False
             self._pumped = time.monotonic()
 
-    def _take(self, event: Metrics, during: Pass | None) -> None:
+    def _take(self, event: Metrics, during: Pass | None, familiar: bool = False) -> None:
         """The hot path: a ``run.log`` call whose numbers are all known."""
         values = event.values
         if during is not None:
-            during.add(values, event.n)
+            during.sums.add(values, event.n)
         if during is None or during.training:
-            if self.repeats.familiar.issuperset(values):
+            if familiar or self.repeats.familiar.issuperset(values):
                 self.writer.write(event)
             elif screened := self._write(event):
                 assert isinstance(screened, Metrics)
                 event = screened
             else:
                 return
-            if during is None or self.evaluated:
+            if self.evaluated or (during is None and STAND_IN in values):
                 self._note(event, stand_in=during is None)
         elif self.repeats.muted:
             return

@@ -17,19 +17,15 @@ class Repeats:
         self._seen: dict[str, set[str]] = defaultdict(set, _sets(saved["seen"]) if saved else {})
         self._prelude = _sets(saved["prelude"]) if saved else None
         self._dropped = self._prelude or {}
-        self._muted = False
+        self.muted = False
         #: Metrics with only these names need no screening: the test on the hot path.
         self.familiar = set() if self._dropped else self._seen["metrics"]
-
-    @property
-    def muted(self) -> bool:
-        return self._muted
 
     def enter_loops(self, *, muted: bool) -> None:
         """The script's opening lines are over. While ``muted``, the loop is only catching up."""
         if self._prelude is None:
             self._prelude = {kind: set(names) for kind, names in self._seen.items() if names}
-        self._dropped, self._muted = {}, muted
+        self._dropped, self.muted = {}, muted
         self.familiar = set() if muted else self._seen["metrics"]
 
     def screen(self, event: Event) -> list[Event]:
@@ -38,7 +34,7 @@ class Repeats:
             return [event]
         dropped = self._dropped.get(event.type, ())
         names = [name for name in series_names(event) if name not in dropped]
-        if self._muted or not names:
+        if self.muted or not names:
             return []
         if dropped and isinstance(event, Metrics):
             event = event.model_copy(update={"values": {n: event.values[n] for n in names}})

@@ -207,7 +207,7 @@ class Run:
         means of the pass.
         """
         if metrics is not None:
-            values = merged(metrics, values)
+            values = metrics if type(metrics) is dict and not values else merged(metrics, values)
         on_device = False
         if not _FLOAT.issuperset(map(type, values.values())):
             values = {k: v if type(v) is float else number(k, v) for k, v in values.items()}

@@ -60,7 +60,10 @@ class Source:
         return workers.shielded(self.data) if self._workers and signals.active() else nullcontext()
 
     def next(self) -> Any:
-        batch = self._ahead.pop() if self._ahead else self._fetch()
+        if self._ahead:
+            batch = self._ahead.pop()
+        else:
+            batch = self._fetch() if self._iterator is None else next(self._iterator, END)
         if batch is END:
             self.exhausted = True
         else:

@@ -13,17 +13,20 @@ _LARGEST_STEP = 2**63 - 1
 
 
 def merged(metrics: Mapping[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    if type(metrics) is not dict and not isinstance(metrics, Mapping):
+    if not isinstance(metrics, Mapping):
         raise MetricError(
             f"run.log takes a mapping or keywords, as in run.log(loss=0.5), "
             f"not {type(metrics).__name__}"
         )
-    try:
-        "".join(metrics).encode()
-    except (TypeError, UnicodeError):
-        name = next(k for k in metrics if not isinstance(k, str) or not k.isprintable())
-        raise MetricError(f"the metric name {name!r} is not valid text; use a str") from None
     return {**metrics, **keywords}
+
+
+def check_names(values: Mapping[Any, Any]) -> None:
+    try:
+        "".join(values).encode()
+    except (TypeError, UnicodeError):
+        name = next(k for k in values if not isinstance(k, str) or not k.isprintable())
+        raise MetricError(f"the metric name {name!r} is not valid text; use a str") from None
 
 
 def number(name: str, value: Any) -> Any:
