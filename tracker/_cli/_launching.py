@@ -1,0 +1,71 @@
+"""Starting the ranks of ``tracker train --nproc`` with torch's own launcher, on loopback."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from tracker._cli._common import say
+
+_LOOPBACK = "127.0.0.1"
+
+
+def launch(nproc: int, arguments: Sequence[str]) -> int:
+    """Runs ``tracker ARGUMENTS`` on each rank, and returns the exit code."""
+    from torch.distributed import TCPStore, run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    for name, value in {
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "OMP_NUM_THREADS": "1",  # the launcher's own choice, without its warning
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
+    }.items():
+        os.environ.setdefault(name, value)
+    if not os.environ.get("TRACKER_DEBUG"):
+        logging.disable(logging.ERROR)  # the ranks say what went wrong; the launcher repeats it
+
+    # The launcher's store would listen on every interface. It shares this one instead.
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    flags = [
+        f"--nproc-per-node={nproc}",
+        f"--master-addr={_LOOPBACK}",
+        f"--master-port={store.port}",
+    ]
+    # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
+    program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
+    try:
+        run.run(run.parse_args([*flags, *program]))
+    except SignalException as error:
+        return 128 + error.sigval
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        if failure.exitcode >= 0:
+            return failure.exitcode
+        say(
+            f"Error: rank {rank} died of {failure.signal_name()}; run this again to resume",
+            err=True,
+        )
+        return 128 - failure.exitcode
+    return 0
+
+
+def end_with(launcher: int) -> None:
+    """A rank has a session of its own, so a killed launcher would leave it holding the run."""
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, name="tracker-launcher", daemon=True).start()

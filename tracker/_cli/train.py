@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+
+import click
+
+from tracker.errors import ResumeError, UsageError
+
+
+@click.command("train")
+@click.argument("config", type=click.Path(path_type=Path))
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--nproc", type=click.IntRange(1, 1024), metavar="N", help="Processes: one per GPU.")
+@click.option(
+    "--resume/--no-resume",
+    default=None,
+    help="Go on even with a finished run or a changed config; or refuse any run that is there.",
+)
+@click.option(
+    "--rewind-to", type=click.IntRange(min=0), metavar="STEP", help="Go back to a checkpoint first."
+)
+@click.option("--check", is_flag=True, help="Check the config, data and model, and do not train.")
+@click.option("--launcher", type=int, hidden=True)
+def command(
+    config: Path,
+    overrides: tuple[str, ...],
+    nproc: int | None,
+    resume: bool | None,
+    rewind_to: int | None,
+    check: bool,
+    launcher: int | None,
+) -> None:
+    """Train as a YAML file says. Run it again to resume.
+
+    KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
+    """
+    from tracker._cli._common import say
+    from tracker._cli._launching import end_with, launch
+    from tracker.training.config import load
+
+    if launcher:
+        end_with(launcher)
+    under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if nproc and under_torchrun:
+        raise UsageError("torchrun has started the processes already; leave out --nproc")
+    ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else nproc or 1
+    experiment = load(config, overrides)
+    if ranks > 1 and experiment.federated:
+        raise UsageError("a federated run takes one process; leave out --nproc and torchrun")
+
+    if check:
+        experiment.check()
+        say(f"{config} is fine. It trains in {experiment.dir}.")
+    elif nproc and nproc > 1:
+        experiment.check()  # so that a fault is told once, and not by every rank
+        flags = [] if resume is None else ["--resume" if resume else "--no-resume"]
+        flags += [] if rewind_to is None else [f"--rewind-to={rewind_to}"]
+        arguments = [f"--launcher={os.getpid()}", *flags, os.path.abspath(config), *overrides]
+        raise click.exceptions.Exit(launch(nproc, ["train", *arguments]))
+    else:
+        try:
+            experiment.train(resume="auto" if resume is None else resume, rewind_to=rewind_to)
+        except ResumeError as error:
+            message = str(error).replace("another folder", "another folder (run=FOLDER)")
+            message = message.replace("resume=True", "--resume")
+            raise ResumeError(message.replace("resume=False", "--no-resume")) from None

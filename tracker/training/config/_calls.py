@@ -1,0 +1,168 @@
+"""Code that a config names: finding it, checking its options against its signature, calling it."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import ConfigDict, Field, create_model
+
+from tracker.errors import TrackerError, UsageError
+from tracker.training.config._checking import checked, choose_from, folded, respell
+from tracker.training.config._yaml import Node
+
+_REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
+_CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
+
+
+class Places:
+    """Where a config's modules and data are looked for: in its root, then in the working folder."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        #: Something was found in the root, so a copy of the config needs to know where that is.
+        self.used = False
+
+    def path(self, given: Path) -> Path:
+        path = given.expanduser()
+        if not path.is_absolute() and (self.root / path).exists():
+            self.used = True
+            return self.root / path
+        return path
+
+    def open_modules(self, node: Node) -> None:
+        """Makes each ``module:callable`` importable. No folder joins the path unless it is named."""
+        for child in node.children().values():
+            self.open_modules(child)
+        if not isinstance(node.value, str) or not (match := _REFERENCE.fullmatch(node.value)):
+            return
+        importlib.invalidate_caches()
+        for folder in (self.root, Path.cwd()):
+            if PathFinder.find_spec(match[1], [str(folder)]):
+                self.used |= folder == self.root
+                if str(folder) not in sys.path:
+                    sys.path.insert(0, str(folder))
+                return
+
+
+def imported(node: Node, key: str) -> Callable[..., Any]:
+    reference = node.value
+    if not isinstance(reference, str) or not _REFERENCE.fullmatch(reference):
+        raise node.error(
+            f"{key} is {node.plain()!r:.80}; name it as module:callable, as in my:build"
+        )
+    module_name, _, attribute = reference.partition(":")
+    with blamed_on(node, f"importing {module_name}"):
+        try:
+            module = importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            cure = "leave out .py" if module_name.endswith(".py") else "put it there or install it"
+            raise UsageError(
+                f"there is no module {module_name!r} beside the config or in the working folder; {cure}"
+            ) from None
+    try:
+        function: Callable[..., Any] = pkgutil.resolve_name(reference)
+    except AttributeError:
+        names = [name for name, item in vars(module).items() if callable(item) and name[0] != "_"]
+        home = getattr(module, "__file__", None) or module_name
+        raise node.error(f"{home} has no {attribute!r}; {choose_from(attribute, names)}") from None
+    if not callable(function):
+        raise node.error(f"{reference} is a {type(function).__name__}; name a function or a class")
+    return function
+
+
+@contextmanager
+def blamed_on(node: Node, doing: str) -> Iterator[None]:
+    """Adds the config's line to an error, and for the user's own code the line that raised."""
+    try:
+        yield
+    except TrackerError as error:
+        raise node.error(str(error)) from None
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if frame.filename.startswith("<") else f" at {frame.filename}:{frame.lineno}"
+        raise node.error(f"{doing} raised {type(error).__name__}: {error}{place}") from error
+
+
+@dataclass(frozen=True)
+class Call:
+    """A section such as ``model``: a function, and the options to call it with."""
+
+    node: Node
+    name: str
+    function: Callable[..., Any]
+    options: dict[str, Any]
+    parameters: Mapping[str, inspect.Parameter]
+    built_in: bool
+
+    def record(self) -> dict[str, Any]:
+        """The section for the run's config. A built-in's defaults are part of the record."""
+        defaults = {k: p.default for k, p in self.parameters.items() if p.default is not p.empty}
+        return {"name": self.name, **(defaults if self.built_in else {}), **self.options}
+
+    def __call__(self, **supplied: Any) -> Any:
+        with blamed_on(self.node, self.name):
+            return self.function(**(self.options | supplied))
+
+
+def call_of(
+    node: Node, key: str, built_in: Mapping[str, str], supplied: tuple[str, ...] = ()
+) -> Call:
+    """``built_in`` maps names to code in this package. The caller gives the ``supplied`` options."""
+    respell(node, ["name"])
+    if (named := node.value.get("name")) is None or not isinstance(named.value, str):
+        choices = ", ".join([*built_in, "module:callable"])
+        raise (named or node).error(f"{key} needs a name; choose from: {choices}")
+    name = folded(named.value) if folded(named.value) in built_in else named.value.strip()
+    if name in built_in:
+        function = pkgutil.resolve_name(f"{__package__}.{built_in[name]}")
+    elif ":" in name:
+        function = imported(named, key)
+    else:
+        cure = choose_from(name, [*built_in, "module:callable"])
+        raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {cure}")
+
+    parameters = _parameters(function)
+    fields: dict[str, Any] = {}
+    for index, (option, parameter) in enumerate(parameters.items()):
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            needed = parameter.default is parameter.empty and option not in supplied
+            annotation = parameter.annotation if _is_checkable(parameter.annotation) else Any
+            if parameter.default is None:
+                annotation = annotation | None
+            # Under an alias, because an option may be called what pydantic calls its own things.
+            fields[f"option_{index}"] = (annotation, Field(... if needed else None, alias=option))
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    settings = ConfigDict(extra="allow" if takes_any else "forbid")
+    given = Node({k: child for k, child in node.value.items() if k != "name"}, node.where)
+    result = checked(given, create_model("Options", __config__=settings, **fields), key)
+    options = result.model_dump(by_alias=True, exclude_unset=True)
+    return Call(given, name, function, options, parameters, name in built_in)
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    for evaluated in (True, False):  # annotations may name what only a type checker imports
+        with suppress(Exception):
+            return inspect.signature(function, eval_str=evaluated).parameters
+    return {"options": inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)}
+
+
+def _is_checkable(annotation: Any) -> bool:
+    """Whether it describes plain data. Any other option reaches the function as it was written."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _is_checkable(arguments[0])
+    if origin in (Union, UnionType, list, tuple, dict):
+        return all(map(_is_checkable, arguments))
+    return origin is Literal or any(annotation is each for each in _CHECKABLE)

@@ -1,0 +1,77 @@
+"""Making sense of the datasets that a data function returns."""
+
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from tracker.errors import UsageError
+from tracker.training._data import check_dataset
+from tracker.training.config._data import Data
+from tracker.training.config._images import SPLIT_NAMES
+
+
+def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
+    """``made`` is a dataset, a tuple or list of (train, valid, test), or a mapping of them."""
+    if isinstance(made, Data):
+        return made
+    if isinstance(made, Mapping):
+        splits = {SPLIT_NAMES.get(str(key).lower(), key): each for key, each in made.items()}
+        if "train" not in splits or splits.keys() - {"train", "valid", "test"}:
+            raise UsageError(f"{maker} gave the keys {list(made)}; use train, valid and test")
+        data = Data(**splits)
+    elif isinstance(made, tuple | list) and 0 < len(made) <= 3 and _is_dataset(made[0]):
+        data = Data(*made)
+    else:
+        data = Data(made)
+    for split in ("train", "valid", "test"):
+        dataset = getattr(data, split)
+        excused = may_be_empty and isinstance(dataset, Sized) and not len(dataset)
+        if not excused and (dataset is not None or split == "train"):
+            check_dataset(f"the {split} data of {maker}", dataset)
+    return data
+
+
+def _is_dataset(item: Any) -> bool:
+    if isinstance(item, DataLoader | IterableDataset):
+        return True  # meant as one, and refused with the reason
+    return isinstance(item, Sized) and not isinstance(item, tuple) and not hasattr(item, "dtype")
+
+
+def _datasets(data: Data) -> list[Any]:
+    return [each for each in data[:3] if each is not None and len(each)]
+
+
+def _example(data: Data, part: int) -> torch.Tensor | None:
+    """The input (0) or the target (1) of the first sample, if that is a pair of arrays."""
+    sample = next((dataset[0] for dataset in _datasets(data)), None)
+    if not isinstance(sample, tuple | list) or len(sample) != 2:
+        return None
+    value = sample[part]
+    is_array = isinstance(value, int | float) or hasattr(value, "dtype")
+    return torch.as_tensor(value) if is_array else None
+
+
+def input_shape(data: Data) -> tuple[int, ...] | None:
+    example = _example(data, 0)
+    return None if example is None else tuple(example.shape)
+
+
+def output_count(data: Data) -> int | None:
+    """The number of classes, or the size of a target that is not a class."""
+    if data.classes or (target := _example(data, 1)) is None:
+        return data.classes
+    if target.is_floating_point() or target.numel() > 1:
+        return target.numel()
+    return max(2, *map(_class_count, _datasets(data)))
+
+
+def _class_count(dataset: Any) -> int:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    if isinstance(classes := getattr(dataset, "classes", None), Sized):
+        return len(classes)
+    if isinstance(dataset, TensorDataset):
+        return int(dataset.tensors[1].max()) + 1
+    return max(int(dataset[index][1]) for index in range(len(dataset))) + 1

@@ -1,0 +1,182 @@
+"""From a file and ``KEY=VALUE`` overrides to a checked ``Experiment``. Nothing is created here."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tracker.errors import UsageError
+from tracker.training._recipe import Recipe
+from tracker.training.config import _plugins, _yaml
+from tracker.training.config._calls import Call, Places, call_of, imported
+from tracker.training.config._checking import checked, folded, respell
+from tracker.training.config._experiment import SUPPLIED, Experiment
+from tracker.training.config._steps import STEPS
+from tracker.training.config._yaml import Node
+from tracker.training.federated._settings import Federation
+
+DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", "npz")}
+MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
+AUGMENTATIONS = {"jitter": "_augment:Jitter"}
+#: What a run adds to its own config.yaml. They are findings, not settings.
+_FINDINGS = ("classes", "class_names", "trainable_parameters")
+_MASK = "***"
+
+_Section = dict[str, Any]
+_Folder = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
+
+
+class _File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    run: _Folder | None = None
+    root: _Folder = "."
+    data: _Section | None = None
+    model: _Section
+    augment: _Section | None = None
+    recipe: Recipe = Recipe()
+    federated: Federation[_Section] | None = None
+    plugins: _Section
+
+
+def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experiment:
+    """Reads and checks a config. This imports the modules that it names.
+
+    Raises ``UsageError``, with the file, the line and the cure.
+    """
+    file = Path(path).expanduser()
+    tree = _yaml.read(file)
+    if tree.value is None:
+        raise tree.error("the config is empty; `tracker init` writes one to start from")
+    if not isinstance(tree.value, dict):
+        raise tree.error("a config is made of `key: value` lines; `tracker init` writes one")
+    _expand(tree)
+    for override in overrides:
+        _override(tree, override)
+        _expand(tree)
+    _refuse_masked(tree, "")
+    sections: dict[str, Node] = tree.value
+
+    root = sections["root"].spelling or str(sections["root"].value) if "root" in sections else "."
+    places = Places(Path(os.path.normpath(file.absolute().parent / Path(root).expanduser())))
+    places.open_modules(tree)
+    settings = checked(tree, _File)
+    plugins = _plugins.checked_plugins(sections["plugins"])
+
+    federated, sources = settings.federated, {}
+    if federated and isinstance(federated.clients, dict):
+        for name, node in sections["federated"].value["clients"].value.items():
+            sources[name] = _source(node, f"federated.clients.{name}")
+    if settings.data is None and not sources:
+        raise tree.error(f"data is missing; add it, and choose from: {', '.join(DATA)}")
+    rule = sections["federated"].value["aggregate"] if federated and federated.aggregate else None
+    return Experiment(
+        dir=Path(settings.run).expanduser() if settings.run else _default_folder(file),
+        recipe=settings.recipe,
+        federated=federated,
+        aggregate=imported(rule, "federated.aggregate") if rule else None,
+        _data=None if settings.data is None else _source(sections["data"], "data"),
+        _sources=sources,
+        _model=call_of(sections["model"], "model", MODELS, SUPPLIED),
+        _augment=None
+        if settings.augment is None
+        else call_of(sections["augment"], "augment", AUGMENTATIONS),
+        _plugins=plugins,
+        _places=places,
+        _tree=tree,
+    )
+
+
+def _default_folder(file: Path) -> Path:
+    """A run's own config.yaml goes on with that run."""
+    in_a_run = any((file.parent / "log").glob("[0-9]*.jsonl"))
+    return file.parent if in_a_run else Path("runs", file.stem)
+
+
+def _source(node: Node, key: str) -> Call:
+    """Data that is named by its path alone is a folder, or else an .npz file."""
+    respell(node, ["name", "path"])
+    options: dict[str, Node] = node.value
+    if "name" not in options and "path" in options:
+        kind = "npz" if str(options["path"].value).lower().endswith(".npz") else "folder"
+        options["name"] = Node(kind, node.where)
+    return call_of(node, key, DATA)
+
+
+def _expand(tree: Node) -> None:
+    """Writes out the short forms, so that checks and overrides meet only the long ones."""
+    respell(tree, _File.model_fields)
+    sections: dict[str, Node] = tree.value
+    for key in _FINDINGS:
+        sections.pop(key, None)
+    for key, node in sections.items():
+        if folded(key) in Recipe.model_fields:
+            raise node.error(f"{key!r} is a key of recipe; put it there, as recipe.{folded(key)}")
+    _plugins.as_mapping(
+        sections.setdefault("plugins", Node(",".join(_plugins.DEFAULTS), tree.where))
+    )
+    if (node := sections.get("model")) and isinstance(node.value, str):
+        _nest(node, "name")
+    if node := sections.get("augment"):
+        _expand_augment(node)
+
+    clients = _find(tree, "federated", "clients")
+    for node in [sections.get("data"), *(clients.children().values() if clients else ())]:
+        if node and isinstance(text := node.value, str):
+            is_path = ":" not in text and any(sign in text for sign in "/.")
+            _nest(node, "path" if is_path else "name")
+    step = _find(tree, "recipe", "step")
+    if step and isinstance(step.value, str):
+        step.value = STEPS.get(folded(step.value), step.value)
+
+
+def _expand_augment(node: Node) -> None:
+    if isinstance(node.value, bool):
+        node.value = {} if node.value else None
+    elif isinstance(node.value, str):
+        _nest(node, "name")
+    if isinstance(node.value, dict):
+        respell(node, ["name"])
+        node.value.setdefault("name", Node("jitter", node.where))
+
+
+def _nest(node: Node, key: str) -> None:
+    node.value, node.spelling = {key: Node(node.value, node.where, node.spelling)}, None
+
+
+def _find(node: Node, *keys: str) -> Node | None:
+    if not keys:
+        return node
+    found = (child for key, child in node.children().items() if folded(str(key)) == keys[0])
+    return next((_find(child, *keys[1:]) for child in found), None)
+
+
+def _override(tree: Node, override: str) -> None:
+    path, equals, text = override.partition("=")
+    keys = [key.strip() for key in path.split(".")]
+    if not equals or not all(keys) or len(keys) > _yaml.MAX_DEPTH:
+        raise UsageError(f"{path!r:.80} is not of the form KEY=VALUE, as in recipe.lr=0.01")
+    where = f"argument {path.strip()}=..."  # without the value, which may be a secret
+    new = _yaml.parse_value(text, where)
+    node = tree
+    for depth, key in enumerate(keys, start=1):
+        if node.value is None or isinstance(node.value, bool):
+            node.value, node.spelling = {}, None
+        if not isinstance(node.value, dict):
+            raise new.error(f"{'.'.join(keys[: depth - 1])} is not a section; give its whole value")
+        if key not in node.value:
+            key = next((each for each in node.value if folded(each) == folded(key)), key)
+        if depth == len(keys):
+            node.value[key] = new
+        node = node.value.setdefault(key, Node({}, where))
+
+
+def _refuse_masked(node: Node, key: str) -> None:
+    """A run's own config.yaml has its secrets masked."""
+    text = node.value
+    if isinstance(text, str) and (text == _MASK or f"//{_MASK}@" in text or f"={_MASK}" in text):
+        raise node.error(f"{key} has a secret masked out of it; give it again as {key}=VALUE")
+    for name, child in node.children().items():
+        _refuse_masked(child, f"{key}.{name}" if key else name)
