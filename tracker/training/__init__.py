@@ -6,11 +6,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tracker.training._fit import fit
     from tracker.training._recipe import Recipe, Transfer
+    from tracker.training.federated._federate import federate
 
-__all__ = ["Recipe", "Transfer", "fit"]
+__all__ = ["Recipe", "Transfer", "federate", "fit"]
 
 # Names load on first use, so that a recipe can be checked without importing torch.
-_HOMES = {"Recipe": "_recipe", "Transfer": "_recipe", "fit": "_fit"}
+_HOMES = {
+    "Recipe": "_recipe",
+    "Transfer": "_recipe",
+    "federate": "federated._federate",
+    "fit": "_fit",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,8 +1,10 @@
 """The options of a federated run, and the ``federated:`` section of a config that holds them."""
 
-from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
+
+from tracker.training._fields import LOWER_CASE, Count, Real, Settings
 
 Source = TypeVar("Source")
 
@@ -10,42 +12,43 @@ MOST_CLIENTS = 1_000_000
 LONGEST_NAME = 200
 
 
-def _no_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("give a number")
-    return value
-
-
-Whole = Annotated[int, BeforeValidator(_no_flag)]
-
-
-class Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    rounds: Whole | None = Field(None, ge=0, description="Rounds; recipe.epochs by default.")
-    local_epochs: Whole = Field(1, ge=1, description="Passes over a client's data in a round.")
-    clients_per_round: Whole | None = Field(
-        None, ge=1, description="How many clients are drawn for a round; all by default."
+class Options(Settings):
+    rounds: Count | None = Field(
+        default=None, ge=0, description="Rounds; recipe.epochs by default."
     )
-    min_clients: Whole = Field(
-        1, ge=0, description="A round with fewer updates ends the run. 0 skips such a round."
+    local_epochs: Count = Field(
+        default=1, ge=1, description="Passes over a client's data in a round."
     )
-    weighting: Literal["examples", "equal"] = Field(
-        "examples", description="What a client's update weighs in the mean."
+    clients_per_round: Count | None = Field(
+        default=None, ge=1, description="How many clients are drawn for a round; all by default."
     )
-    proximal: float = Field(0.0, ge=0, description="FedProx's mu; 0 is plain FedAvg.")
-    secure: bool = Field(False, description="Mask the updates so that only their sum shows.")
-    precision: Whole = Field(
-        32, ge=8, le=56, description="Bits after the point in secure mode; 63 less it come before."
+    min_clients: Count = Field(
+        default=1,
+        ge=0,
+        description="A round with fewer updates ends the run. 0 skips such a round.",
     )
-    timeout: float | None = Field(
-        None,
+    weighting: Annotated[Literal["examples", "equal"], LOWER_CASE] = Field(
+        default="examples", description="What a client's update weighs in the mean."
+    )
+    proximal: Real = Field(default=0.0, ge=0, description="FedProx's mu; 0 is plain FedAvg.")
+    secure: bool = Field(
+        default=False, description="Mask the updates so that only their sum shows."
+    )
+    precision: Count = Field(
+        default=32,
+        ge=8,
+        le=56,
+        description="Bits after the point in secure mode; 63 less it come before.",
+    )
+    timeout: Real | None = Field(
+        default=None,
         gt=0,
         le=1e7,
         description="Seconds a client has to answer: an hour across hosts, else no limit.",
     )
     client_metrics: bool | None = Field(
-        None, description="Record each client's own means: on in one process, off across hosts."
+        default=None,
+        description="Record each client's own means: on in one process, off across hosts.",
     )
 
     def check_against(self, clients: int) -> None:
@@ -76,15 +79,18 @@ def check_name(name: object) -> None:
 class Federation(Options, Generic[Source]):
     """The section. ``Source`` is the config's model of a data source."""
 
-    clients: Whole | dict[str, Source] = Field(
+    clients: Count | dict[str, Source] = Field(
         description="How many clients share the training data, or a data source by client name."
     )
-    split: Literal["iid", "dirichlet"] = Field(
-        "iid", description="How the training data is dealt to a number of clients."
+    split: Annotated[Literal["iid", "dirichlet"], LOWER_CASE] = Field(
+        default="iid", description="How the training data is dealt to a number of clients."
     )
-    alpha: float = Field(0.5, gt=0, description="Dirichlet concentration; lower is more skewed.")
+    alpha: Real = Field(
+        default=0.5, gt=0, description="Dirichlet concentration; lower is more skewed."
+    )
     aggregate: str | None = Field(
-        None, description="module:callable of an aggregation rule; the weighted mean by default."
+        default=None,
+        description="module:callable of an aggregation rule; the weighted mean by default.",
     )
 
     @property

@@ -1,0 +1,84 @@
+"""The account of one round: who took part, who failed, and where the time and the bytes went."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from tracker.events import ClientFailure, ClientResult, Costs
+from tracker.training.federated._messages import Answer, Failure, Spent, Update
+from tracker.training.federated._weights import size_of
+
+
+def summed(costs: Iterable[Costs]) -> Costs:
+    total: Counter[str] = Counter()
+    for each in costs:
+        total.update(each.model_dump())
+    return Costs.model_validate(dict(total))
+
+
+class Ledger:
+    def __init__(self, remote: bool) -> None:
+        self._remote = remote
+        self._on_client: defaultdict[str, Costs] = defaultdict(Costs)
+        self._on_server: defaultdict[str, float] = defaultdict(float)
+        self.updates: dict[str, Update] = {}
+        self.failures: dict[str, Failure] = {}
+        self.first_error: Exception | None = None
+        #: The server's time on handing out and aggregating that is no one client's.
+        self.shared_seconds = 0.0
+
+    def answered(self, name: str, answer: Answer, bytes_down: int) -> None:
+        """Adds one message and its answer. An exchange that is redone is paid for twice."""
+        reply = answer.reply
+        spent = reply.spent if isinstance(reply, Update | Failure) else Spent()
+        silent = isinstance(reply, Failure) and reply.kind == "no_answer"
+        costs = Costs(
+            seconds=spent.compute + spent.copying + spent.communication,
+            compute_seconds=spent.compute,
+            copy_seconds=spent.copying,
+            communication_seconds=spent.communication,
+            bytes_up=0 if silent else size_of(answer.tensors),
+            bytes_down=bytes_down if answer.delivered else 0,
+        )
+        self._on_client[name] = summed([self._on_client[name], costs])
+        self._on_server[name] += answer.seconds
+        self.first_error = self.first_error or answer.error
+
+    def charge(self, name: str, seconds: float) -> None:
+        self._on_server[name] += seconds
+
+    def client_events(self, with_values: bool) -> list[ClientResult | ClientFailure]:
+        results = [
+            ClientResult(
+                client=name,
+                examples=update.examples,
+                values={key: mean for key, (mean, _) in update.means.items() if with_values},
+                costs=summed([self._on_client[name], _communication(self._on_server[name])]),
+            )
+            for name, update in self.updates.items()
+        ]
+        failures = [
+            ClientFailure(client=name, kind=failure.kind, message=failure.reason)
+            for name, failure in self.failures.items()
+        ]
+        return [*results, *failures]
+
+    def costs(self, seconds: float) -> Costs:
+        """Clients on their own hosts work at once, so only the slowest one's time is the round's."""
+        clients = list(self._on_client.values())
+        everyone = summed(clients)
+        timed = (
+            max(clients, key=lambda each: each.seconds) if self._remote and clients else everyone
+        )
+        server = self.shared_seconds + sum(self._on_server.values())
+        return Costs(
+            seconds=seconds,
+            compute_seconds=timed.compute_seconds,
+            copy_seconds=timed.copy_seconds,
+            communication_seconds=timed.communication_seconds + server,
+            bytes_up=everyone.bytes_up,
+            bytes_down=everyone.bytes_down,
+        )
+
+
+def _communication(seconds: float) -> Costs:
+    return Costs(seconds=seconds, communication_seconds=seconds)

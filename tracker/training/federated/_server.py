@@ -1,0 +1,224 @@
+"""The server's loop over rounds. It knows its clients only through a ``Transport``."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tracker import Run, checkpoints
+from tracker.errors import CheckpointError, ClientError, UsageError
+from tracker.events import Costs, RoundEnd
+from tracker.training._average import Average
+from tracker.training._blocks import frozen, plain
+from tracker.training._devices import choose_device, seed_all
+from tracker.training._evaluation import evaluate, set_goal
+from tracker.training._recipe import Recipe
+from tracker.training._snapshot import unchanged
+from tracker.training._tracing import Trace
+from tracker.training._transfer import carry_curve, load_weights
+from tracker.training.federated import _weights
+from tracker.training.federated._ledger import summed
+from tracker.training.federated._messages import TrainRequest, Transport, Weights
+from tracker.training.federated._rate import Rate
+from tracker.training.federated._round import Round
+from tracker.training.federated._rules import Rule, check_rule
+from tracker.training.federated._settings import Options
+
+_MOST_NAMED = 3
+
+
+def serve(
+    run: Run,
+    model: nn.Module,
+    transport: Transport,
+    valid: Any,
+    recipe: Recipe,
+    options: Options,
+    *,
+    test: Any = None,
+    rule: Rule | None = None,
+) -> None:
+    """Plays the rounds, from wherever the run left off."""
+    model = plain(model)
+    check_rule(rule, options.secure)
+    if run.world_size > 1:
+        raise UsageError("a federated run is one process; start it without torchrun or --nproc")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("the model has lazy layers; call it on one batch before federating it")
+    with frozen(model, recipe.freeze):
+        server = _Server(run, model, transport, recipe, options, rule)
+        server.loop(valid)
+        if test is not None:
+            server.test(test)
+    model.zero_grad()
+    model.eval()
+
+
+@dataclass
+class _Account:
+    """The costs so far. A checkpoint may fall between a round's aggregation and its validation."""
+
+    total: Costs = field(default_factory=Costs)
+    unvalidated: RoundEnd | None = None
+    restored: bool = False
+
+    def state_dict(self) -> dict[str, Any]:
+        end = self.unvalidated
+        return {"total": self.total.model_dump(), "end": end and end.model_dump(exclude_unset=True)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.total, self.restored = Costs(**state["total"]), True
+        self.unvalidated = state["end"] and RoundEnd(**state["end"])
+
+
+class _Server:
+    def __init__(
+        self,
+        run: Run,
+        model: nn.Module,
+        transport: Transport,
+        recipe: Recipe,
+        options: Options,
+        rule: Rule | None,
+    ) -> None:
+        self._run, self._model, self._transport = run, model, transport
+        self._recipe, self._options, self._rule = recipe, options, rule
+        self._rounds = recipe.epochs if options.rounds is None else options.rounds
+        self._device = choose_device(recipe, model)
+        if not any(each.requires_grad for each in model.parameters()):
+            raise UsageError("the model has no parameter to train; freeze less of it")
+        set_goal(run, recipe)
+
+        self._account = _Account()
+        run.attach(model=model.to(self._device), federation=self._account)
+        self._first = recipe.transfer.start_epoch if recipe.transfer else 1
+        if recipe.transfer and not self._account.restored:
+            load_weights(run, model, recipe.transfer)
+        self._first_step = self._first
+        if recipe.transfer and recipe.transfer.carry_curve and not self._account.restored:
+            self._first_step = carry_curve(run, recipe.transfer) + 1
+        self._rate = Rate(model, recipe, self._rounds)
+        self._average = Average(model, recipe.ema) if recipe.ema else None
+        parts = {
+            "optimizer": self._rate.optimizer,
+            "scheduler": self._rate.scheduler,
+            "ema": self._average,
+            "aggregate": rule if hasattr(rule, "state_dict") else None,
+        }
+        run.attach(**{name: part for name, part in parts.items() if part is not None})
+
+    def loop(self, valid: Any) -> None:
+        run, recipe = self._run, self._recipe
+        first, last = recipe.trace_steps or (0, 0)
+        trace = Trace(run, f"steps-{first}-{last}", first, last)
+        every = recipe.valid_every_steps or recipe.valid_every_epochs
+        try:
+            for number in run.epochs(self._rounds, first=self._first, first_step=self._first_step):
+                for _ in run.steps([None]):
+                    trace.before(run.step)
+                    self._play(number)
+                    trace.after(run.step)
+                began, score = perf_counter(), None
+                if valid is not None and (number % every == 0 or number == self._rounds):
+                    score = self._evaluate(valid, "valid").get(run.goal.name)
+                self._rate.advance(score)
+                self._end_round(perf_counter() - began)
+            trace.keep()
+        finally:
+            trace.stop()
+
+    def _drawn(self, number: int) -> list[str]:
+        """The draw depends on the seed and the round alone, so a resumed run makes the same one."""
+        names, count = self._transport.names, self._options.clients_per_round
+        if count is None:
+            return list(names)
+        generator = np.random.default_rng((self._recipe.seed, number, 2**32 - 1))
+        return [
+            names[index] for index in sorted(generator.choice(len(names), count, replace=False))
+        ]
+
+    def _play(self, number: int) -> None:
+        run, model, options = self._run, self._model, self._options
+        began = perf_counter()
+        weights = _weights.copy_of(model)
+        fixed = _weights.fixed_names(model, self._recipe.freeze)
+        request = TrainRequest(round=number, multiplier=self._rate.multiplier(number), fixed=fixed)
+        round_ = Round(self._transport, options, request, weights)
+        ledger = round_.ledger
+        ledger.shared_seconds += perf_counter() - began
+        try:
+            result = round_.play(self._drawn(number), self._rule)
+        finally:
+            _weights.load(model, weights)  # clients in this process have trained in it
+        if result is not None:
+            loading = perf_counter()
+            self._adopt(result, round_.current)
+            ledger.shared_seconds += perf_counter() - loading
+
+        shown = options.client_metrics
+        for event in ledger.client_events(not self._transport.remote if shown is None else shown):
+            run.emit(event)
+        if result is None and options.min_clients:
+            raise ClientError(_too_few(number, round_)) from ledger.first_error
+        examples = sum(update.examples for update in ledger.updates.values())
+        run.log(round_.means, n=examples)
+        self._account.unvalidated = RoundEnd(
+            clients=len(ledger.updates),
+            failed=len(ledger.failures),
+            examples=examples,
+            secure=options.secure,
+            costs=ledger.costs(perf_counter() - began),
+            total=self._account.total,
+        )
+
+    def _adopt(self, result: Weights, current: Weights) -> None:
+        for name, own in current.items():
+            given = result.get(name) if isinstance(result, Mapping) else None
+            if not isinstance(given, Tensor) or given.shape != own.shape:
+                raise UsageError(
+                    f"the aggregation rule gave no {name!r} of shape {list(own.shape)}; "
+                    "return a tensor for each of the current weights"
+                )
+        with torch.no_grad():
+            _weights.load(self._model, {name: result[name] for name in current})
+        if self._average:
+            self._average.update()
+
+    def _end_round(self, validation_seconds: float) -> None:
+        account = self._account
+        if end := account.unvalidated:
+            costs = summed([end.costs, Costs(seconds=validation_seconds)])
+            account.total, account.unvalidated = summed([account.total, costs]), None
+            self._run.emit(end.model_copy(update={"costs": costs, "total": account.total}))
+
+    def _evaluate(self, dataset: Any, phase: str) -> dict[str, float]:
+        # Whatever clients in this process drew, the server draws what it would across hosts.
+        seed_all(self._recipe.seed, 0, self._run.epoch, 2)
+        average = self._average if self._recipe.evaluate_ema else None
+        model = average.model if average else self._model
+        return evaluate(self._run, model, dataset, self._recipe, self._device, phase)
+
+    def test(self, dataset: Any) -> None:
+        run = self._run
+        with unchanged(run.attached.values()):
+            try:
+                run.load_best()
+            except CheckpointError:
+                if any("best" in each.roles for each in checkpoints.kept(run.dir)):
+                    raise  # there is one, and it cannot be read
+            self._evaluate(dataset, "test")
+
+
+def _too_few(number: int, round_: Round) -> str:
+    failures = round_.ledger.failures
+    named = [f"client {name!r}: {each.reason}" for name, each in failures.items()]
+    more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    return (
+        f"too few clients in round {number}: it needs {round_.needed} and {len(failures)} failed "
+        f"({'; '.join(named[:_MOST_NAMED])}{more}). Mend them and run again to resume, "
+        "or lower min_clients"
+    )
