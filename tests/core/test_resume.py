@@ -257,6 +257,7 @@ def test_a_fork_inherits_the_history_and_leaves_its_parent_alone(tmp_path):
     assert points(child) == curves
     assert (record.parent.run_id, record.parent.step, record.config) == (parent_id, 8, {"lr": 2})
     assert record.id != parent_id
+    assert [e.step for e in record.events() if e.type == "checkpoint"].count(8) == 1
     assert cli("check", child).returncode == 0
     with pytest.raises(ResumeError, match="in use"):
         tracker.fork(child, tmp_path / "gone")

@@ -9,10 +9,10 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-
-import tracker
 from hypothesis import given
 from hypothesis import strategies as st
+
+import tracker
 from support.jobs import points
 from support.processes import python
 from tracker import errors, events
@@ -104,6 +104,16 @@ def test_a_pass_left_by_break_counts_its_last_step(run_dir, held):
     assert [end.steps for end in of_type(run_dir, events.PassEnd)] == [2, 2]
 
 
+@pytest.mark.parametrize(("steps", "expected"), [((10, 20), [10, 20]), ((None, None), [1, 2])])
+def test_a_loop_that_keeps_its_own_step_can_still_validate_in_passes(run_dir, steps, expected):
+    with start(run_dir) as run:
+        for step in steps:
+            run.log(loss=1.0, step=step)
+            for _ in run.steps(range(3), "valid"):
+                run.log(loss=2.0)
+    assert points(run_dir)["valid/loss"] == [(step, 2) for step in expected]
+
+
 def test_a_stop_ends_training_but_the_epoch_is_still_validated(run_dir):
     with start(run_dir) as run:
         for _ in run.epochs(5):
@@ -112,6 +122,7 @@ def test_a_stop_ends_training_but_the_epoch_is_still_validated(run_dir):
                     run.request_stop()
             for _ in run.steps(range(2), "valid"):
                 run.log(loss=1.0)
+    assert run.stopped
     assert points(run_dir)["valid/loss"] == [(10, 1), (13, 1)]
     assert tracker.load(run_dir).status == "finished"
 

@@ -53,6 +53,7 @@ def train(
     accumulate=1,
     wrap=lambda loader: loader,
     attach_loader=False,
+    ballast=0,
     loader=None,
     data=None,
     during=lambda run, where: None,
@@ -75,6 +76,8 @@ def train(
 
     with tracker.start(run_dir, plugins=plugins, **options) as run:
         run.attach(model=model, optimizer=optimizer, schedule=schedule)
+        if ballast:  # floats that make a save last
+            run.attach(ballast=nn.ParameterList([torch.zeros(ballast)]))
         if attach_loader:
             run.attach(loader=batches)
         validate()

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from tracker._checkpoints.index import FOLDER, retained, write_index
 from tracker._core.files import PARTIAL, inside, replacing
 from tracker._core.text import describe
+from tracker._log.writer import LogWriter
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Role, Score
 
@@ -26,14 +27,14 @@ class Saver:
         run_dir: Path,
         kept: list[Checkpoint],
         abandoned: list[Checkpoint],
-        sync_log: Callable[[], None],
+        log: LogWriter,
     ) -> None:
         #: As it will be once the save in flight is done.
         self.kept = kept
         self.error: CheckpointError | None = None
         self._dir = run_dir
         self._abandoned = abandoned
-        self._sync_log = sync_log
+        self._log = log
         #: Called on the writer's thread with each checkpoint that has become whole.
         self.announce: Callable[[Checkpoint], None] = lambda checkpoint: None
         self._snapshot: Snapshot | None = None
@@ -113,7 +114,9 @@ class Saver:
         try:
             snapshot.wait()
             whole = draft.model_copy(update=_write_file(inside(self._dir, draft.path), contents))
-            self._sync_log()
+            # The event goes first: if the index never follows, the resume abandons it again.
+            self._log.write(whole)
+            self._log.sync()
             kept = retained([*before, whole], keep)
             write_index(self._dir, sorted([*self._abandoned, *kept], key=lambda c: c.position))
         except Exception as error:

@@ -48,9 +48,9 @@ class Follower:
         self.revive()
 
     def revive(self) -> None:
-        """Starts the process if it is needed and not running, as after the OOM killer."""
-        running = self._process is not None and self._process.poll() is None
-        if running or not self._named or self._starts >= _MOST_STARTS:
+        """Starts the process at first, and again if something such as the OOM killer ended it."""
+        needed = self._process is None or (self._process.poll() or 0) < 0
+        if not needed or not self._named or self._starts >= _MOST_STARTS:
             return
         self._starts += 1
         self._stop()

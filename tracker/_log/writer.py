@@ -15,7 +15,11 @@ from tracker.events import Alert, Event, Position, Start
 
 
 class LogWriter:
-    """Creates the file, with its header and ``start``. Callers take turns; it has no lock."""
+    """Creates the file, with its header and ``start``.
+
+    It has no lock. Each write is one append, so threads cannot mix their lines, but they must take
+    turns with lasting events, which change ``facts``.
+    """
 
     def __init__(
         self, run_dir: Path, start: Start, facts: Facts | None = None, rank: int = 0

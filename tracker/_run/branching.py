@@ -10,6 +10,7 @@ from tracker._checkpoints import index
 from tracker._core.files import inside
 from tracker._core.text import encodable
 from tracker._log.facts import read_facts
+from tracker._log.format import encode
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.reader import attempt_files
@@ -84,13 +85,15 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
             copy = _copy_file(history.dir, str(attempt.path.relative_to(history.dir)), draft)
             if attempt.number == last:
                 os.truncate(copy, min(cut, attempt.size))
+                with copy.open("ab") as file:
+                    file.write(encode(checkpoint))  # its own event came after the cut
     inherited = History(draft)
     for event in inherited.events(metrics=False):
         if isinstance(event, Image | Artifact) and inside(history.dir, event.path).is_file():
             _copy_file(history.dir, event.path, draft)
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
     best = index.best_of([*inherited.surviving(earlier), checkpoint])
-    kept = [checkpoint] if best in (None, checkpoint) or best is None else [best, checkpoint]
+    kept = [checkpoint] if best is None or best == checkpoint else [best, checkpoint]
     for each in kept:
         _copy_file(history.dir, each.path, draft)
     index.write_index(draft, kept)
@@ -120,7 +123,6 @@ def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | 
     )
     writer = LogWriter(history.dir, first, facts)
     if parent:
-        writer.write(checkpoint)  # its own event came after the cut
         write_config(history.dir, facts.config, facts.parameters)
     reason = f"{'forked at' if parent else 'rewound to'} step {checkpoint.step}"
     writer.write(End(step=checkpoint.step, time=now, status="killed", reason=reason))

@@ -159,7 +159,7 @@ class Loop:
         main = training and not self._open
         if training or self._in_epoch:
             self._enter()
-        self._count_steps()
+        self._count_steps(training)
         self._generators.see(source.generators)
         if main and self._skip(plan):
             return
@@ -176,12 +176,14 @@ class Loop:
         if not (training and self._ranks.size > 1):
             self._close_passes(self._open.index(current))
 
-    def _count_steps(self) -> None:
+    def _count_steps(self, training: bool) -> None:
+        """Training passes take the step over. A loop of the user's own keeps it through validation."""
         recorder = self._recorder
         with recorder.lock:
-            if not recorder.passes_count:
-                recorder.step = self._first_step
-                recorder.passes_count, recorder.counts_calls = True, False
+            if training and not recorder.passes_count:
+                recorder.step, recorder.passes_count = self._first_step, True
+            if training or recorder.step == self._first_step:
+                recorder.counts_calls = False
 
     def _skip(self, plan: PassPlan) -> bool:
         """Whether this training pass was done before the resume."""

@@ -117,7 +117,7 @@ def start(
         resumed = plan.facts.start is not None
         writer = LogWriter(plan.dir, first, plan.facts, ranks.rank)
         on_failure.callback(writer.close)
-        saver = _saver(plan, writer) if ranks.rank == 0 else Saver(plan.dir, [], [], writer.sync)
+        saver = _saver(plan, writer) if ranks.rank == 0 else Saver(plan.dir, [], [], writer)
         settings = Settings(deadline, signals, secrets, every or (100 if ranks.size == 1 else 20))
         run = Run(plan, settings, ranks, writer, saver, callbacks, next(iter(locks), None), resumed)
         on_failure.pop_all()
@@ -141,7 +141,7 @@ def _saver(plan: Plan, writer: LogWriter) -> Saver:
         with suppress(OSError):
             write_index(plan.dir, listed)
     kept = history.surviving(listed)
-    saver = Saver(plan.dir, kept, [each for each in listed if each not in kept], writer.sync)
+    saver = Saver(plan.dir, kept, [each for each in listed if each not in kept], writer)
     saver.delete(checkpoint.path for checkpoint in plan.useless)
     saver.clear_partial_files()
     return saver

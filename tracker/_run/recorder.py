@@ -55,7 +55,7 @@ class Recorder:
         self.evaluated = False
         #: Callbacks are hearing of values whose time of arrival was up to the device.
         self.late = False
-        #: From tracker's own threads, which neither take the lock nor run callbacks.
+        #: Events that tracker's own threads wrote, which the callbacks have yet to hear of.
         self.mail: deque[Event] = deque()
         self._run = run
         self._validate = Metrics.__pydantic_validator__.validate_python  # skips a Python __init__
@@ -74,7 +74,7 @@ class Recorder:
             if during and not during.training and during.thread != threading.get_ident():
                 during = None  # a monitoring thread's values must not vanish into a mean
             if step is None:
-                step = self.step = self.step + self.counts_calls
+                step = self.step = self.step + (self.counts_calls and self.current is None)
             elif not self.passes_count:
                 self.step, self.counts_calls = max(self.step, step), False
             for name in self.watched:
@@ -198,28 +198,23 @@ class Recorder:
         finally:
             self.late = was_late
 
-    def _open_mail(self) -> None:
-        while self.mail:
-            self._record(self.mail.popleft().model_copy(update={"time": time.time()}))
-
     def drain(self) -> None:
         """Waits for the device. Afterwards the log and the callbacks have everything."""
         with self.lock:
-            self._open_mail()
+            while self.mail:
+                self._tell("on_record", self.mail.popleft())
             self._catch_callbacks_up()
             self._pump(wait=True)
 
     def tick(self) -> None:
         """From the background: writes what has arrived while the loop is busy or stuck."""
-        if not (self.mail or self.fifo.entries):
+        if not self.fifo.entries:
             return
         with self.lock:
             self._background = True
             try:
-                if not self.closed:
-                    self._open_mail()
-                    if time.monotonic() - self._pumped > _QUIET_SECONDS:
-                        self._pump(wait=False)
+                if not self.closed and time.monotonic() - self._pumped > _QUIET_SECONDS:
+                    self._pump(wait=False)
             finally:
                 self._background = False
 

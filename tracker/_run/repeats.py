@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any
 
 from tracker._log.history import series_names
-from tracker.events import Checkpoint, Event, Metrics, Supersede
+from tracker.events import Event, Metrics, Supersede
 
 
 class Repeats:
@@ -30,7 +30,7 @@ class Repeats:
 
     def screen(self, event: Event) -> list[Event]:
         """What to write in this event's place."""
-        if event._lasting or isinstance(event, Checkpoint):
+        if event._lasting:
             return [event]
         dropped = self._dropped.get(event.type, ())
         names = [name for name in series_names(event) if name not in dropped]

@@ -136,6 +136,11 @@ class Run:
         return self._loop.update_due
 
     @property
+    def stopped(self) -> bool:
+        """Whether training was stopped early. Check it in an outer loop of your own."""
+        return self._decisions.stopped
+
+    @property
     def last_pass(self) -> PassEnd | None:
         """The latest pass to close, with its means over all ranks: for a plateau schedule."""
         return self._loop.last_pass

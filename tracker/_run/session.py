@@ -96,7 +96,11 @@ class Session:
                 if now > stuck_at:  # training hangs in a collective, and will be killed there
                     stuck_at = float("inf")
                     warn(casualty)
-                    recorder.mail.append(End(step=recorder.step, status="failed", reason=casualty))
+                    end = End(
+                        step=recorder.step, time=time.time(), status="failed", reason=casualty
+                    )
+                    with recorder.lock:
+                        recorder.writer.write(end)
             if now >= next_beat and self._lock:
                 next_beat = now + BEAT_SECONDS
                 self._lock.beat()
