@@ -12,6 +12,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationError,
+    WrapValidator,
 )
 
 from tracker.errors import UsageError
@@ -63,6 +64,18 @@ def function_or(*names: str | None, any_name: bool = False) -> PlainValidator:
 
 AS_TEXT = PlainSerializer(_as_text, when_used="json")
 Function = Annotated[Callable[..., Any] | None, function_or(None), AS_TEXT]
+
+
+def told_as(cure: str) -> WrapValidator:
+    """One message for a union, in place of one for each of its members."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(cure) from None
+
+    return WrapValidator(check)
 
 
 def _listed(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """``fit``: the built-in loop, on one device or on every rank of a ``torchrun`` job."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -63,7 +64,9 @@ def fit(
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
 
-    with frozen(model, recipe.freeze):
+    with frozen(model, recipe.freeze), ExitStack() as afterwards:
+        if optimizer is not None and scheduler is None and not callable(recipe.schedule):
+            afterwards.enter_context(keep_settings(optimizer))
         training = _Training(run, model, batches, recipe, optimizer, scheduler)
         training.loop(valid)
         # A checkpoint from beyond the last epoch is a later call's: this one was scored before it.
@@ -134,7 +137,7 @@ class _Training:
             join_group(device)
 
         self._position = _Position()
-        run.attach(model=model.to(device), position=self._position)
+        run.attach(model=model.to(device), fit_position=self._position)
         resuming = self._position.restored
         self.first_epoch = recipe.transfer.start_epoch if recipe.transfer else 1
         self._first_step = None if resuming else self._transfer()
@@ -147,7 +150,7 @@ class _Training:
             optimizer=optimizer,
             scheduler=scheduler,
         )
-        if update.scheduler is None:
+        if optimizer is None and update.scheduler is None:
             keep_settings(update.optimizer)
         self._average = Average(model, recipe.ema) if recipe.ema else None
         parts = {
@@ -200,8 +203,8 @@ class _Training:
             trace.stop()
         if run.world_size > 1:
             share_buffers(self._model)
-        if run.epoch < self.first_epoch <= recipe.epochs and run.rank == 0:
-            plugin.warn("fit trained nothing, since the run had been asked to stop")
+        if recipe.epochs and not (position.epoch or position.restored) and run.rank == 0:
+            plugin.warn(f"fit trained nothing: the run had stopped, at epoch {run.epoch}")
 
     def _apply(self, epoch: int, piece: Piece) -> tuple[dict[str, Any], Any]:
         recipe, per_epoch = self._recipe, self._batches.updates

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn, optim
+from torch.utils.hooks import RemovableHandle
 
 from tracker.errors import UsageError
 from tracker.training._recipe import Recipe
@@ -43,12 +44,12 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
     return kind(parameters, betas=recipe.betas, eps=recipe.eps, amsgrad=recipe.amsgrad, **shared)
 
 
-def keep_settings(optimizer: optim.Optimizer) -> None:
+def keep_settings(optimizer: optim.Optimizer) -> RemovableHandle:
     """Has a checkpoint restore the moments but not the settings, so that a new rate takes effect.
 
     Moments of another kind of optimizer are dropped.
     """
-    optimizer.register_load_state_dict_pre_hook(_with_present_settings)
+    return optimizer.register_load_state_dict_pre_hook(_with_present_settings)
 
 
 def _with_present_settings(optimizer: optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
@@ -16,6 +16,7 @@ from tracker.training._fields import (
     Real,
     Settings,
     function_or,
+    told_as,
 )
 
 _Choice = str | Callable[..., Any]
@@ -24,13 +25,18 @@ _Fraction = Annotated[Real, Field(ge=0, lt=1)]
 _OPTIMIZERS = ("adam", "adamw", "sgd", "rmsprop")
 _SCHEDULES = ("constant", "step", "exponential", "polynomial", "cosine")
 _COMPILE_MODES = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+_Compile = Annotated[
+    bool | _COMPILE_MODES,
+    told_as(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
+]
+_Which = Annotated[Count | str, told_as("give last, best, final, a file's name or a step")]
 
 
 class Transfer(Settings):
     """Weights to start from. A run that resumes from its own checkpoint does not load them."""
 
     source: Path = Field(description="A run folder, or a file of weights saved by torch.save.")
-    checkpoint: Count | str = Field(
+    checkpoint: _Which = Field(
         default="last", description="Of a run: last, best, final, a file's name or a step."
     )
     nth: Count | None = Field(
@@ -164,7 +170,7 @@ class Recipe(Settings):
         pattern=r"^[a-z]+(:\d+)?$",
         description="auto (CUDA when there is one), cpu, cuda:1, mps and so on.",
     )
-    compile: bool | _COMPILE_MODES = Field(
+    compile: _Compile = Field(
         default=False, description="Use torch.compile: true, or a mode such as reduce-overhead."
     )
     find_unused_parameters: bool = Field(

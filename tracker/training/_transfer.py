@@ -61,12 +61,8 @@ def _some(names: list[str]) -> str:
 
 def _read(transfer: Transfer) -> dict[str, Any]:
     source = transfer.source.expanduser()
-    if source.is_dir():
-        held = checkpoints.read(source, _which(source, transfer))
-    elif source.parent.name == "checkpoints" and (source.parent / "index.json").is_file():
-        held = checkpoints.read(source.parent.parent, source.name)
-    else:
-        held = _read_file(source)
+    is_run = source.is_dir()
+    held = checkpoints.read(source, _which(source, transfer)) if is_run else _read_file(source)
     keys = ("ema",) if transfer.averaged else ("model", "state_dict", "model_state_dict")
     weights = next((held[key] for key in keys if isinstance(held.get(key), Mapping)), None)
     if weights is None and transfer.averaged:
@@ -98,7 +94,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} cannot be read as plain weights; {cure}") from error
     if not isinstance(held, Mapping):
         raise CheckpointError(f"{path} holds a {type(held).__name__}; {cure}")
-    return dict(held)
+    return dict(held["objects"] if {"format", "objects"} <= held.keys() else held)  # one of ours
 
 
 def carry_curve(run: Run, transfer: Transfer) -> int:
