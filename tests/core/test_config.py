@@ -62,7 +62,7 @@ def test_odd_values_become_json_that_is_the_same_in_every_process(run_dir):
         "set": ["a", "b"],
         "nan": "NaN",
         "object": "<object object>",
-        "class": "torch.nn.modules.activation.ReLU",
+        "class": "torch.nn.modules.activation:ReLU",
         "dtype": "torch.float16",
         "3": None,
     }

@@ -131,7 +131,7 @@ def _text(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if callable(value) and hasattr(value, "__qualname__"):
-        return f"{value.__module__}.{value.__qualname__}"
+        return f"{value.__module__}:{value.__qualname__}"
     return str(value) if isinstance(value, str) else _ADDRESS.sub("", str(value))
 
 
