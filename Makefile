@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint schema
+.PHONY: demo test lint bench peers schema
 
 demo: .venv/.base
 	$(BIN)/tracker demo
@@ -15,6 +15,17 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For example: make bench BENCH="call fit --json figures.json"
+bench: .venv/.dev peers
+	@$(BIN)/python -m benchmarks $(BENCH)
+
+peers: .venv-peers/.installed
+
+.venv-peers/.installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

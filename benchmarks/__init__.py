@@ -1,0 +1,1 @@
+"""The benchmarks: ``python -m benchmarks --help``. docs/performance.md gives the method."""

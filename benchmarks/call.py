@@ -1,0 +1,101 @@
+"""What one call with 10 floats costs the calling thread, and what survives a kill."""
+
+import math
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from benchmarks._figures import Figure, Target
+from benchmarks._harness import Bench, Job, Results
+from benchmarks._loggers import FLOOR, LOGGERS, Tracker, TrackerMlflow
+from benchmarks._runs import rows
+from benchmarks._worker import die
+
+_WARM_UP = 20
+#: Not a multiple of 100, at which some trackers flush.
+_BEFORE_KILL = 250
+
+
+def time_calls(folder: Path, name: str, store: str, calls: int, seconds: float) -> NoReturn:
+    logger = LOGGERS[name](folder, store)
+    log, pool, clock = logger.open(), rows(), time.perf_counter_ns
+    for step in range(_WARM_UP):
+        log(step, pool[step])
+    durations = []
+    began = clock()
+    deadline = began + seconds * 1e9
+    for step in logger.loop(range(_WARM_UP, _WARM_UP + calls)):
+        values = pool[step % len(pool)]
+        before = clock()
+        log(step, values)
+        after = clock()
+        durations.append(after - before)
+        if after > deadline:
+            break
+    count = len(durations)
+    # No tracker is closed: that is not the call's cost, and takes some of them a minute.
+    die(
+        {
+            "mean": sum(durations) / count / 1e3,
+            "tail": sorted(durations)[math.ceil(0.999 * count) - 1] / 1e3,
+            "loop": (after - began) / count / 1e3,
+            "calls": count,
+        }
+    )
+
+
+def log_and_die(folder: Path, name: str, store: str) -> NoReturn:
+    logger = LOGGERS[name](folder, store)
+    log, pool = logger.open(), rows()
+    helpers = psutil.Process().children(recursive=True)
+    for step in logger.loop(range(_BEFORE_KILL)):
+        log(step, pool[step])
+        if step == _BEFORE_KILL - 1:
+            break
+    die({}, helpers)
+
+
+def count_readable(folder: Path, name: str, store: str) -> NoReturn:
+    die({"steps": LOGGERS[name](folder, store).readable()})
+
+
+def measure(bench: Bench) -> Results:
+    """One call with 10 floats."""
+    store = str(bench.scratch / "calls.db")
+    limits = {"calls": bench.size(50_000, 1000), "seconds": bench.size(1.5, 0.2)}
+    jobs = {
+        name: Job(
+            time_calls,
+            {"name": name, "store": store, **limits},
+            logger.peer,
+            most_rounds=3 if logger.peer else 5,
+        )
+        for name, logger in LOGGERS.items()
+        if not (bench.quick and issubclass(logger, TrackerMlflow))  # its store is slow to create
+    }
+    samples = bench.rounds(5, jobs)
+    floor = samples[FLOOR]
+    ours = [name for name in samples if issubclass(LOGGERS[name], Tracker)]
+
+    yield Figure(f"Mean: {FLOOR}", floor["mean"], "µs")
+    for name, sample in samples.items():
+        if name != FLOOR:
+            target = Target("≤", 2.5) if name in ours else None
+            yield Figure(f"Mean: {name}", sample["mean"], "µs", target, floor["mean"], "floor")
+    for name in ours:
+        if name.endswith("run.steps"):
+            loop = samples[name]["loop"]
+            yield Figure(f"Whole step: {name}", loop, "µs", None, floor["loop"], "floor")
+    for name, sample in samples.items():
+        target = Target("≤", 1000) if name in ours else None
+        yield Figure(f"99.9th percentile: {name}", sample["tail"], "µs", target)
+    for name in samples:
+        folder, arguments, peer = bench.folder(), {"name": name, "store": store}, jobs[name].peer
+        bench.run(Job(log_and_die, arguments, peer), folder)
+        steps = bench.run(Job(count_readable, arguments, peer), folder)["steps"]
+        target = Target("≥", _BEFORE_KILL) if name in ours else None
+        yield Figure(f"Readable after SIGKILL, of {_BEFORE_KILL}: {name}", [steps], "steps", target)
+    if few := [name for name, sample in samples.items() if min(sample["calls"]) < 1000]:
+        yield f"With under 1,000 calls in a round, the percentile is the slowest call: {'; '.join(few)}."
