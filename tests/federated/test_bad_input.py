@@ -2,6 +2,9 @@ import re
 
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
 from support.federation import (
     IMPRINT,
     Probe,
@@ -14,9 +17,6 @@ from support.federation import (
     network,
     train,
 )
-from torch import nn
-from torch.utils.data import DataLoader
-
 from tracker.errors import UsageError
 from tracker.events import ClientFailure, ClientResult
 from tracker.training.federated._messages import Answer, Pad, Refusal

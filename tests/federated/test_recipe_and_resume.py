@@ -8,6 +8,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+
+import tracker
 from support.federation import (
     PLAIN_STEP,
     Probe,
@@ -20,10 +24,6 @@ from support.federation import (
     network,
     train,
 )
-from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
-
-import tracker
 from tracker import checkpoints
 from tracker.events import Artifact, ClientResult, RoundEnd
 from tracker.training import Recipe, Transfer, federate

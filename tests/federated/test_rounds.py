@@ -6,6 +6,11 @@ import time
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+import tracker
 from support.federation import (
     IMPRINT,
     PLAIN_STEP,
@@ -20,11 +25,6 @@ from support.federation import (
     network,
     train,
 )
-from torch import nn
-from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
-
-import tracker
 from tracker.errors import ClientError
 from tracker.events import ClientFailure, ClientResult, EpochEnd, RoundEnd
 from tracker.training import Recipe, fit

@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
+from torch import nn
+
 from support.federation import (
     IMPRINT,
     Broken,
@@ -24,8 +26,6 @@ from support.federation import (
     network,
     train,
 )
-from torch import nn
-
 from tracker.errors import ClientError
 from tracker.events import ClientFailure, ClientResult, RoundEnd
 from tracker.training.federated import _masks

@@ -3,9 +3,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.federation import blobs
 from torch.utils.data import Subset, TensorDataset
 
+from support.federation import blobs
 from tracker.errors import UsageError
 from tracker.training.federated import split_dirichlet, split_iid
 

@@ -1,0 +1,6 @@
+"""Flower: tracking for an app of your own, and the apps that ``tracker flower`` writes."""
+
+from tracker_integrations.flower._apps import client_app, server_app
+from tracker_integrations.flower._tracking import timed, track
+
+__all__ = ["client_app", "server_app", "timed", "track"]

@@ -1,0 +1,60 @@
+"""The ServerApp and ClientApp of a config. Flower starts a process per message, so imports wait."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from tracker.errors import UsageError
+
+#: The record in which a node says which client it is.
+GREETING = "greeting"
+
+
+def server_app(config: Path, overrides: Sequence[str] = ()) -> ServerApp:
+    """Plays the config's rounds over the connected nodes, and records them in its run folder."""
+    app = ServerApp()
+
+    @app.main()
+    def main(grid: Grid, context: Context) -> None:
+        from tracker_integrations.flower._hosts import serve_config
+
+        resume = context.run_config.get("resume") is True
+        serve_config(grid, config, _all(overrides, context), resume)
+
+    return app
+
+
+def client_app(config: Path, overrides: Sequence[str] = ()) -> ClientApp:
+    """Answers as the client that the node config names with ``client``, from its ``data``."""
+    app = ClientApp()
+
+    @app.query()
+    def greet(message: Message, context: Context) -> Message:
+        greeting = ConfigRecord({"client": _name(context)})
+        return Message(RecordDict({GREETING: greeting}), reply_to=message)
+
+    @app.train()
+    def answer(message: Message, context: Context) -> Message:
+        from tracker_integrations.flower._hosts import answer_config
+
+        content = answer_config(
+            message.content, context, config, _all(overrides, context), _name(context)
+        )
+        return Message(content, reply_to=message)
+
+    return app
+
+
+def _all(overrides: Sequence[str], context: Context) -> list[str]:
+    return [*overrides, *shlex.split(str(context.run_config.get("overrides", "")))]
+
+
+def _name(context: Context) -> str:
+    name = context.node_config.get("client", context.node_config.get("partition-id"))
+    if name is None:
+        raise UsageError("""the node has no name; start it with --node-config 'client="NAME"'""")
+    return str(name)

@@ -1,0 +1,121 @@
+"""Reaching clients through a Flower ``Grid``."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+from flwr.app import ConfigRecord, Message, MessageType, RecordDict
+from flwr.common.constant import ErrorCode
+from flwr.serverapp import Grid
+
+from tracker.plugin import warn
+from tracker.training.federated._messages import Answer, Refusal, Request, Weights
+from tracker_integrations.flower import _wire
+from tracker_integrations.flower._apps import GREETING
+
+_POLL_SECONDS = 0.25
+_SILENCE = (
+    ErrorCode.MESSAGE_UNAVAILABLE,
+    ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
+    ErrorCode.NODE_UNAVAILABLE,
+)
+
+
+class FlowerTransport:
+    remote = True
+
+    def __init__(
+        self, grid: Grid, names: Sequence[str], timeout: float, records: Mapping[str, ConfigRecord]
+    ) -> None:
+        """``records`` go along with every request."""
+        self.names = names
+        self._grid, self._timeout, self._records = grid, timeout, records
+        #: What each node said that it is, in the order of their answers.
+        self._claims: dict[int, str] = {}
+        self._greeted: set[int] = set()
+        #: Clients that were waited for in vain. They take part again once they are back.
+        self._absent: set[str] = set()
+
+    def ask(self, names: Sequence[str], request: Request, tensors: Weights) -> Iterator[Answer]:
+        nodes = self._find(names)
+        began = time.perf_counter()
+        content = _wire.pack(request, tensors)
+        content.update(self._records)
+        sent = {name: self._push(content, node, MessageType.TRAIN) for name, node in nodes.items()}
+        del content
+        pushing = (time.perf_counter() - began) / max(len(sent), 1)
+        deadline = time.monotonic() + self._timeout
+        for name in names:
+            if identity := sent.get(name):
+                yield self._await(identity, deadline, pushing)
+            else:
+                reason = f"no node with client={name!r} in its node config is connected"
+                yield Answer(Refusal("no_answer", reason).failure, delivered=False)
+
+    def _push(self, content: RecordDict, node: int, kind: str) -> str | None:
+        # With this lifetime, a node that comes back late does not work through stale requests.
+        message = Message(content, node, kind, ttl=self._timeout)
+        return next(iter(self._grid.push_messages([message])), None)
+
+    def _await(self, identity: str, deadline: float, pushing: float) -> Answer:
+        """Fetches this one reply; the others wait on the SuperLink and not in our memory."""
+        while True:
+            began = time.perf_counter()
+            try:
+                if message := self._pull(identity):
+                    reply, tensors = _wire.unpack(_content(message), _wire.REPLIES)
+                    return Answer(reply, tensors, pushing + time.perf_counter() - began)
+                if time.monotonic() > deadline:
+                    raise Refusal("no_answer", f"it did not answer in {self._timeout:g} s")
+            except Refusal as refusal:
+                return Answer(refusal.failure, seconds=pushing)
+            time.sleep(_POLL_SECONDS)
+
+    def _pull(self, identity: str) -> Message | None:
+        try:
+            return next(iter(self._grid.pull_messages([identity])), None)
+        except (ValueError, TypeError, LookupError) as error:  # from Flower's own decoding
+            raise Refusal("error", f"its message cannot be read: {error}") from None
+
+    def _find(self, names: Sequence[str]) -> dict[str, int]:
+        """The connected node of each name. Nodes get new ids when they restart, so ask each time."""
+        deadline, pending = time.monotonic() + self._timeout, {}
+        while True:
+            online = set(self._grid.get_node_ids())
+            for node in online - self._greeted:
+                self._greeted.add(node)
+                if identity := self._push(RecordDict(), node, MessageType.QUERY):
+                    pending[node] = identity
+            pending = {node: each for node, each in pending.items() if not self._hear(node, each)}
+            nodes = {name: node for node, name in reversed(self._claims.items()) if node in online}
+            missing = set(names) - nodes.keys()
+            waiting = missing and (pending or missing - self._absent)
+            if not waiting or time.monotonic() > deadline:
+                if not waiting:  # these are not needed now, and are greeted again when they may be
+                    self._greeted -= pending.keys()
+                self._absent = (self._absent | missing) - nodes.keys()
+                return {name: nodes[name] for name in names if name in nodes}
+            time.sleep(_POLL_SECONDS)
+
+    def _hear(self, node: int, identity: str) -> bool:
+        """Whether the node has answered the greeting."""
+        try:
+            if (message := self._pull(identity)) is None:
+                return False
+            name = _content(message).config_records.get(GREETING, {}).get("client")
+        except Refusal as refusal:
+            warn(f"Flower node {node} takes no part: {refusal}")
+            return True
+        if not isinstance(name, str) or name not in self.names:
+            warn(f"Flower node {node} takes no part: the config has no client {name!r:.200}")
+            return True
+        if name in self._claims.values():
+            warn(f"a second Flower node is client {name!r}; it is used once the first is gone")
+        self._claims[node] = name
+        return True
+
+
+def _content(message: Message) -> RecordDict:
+    if message.has_error():
+        kind = "no_answer" if message.error.code in _SILENCE else "error"
+        raise Refusal(kind, f"Flower reports: {message.error.reason}")
+    return message.content
