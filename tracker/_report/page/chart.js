@@ -1,7 +1,7 @@
 "use strict";
 // One chart: uPlot, with our scales, marks, tooltip and keys.
 //
-// A line is {label, color, xs, ys}. It may have `spreads` and `members` (a band), `raw` (faint
+// A line is {label, color, runs, xs, ys}. It may have `spreads` and `members` (a band), `raw` (faint
 // lines behind it, whose NaNs are marked) and `marks` ({x, kind, text}).
 
 const TIME_TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600,
@@ -18,15 +18,29 @@ function heights(bounds, log) {
   return { to: (y) => y / unit, from: (height) => height * unit };
 }
 
+/** A range with room in it: uPlot counts out ticks for ever in one below a float's precision. */
+function widened([low, high]) {
+  const least = 1e-10 * Math.max(1, Math.abs(low));
+  const margin = low === high ? Math.max(1, least) : high - low < least ? least : 0;
+  return [low - margin, high + margin];
+}
+
+/** Heights of round values. `step` is the least distance that leaves room for a label. */
 function logTicks(low, high, step) {
-  const multiples = high - low > 3 ? [1] : [1, 2, 5];
   const ticks = [];
-  const stride = Math.max(1, Math.ceil(step));
-  for (let power = Math.floor(low / stride) * stride; power <= high; power += stride) {
-    ticks.push(...multiples.map((multiple) => power + Math.log10(multiple)));
+  if (high - low < 0.8) {
+    const [least, most] = [10 ** low, 10 ** high];
+    const unit = 10 ** Math.floor(Math.log10((most - least) / 5));
+    const gap = [1, 2, 5, 10].map((multiple) => multiple * unit).find((gap) => gap >= (most - least) / 5);
+    for (let i = 0; i < 6; i++) ticks.push(Math.log10((Math.ceil(least / gap) + i) * gap));
+  } else {
+    const multiples = high - low > 3 ? [1] : [1, 2, 5];
+    const stride = Math.max(1, Math.ceil(step));
+    for (let power = Math.floor(low / stride) * stride; power <= high; power += stride) {
+      ticks.push(...multiples.map((multiple) => power + Math.log10(multiple)));
+    }
   }
-  const inside = ticks.filter((tick) => tick >= low && tick <= high);
-  return inside.length > 1 ? inside : [0.1, 0.5, 0.9].map((share) => low + (high - low) * share);
+  return ticks.filter((tick) => tick >= low && tick <= high);
 }
 
 /** A chart's tick labels, with the fewest digits that tell them apart. */
@@ -72,11 +86,10 @@ class Chart {
     this.lines = lines;
     this.view = view;
     this.whole = extent(lines.flatMap((line) => [line.xs[0], line.xs.at(-1)])) ?? [0, 1];
-    if (this.whole[0] === this.whole[1]) this.whole = [this.whole[0] - 1, this.whole[1] + 1];
-    this.range = view.range ?? this.whole;
+    this.range = widened(view.range ?? this.whole);
 
     const faint = lines.flatMap((line) => (line.raw ?? []).map((raw) => (
-      { ...raw, color: line.color + (line.spreads ? "26" : "40"), width: 1 })));
+      { ...raw, runs: line.runs, color: line.color + (line.spreads ? "26" : "40"), width: 1 })));
     const strokes = [...faint, ...lines.map((line) => ({ ...line, width: 1.6 }))].map((stroke) => {
       const [from, to] = visible(stroke.xs, this.range);
       return { ...stroke, xs: stroke.xs.slice(from, to), ys: stroke.ys.slice(from, to), spreads: stroke.spreads?.slice(from, to) };
@@ -89,6 +102,7 @@ class Chart {
     const shape = JSON.stringify([view.axis, view.log, strokes.map((stroke) => [stroke.color, stroke.width])]);
     if (shape !== this.#shape) {
       this.#plot?.destroy();
+      this.#hideTooltip();
       this.#plot = strokes.length ? new uPlot(this.#options(strokes), data, this.area) : null;
       this.#shape = shape;
     }
@@ -97,6 +111,14 @@ class Chart {
       plot.setScale("x", { min: this.range[0], max: this.range[1] });
       plot.setScale("y", { min: this.heightRange[0], max: this.heightRange[1] });
     });
+  }
+
+  /** Fades the lines of all other runs, or of none. */
+  emphasise(runName) {
+    const alphas = this.#plot ? this.strokes.map(({ runs }) => (!runName || runs.includes(runName) ? 1 : 0.15)) : [];
+    if (alphas.every((alpha, i) => this.#plot.series[i + 1].alpha === alpha)) return;
+    alphas.forEach((alpha, i) => (this.#plot.series[i + 1].alpha = alpha));
+    this.#plot.redraw(false);
   }
 
   #fitHeights(strokes, main) {
@@ -115,7 +137,7 @@ class Chart {
     const bounds = zoomed ? this.valueRange : extent(values) ?? [1, 1];
     this.scale = heights(bounds, log);
     const [low, high] = bounds.map(this.scale.to);
-    const margin = high - low < 1e-8 ? 0.5 : zoomed ? 0 : (high - low) * 0.07;
+    const margin = high - low < 1e-8 ? 0.2 : zoomed ? 0 : (high - low) * 0.07;
     this.heightRange = [low - margin, high + margin];
   }
 
@@ -146,7 +168,7 @@ class Chart {
         y: { range: () => this.heightRange },
       },
       series: [{}, ...strokes.map(({ color, width }) => ({
-        stroke: color, width, paths: uPlot.paths.linear(), points: { show: false },
+        stroke: color, width, pxAlign: 0, paths: uPlot.paths.linear(), points: { show: false },
         facets: [{ scale: "x", auto: false }, { scale: "y", auto: false }],
       }))],
       axes: [
@@ -207,9 +229,7 @@ class Chart {
     const { left } = this.#plot.cursor;
     const centre = left >= 0 ? this.#plot.posToVal(left, "x") : (low + high) / 2;
     const range = [low, high].map((x) => centre + (x - centre) * factor);
-    const width = range[1] - range[0];
-    if (width >= this.whole[1] - this.whole[0]) this.zoom(null);
-    else if (width > 1e-9 * Math.max(1, Math.abs(centre))) this.zoom(range);
+    this.zoom(factor > 1 && range[1] - range[0] >= this.whole[1] - this.whole[0] ? null : range);
   }
 
   #wheel(event) {
@@ -235,13 +255,14 @@ class Chart {
     event.preventDefault();
   }
 
+  #hideTooltip() {
+    if (byId("tooltip").owner === this) byId("tooltip").hidden = true;
+  }
+
   #tooltip(plot) {
     const tip = byId("tooltip");
     const { left, top } = plot.cursor;
-    if (left < 0) {
-      if (tip.owner === this) tip.hidden = true;
-      return;
-    }
+    if (left < 0) return this.#hideTooltip();
     const x = plot.posToVal(left, "x");
     const reach = plot.posToVal(left + 5, "x") - x;
     fill(tip, readout(this.lines, x, reach, this.view));

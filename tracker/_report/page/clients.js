@@ -7,7 +7,7 @@ function timeSplit(total) {
   const parts = TIME_PARTS.map(([field, label], i) => ({ label, seconds: Number(total[field]), color: paletteColor(i) }));
   const counted = parts.reduce((sum, part) => sum + part.seconds, 0);
   const rest = Math.max(0, total.seconds - counted);
-  parts.push({ label: "Waiting and other", seconds: rest, color: paletteColor(9) });
+  parts.push({ label: "Everything else", seconds: rest, color: paletteColor(9) });
   const share = (part) => (100 * part.seconds) / (counted + rest || 1);
   const bars = parts.filter((part) => part.seconds > 0).map((part) => {
     const bar = el("span", { color: part.color, title: part.label });

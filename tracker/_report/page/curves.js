@@ -3,7 +3,8 @@
 // `update(shown)`, where `shown` lists {run, details, color, group} for each run on show.
 
 const PAGE_OF_CHARTS = 36;
-const WIDEST_SMOOTHING = 0.05;
+/** How far smoothing reaches to either side at most, as a share of the range on show. */
+const WIDEST_SMOOTHING = 0.12;
 
 /** Charts that zoom together. Only those on or near the screen are loaded and drawn. */
 class ChartGrid {
@@ -28,6 +29,10 @@ class ChartGrid {
 
   get zoomed() {
     return this.range !== null || [...this.#cards.values()].some((card) => card.chart.valueRange);
+  }
+
+  emphasise(runName) {
+    for (const card of this.#cards.values()) if (card.near || !runName) card.chart.emphasise(runName);
   }
 
   resetZoom() {
@@ -98,17 +103,21 @@ class ChartGrid {
   }
 
   #lines(curves) {
-    const [low, high] = this.range ?? extent(curves.flatMap(({ xs }) => [xs[0], xs.at(-1)])) ?? [0, 0];
-    const width = this.page.options.smoothing ** 2 * WIDEST_SMOOTHING * (high - low);
+    const share = this.page.options.smoothing ** 2 * WIDEST_SMOOTHING;
+    const smoothed = (curve) => {
+      const span = Math.min(curve.xs.at(-1) - curve.xs[0], this.range ? this.range[1] - this.range[0] : Infinity);
+      return share * span > 0 ? smooth(curve, share * span) : null;
+    };
     const raw = ({ xs, ys, run }) => ({ xs, ys, name: run.name });
     return [...Map.groupBy(curves, (curve) => curve.group ?? curve).values()].map((members) => {
       const [{ label, color, group, xs, ys }] = members;
-      const marks = members.flatMap((member) => member.marks);
+      const line = { label, color, runs: members.map(({ run }) => run.name), marks: members.flatMap(({ marks }) => marks) };
       if (members.length > 1) {
-        const each = members.map((member) => ({ xs: member.xs, ys: width ? smooth(member, width) : member.means }));
-        return { label: group.label, color, marks, raw: members.map(raw), ...meanAndSpread(each) };
+        const each = members.map((member) => ({ xs: member.xs, ys: smoothed(member) ?? member.means }));
+        return { ...line, label: group.label, raw: members.map(raw), ...meanAndSpread(each) };
       }
-      return { label, color, marks, xs, ys, ...(width && { ys: smooth(members[0], width), raw: members.map(raw) }) };
+      const smoother = smoothed(members[0]);
+      return smoother ? { ...line, xs, ys: smoother, raw: members.map(raw) } : { ...line, xs, ys };
     });
   }
 }
@@ -123,7 +132,7 @@ function overlaid(shown, field, { word = () => null, marked = false } = {}) {
 function legend(shown) {
   return [...Map.groupBy(shown, (item) => item.group ?? item).values()].map((members) => {
     const [{ run, color, group }] = members;
-    return el("span", { class: "cut" }, dot(color), members.length > 1
+    return el("span", { class: "cut", "data-run": run.name }, dot(color), members.length > 1
       ? [group.label, el("span", { class: "muted" }, ` mean ± sd of ${members.length} seeds`)]
       : run.name);
   });
@@ -166,7 +175,7 @@ class SystemPanel extends CurvesPanel {
       if (/^disk\/.*_rate$/.test(name)) return (bytes, digits) => `${format.bytes(bytes, digits)}/s`;
       return /memory|^disk\/free$/.test(name) ? format.bytes : null;
     };
-    fill(this.key, legend(shown));
+    fill(this.key, legend(shown.filter(({ details }) => details.system.length)));
     this.grid.show(overlaid(shown, "system", { word }).sort((a, b) => byName(a.title, b.title)), "time");
   }
 }

@@ -26,6 +26,7 @@ class Page {
       document.documentElement.dataset.theme = isDark() ? "light" : "dark";
       update();
     });
+    document.addEventListener("mouseover", (event) => this.panel.grid?.emphasise(event.target.closest("[data-run]")?.dataset.run));
     byId("reset-zoom").addEventListener("click", () => {
       this.panel.grid.resetZoom();
       update();
@@ -91,7 +92,8 @@ class Page {
     byId("counts").textContent = format.count(runs.length, "run") + (running ? `, ${running} running` : "");
     byId("selection").textContent = (listed.length < runs.length ? `${format.whole(listed.length)} listed, ` : "") +
       `${format.whole(chosen.length)} selected${chosen.length > MOST_SHOWN ? `; the first ${MOST_SHOWN} are drawn` : ""}`;
-    if (listed.length) this.#table.show(runColumns(this, listed), listed, (run) => !this.selected.has(run.name) && "off");
+    const attributes = ({ name }) => (this.selected.has(name) ? { "data-run": name } : { class: "off" });
+    if (listed.length) this.#table.show(runColumns(this, listed), listed, attributes);
     else fill(byId("runs"), empty(runs.length ? "No run matches the filter." : "No runs here yet. They will appear as they start."));
 
     const results = await Promise.allSettled(this.shown.map(async (item) => ({ ...item, details: await this.source.details(item.run) })));
@@ -137,6 +139,7 @@ class Page {
     const panel = (this.panel = offered.includes(this.wanted) ? this.wanted : offered[0]);
     const open = async (next) => {
       this.wanted = next;
+      byId("tooltip").hidden = true;
       await this.update();
       byId("tabs").querySelector("[aria-selected=true]").focus({ preventScroll: true });
     };
@@ -151,7 +154,7 @@ class Page {
 
     byId("chart-controls").hidden = !panel.grid;
     byId("axis").hidden = Boolean(panel.fixedAxis);
-    byId("seeds-control").hidden = !this.overview.groups.length;
+    byId("seeds-control").hidden = !this.overview.groups.length || panel instanceof ClientsPanel;
     byId("panel").ariaLabel = panel.title;
     arrange(byId("panel"), loaded.length ? panel.node : this.overview.runs.length > 0 && empty("Select runs in the table to see them here."));
     if (loaded.length) panel.update(loaded);

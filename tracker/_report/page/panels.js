@@ -73,7 +73,10 @@ class Gallery {
       return frames.filter((frame) => frame.step === step).map(async (frame, place) => (
         { run, color, frame, place, url: await this.source.imageUrl(run, frame.path) }));
     }));
-    if (turn === this.#turn) arrange(this.#pictures, chosen.map((picture) => this.#figure(picture)));
+    if (turn !== this.#turn) return;
+    this.node.style.setProperty("--pictures", items.reduce((sum, { frames }) =>
+      sum + frames.filter((frame) => frame.step === frames.at(-1).step).length, 0));
+    arrange(this.#pictures, chosen.map((picture) => this.#figure(picture)));
   }
 
   #figure({ run, color, frame, place, url }) {
@@ -90,7 +93,7 @@ class Gallery {
 
 class ImagesPanel {
   title = "Images";
-  node = el("div", { class: "stack" });
+  node = el("div", { class: "galleries" });
   #galleries = new Map();
   #length = PAGE_OF_PICTURES;
   #more = el("button", { type: "button", click: () => {

@@ -49,24 +49,24 @@ function along(curve, place) {
 }
 
 /**
- * A centred mean whose weights fall by e every `width` along x, so it does not lag. It averages the
- * means that the points stand for: the points themselves are extremes, and would bias it.
+ * A centred mean, so it does not lag, whose weights fall to nothing at `reach` along x: with an
+ * exponential tail, one diverged value would lift the whole curve. It averages the means that the
+ * points stand for, because the points themselves are extremes.
  */
-function smooth({ xs, ys, means, counts }, width) {
-  const sums = xs.map(() => 0);
-  const weights = xs.map(() => 0);
-  for (const direction of [1, -1]) {
-    let [sum, weight] = [0, 0];
-    for (let i = direction > 0 ? 0 : xs.length - 1; i >= 0 && i < xs.length; i += direction) {
-      const decay = Math.exp(-Math.abs(xs[i] - (xs[i - direction] ?? xs[i])) / width);
-      const [own, count] = Number.isFinite(means[i]) ? [means[i] * counts[i], counts[i]] : [0, 0];
-      sums[i] += sum * decay + own / 2;
-      weights[i] += weight * decay + count / 2;
-      sum = sum * decay + own;
-      weight = weight * decay + count;
+function smooth({ xs, ys, means, counts }, reach) {
+  let first = 0;
+  return xs.map((x, i) => {
+    if (!Number.isFinite(ys[i])) return ys[i];
+    while (xs[first] < x - reach) first++;
+    let [sum, total] = [0, 0];
+    for (let j = first; j < xs.length && xs[j] <= x + reach; j++) {
+      if (!Number.isFinite(means[j])) continue;
+      const weight = counts[j] * (1 - Math.abs(xs[j] - x) / reach);
+      sum += weight * means[j];
+      total += weight;
     }
-  }
-  return ys.map((y, i) => (Number.isFinite(y) ? sums[i] / weights[i] : y));
+    return sum / total;
+  });
 }
 
 /** The mean and the sample standard deviation of the lines that have a value at each place. */

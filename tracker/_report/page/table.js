@@ -22,8 +22,8 @@ class Table {
     this.node = node;
   }
 
-  show(columns, rows, rowClass = () => null) {
-    this.again = () => this.show(columns, rows, rowClass);
+  show(columns, rows, rowAttributes = () => ({})) {
+    this.again = () => this.show(columns, rows, rowAttributes);
     const id = (column) => `${column.kind ?? ""} ${column.title}`;
     const classOf = (column) => column.class ?? (column.number ? "number" : null);
     const by = columns.find((column) => id(column) === this.#sort?.id);
@@ -35,7 +35,7 @@ class Table {
     }, column.heading ?? el("button", {
       class: "plain", type: "button", "data-focus": id(column), click: () => this.#sortBy(id(column)),
     }, column.kind && el("small", {}, column.kind), column.title)));
-    const lines = sorted.slice(0, this.#length).map((row) => el("tr", { class: rowClass(row) }, columns.map((column) => {
+    const lines = sorted.slice(0, this.#length).map((row) => el("tr", rowAttributes(row), columns.map((column) => {
       const value = column.value(row);
       const content = column.cell ? column.cell(row) : typeof value === "number" ? format.number(value) : value;
       const long = typeof value === "string" && value.length > 30 && column.class !== "wrap";

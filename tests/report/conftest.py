@@ -1,0 +1,35 @@
+import os
+import shutil
+
+import pytest
+
+from support.reports import make_study
+
+OFFLINE = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="session")
+def study(tmp_path_factory):
+    return make_study(tmp_path_factory.mktemp("report") / "étude 1")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """For one module only: Playwright's event loop would get in the way of others' asyncio."""
+    path = next(
+        filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
+    )
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
