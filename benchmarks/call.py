@@ -16,6 +16,8 @@ from benchmarks._worker import die
 _WARM_UP = 20
 #: Not a multiple of 100, at which some trackers flush.
 _BEFORE_KILL = 250
+#: Between those calls, as in training: a burst would give background writers no chance.
+_STEP_SECONDS = 0.005
 
 
 def time_calls(folder: Path, name: str, store: str, calls: int, seconds: float) -> NoReturn:
@@ -54,6 +56,7 @@ def log_and_die(folder: Path, name: str, store: str) -> NoReturn:
         log(step, pool[step])
         if step == _BEFORE_KILL - 1:
             break
+        time.sleep(_STEP_SECONDS)
     die({}, helpers)
 
 
