@@ -102,7 +102,9 @@ def show_screen(label: str, run: LiveRun, progresses: Iterator[Progress]) -> Non
 
     progress = next(progresses)
     try:
-        with Live(console=Console(), screen=True, auto_refresh=False) as live:
+        with Live(
+            console=Console(), screen=True, auto_refresh=False, redirect_stdout=False
+        ) as live:
             while True:
                 live.update(Text("\n".join(picture(progress)), no_wrap=True), refresh=True)
                 if (following := next(progresses, None)) is None:

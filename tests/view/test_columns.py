@@ -1,0 +1,368 @@
+"""The column reader against the event-by-event reading, with and without its cache."""
+
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import tracker
+from support.handmade import HandmadeRun
+from tracker._log import columns, columns_block, record, stamps
+from tracker._log.columns import Columns
+from tracker._log.columns_bulk import parse_bulk
+from tracker._log.history import History
+from tracker._log.reader import Damage
+from tracker.events import EpochEnd, Metrics, Position, Start, Supersede, Text
+
+
+@pytest.fixture
+def in_miniature(monkeypatch):
+    """Short logs take the paths of long ones: many blocks, the bulk parser and the cache."""
+    monkeypatch.setattr(columns, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(columns, "CACHE_BYTES", 0)
+    monkeypatch.setattr(columns_block, "BULK_BYTES", 0)
+    monkeypatch.setattr(columns_block, "IMPORT_BYTES", 0)
+
+
+@pytest.fixture
+def parsed(monkeypatch):
+    """The length of each chunk of log that gets parsed."""
+    sizes, block = [], columns_block._block
+
+    def counted(path, start, chunk, bulk):
+        sizes.append(len(chunk))
+        return block(path, start, chunk, bulk)
+
+    monkeypatch.setattr(columns_block, "_block", counted)
+    return sizes
+
+
+def by_events(run_dir):
+    """Numbers are compared as text, which tells -0.0 from 0.0 and takes NaN for NaN."""
+    found = {}
+    for event in History(run_dir, Damage(quiet=True)).events():
+        if isinstance(event, Metrics):
+            for name, value in event.values.items():
+                found.setdefault(name, []).append(repr((event.step, event.time, value)))
+    return found
+
+
+def by_columns(run_dir):
+    history = History(run_dir, Damage(quiet=True))
+    read = Columns(history)
+    arrays = {
+        name: [read.array(name, column).tolist() for column in ("steps", "times", "values")]
+        for name in read.names
+    }
+    points = {name: list(map(repr, zip(*lists, strict=True))) for name, lists in arrays.items()}
+    return points, history.damage.messages
+
+
+ODD_NAMES = [
+    "",
+    ":",
+    ",",
+    "{",
+    '"',
+    "\\",
+    'a":1,"b',
+    "n",
+    "values",
+    "NaN",
+    "é",
+    "\n",
+    "\u2028",
+    "}",
+]
+NAMES = st.sampled_from(["a", "b", "c"]) | st.sampled_from(ODD_NAMES) | st.text(max_size=3)
+STEPS = st.integers(0, 8) | st.integers(-(2**63) + 1, 2**63 - 1)
+NUMBERS = st.sampled_from(
+    [
+        "0",
+        "-0",
+        "-0.0",
+        "7",
+        "-7",
+        "1e5",
+        "1E5",
+        "1e+300",
+        "1e999",
+        "-1e999",
+        "1e-999",
+        "5e-324",
+        "9007199254740993",
+        "123456789012345678901234567890",
+        "0.1234567890123456789012345",
+        '"NaN"',
+        '"Infinity"',
+        '"-Infinity"',
+        "NaN",
+        "Infinity",
+        '"nan"',
+        '"1.5"',
+        "true",
+        "null",
+        "01",
+        "1.",
+        ".5",
+        "+1",
+        "0e0",
+        "[]",
+        "{}",
+    ]
+)
+SPELLINGS = st.sampled_from(['"a"', '"\\u0061"', '"b"', '"\\ud800"', '"\\q"', '"\\\\"', '"\t"'])
+METRICS = st.builds(
+    Metrics,
+    step=STEPS,
+    time=st.floats(),
+    values=st.dictionaries(NAMES, st.floats(), max_size=4),
+    n=st.floats(0, 100),
+)
+PLAIN = st.builds(
+    Metrics,
+    step=st.integers(0, 8),
+    time=st.floats(0, 2e9),
+    values=st.dictionaries(st.sampled_from(["a", "b", "c"]), st.floats(), min_size=1),
+)
+OTHERS = (
+    st.builds(Supersede, step=STEPS, of=st.just("metrics"), names=st.lists(NAMES, max_size=3))
+    | st.builds(EpochEnd, epoch=st.just(1), seconds=st.just(1), total_seconds=st.just(1))
+    | st.builds(Text, name=NAMES, text=st.just('{"type":"metrics","step":1}'))
+)
+
+
+def written(event):
+    return event.model_dump_json().encode()
+
+
+def handwritten(step, time, points):
+    values = ",".join(f"{name}:{number}" for name, number in points)
+    return f'{{"type":"metrics","step":{step},"time":{time},"values":{{{values}}},"n":1}}'.encode()
+
+
+def spliced(line, at, length, insert):
+    at %= len(line) + 1
+    return line[:at] + insert + line[at + length :]
+
+
+SPLICES = st.tuples(st.integers(0, 5000), st.integers(0, 3), st.binary(max_size=2))
+LINES = st.one_of(
+    PLAIN.map(written),
+    METRICS.map(written),
+    OTHERS.map(written),
+    PLAIN.map(lambda event: written(event) + b"\r"),
+    METRICS.map(lambda event: json.dumps(event.model_dump(), sort_keys=True).encode()),
+    st.builds(
+        handwritten,
+        st.sampled_from(["1", "-0", "2.0", "2.5", '"3"']),
+        st.just("1.5") | NUMBERS,
+        st.lists(st.tuples(SPELLINGS, st.just("2.5") | NUMBERS), max_size=3),
+    ),
+    st.builds(lambda line, splice: spliced(line, *splice), PLAIN.map(written), SPLICES),
+    st.sampled_from([b"", b" ", b"\x00\x00", b"\xff", b"[]"]),
+)
+ATTEMPTS = st.tuples(
+    st.fixed_dictionaries(
+        {
+            "from_step": st.none() | st.integers(0, 8),
+            "from_position": st.none()
+            | st.builds(Position, st.integers(1, 3), st.integers(0, 1500)),
+            "supersedes": st.booleans(),
+        }
+    ),
+    st.lists(LINES, min_size=3, max_size=16),
+    st.booleans(),
+)
+
+
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@given(st.lists(ATTEMPTS, min_size=1, max_size=3), SPLICES, st.sampled_from([0, 256]))
+def test_columns_equal_events_for_any_log_as_it_changes(
+    in_miniature, monkeypatch, attempts, splice, few_points
+):
+    monkeypatch.setattr(columns, "_FEW_POINTS", few_points)
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder)
+        (run / "log").mkdir()
+        for number, (options, lines, cut_short) in enumerate(attempts, 1):
+            start = written(Start(run_id="x", attempt=number, **options))
+            whole = b"\n".join([b'{"type":"header"}', start, *lines]) + b"\n" * (not cut_short)
+            path = run / "log" / f"{number:04d}.jsonl"
+            for contents in whole[: len(whole) * 2 // 3], whole:
+                path.write_bytes(contents)
+                assert by_columns(run)[0] == by_events(run)
+        path.write_bytes(spliced(whole, *splice))
+        cached = by_columns(run)
+        assert cached[0] == by_events(run)
+        shutil.rmtree(run / ".cache", ignore_errors=True)
+        assert by_columns(run) == cached
+
+
+def test_every_line_that_the_writer_writes_takes_the_bulk_path():
+    values = [0.0, -0.0, 1e16, -1e-7, 123456.789, 5e-324, math.nan, math.inf, -math.inf]
+    names = ["loss", "a b/é", ":", "x,", "back\\slash", "\n"]
+    lines = [Metrics(step=2**40, time=1.7e9, values=dict.fromkeys(names, v)) for v in values]
+    table, left = parse_bulk(b"".join(written(line) + b"\n" for line in lines))
+    assert left == []
+    assert table.names == names
+    assert repr(table.values.tolist()) == repr(values * len(names))
+
+
+def test_bulk_numbers_are_exact_to_the_last_bit():
+    values = np.random.default_rng(0).integers(0, 2**64, 20_000, np.uint64).view(np.float64)
+    values = values[np.isfinite(values)]
+    table, left = parse_bulk(b"".join(written(Metrics(values={"x": v})) + b"\n" for v in values))
+    assert left == []
+    assert table.values.tobytes() == values.tobytes()
+
+
+def test_series_are_plain_lists_and_arrays_of_their_own(run_dir):
+    with tracker.start(run_dir, plugins=[]) as run:
+        run.log(z=1, a=2.5)
+        run.log(z=3)
+    loaded = tracker.load(run_dir)
+    series = loaded.metric("z")
+    assert loaded.names == ["z", "a"]
+    assert repr((series.steps, series.values, len(series))) == "([1, 2], [1.0, 3.0], 2)"
+    steps, times, values = series.to_numpy()
+    assert (steps.dtype, times.tolist(), values.dtype) == (np.int64, series.times, np.float64)
+    values[:] = 0
+    assert series.to_numpy()[2].tolist() == [1.0, 3.0]
+    assert series == tracker.load(run_dir).metric("z") != loaded.metric("a")
+    with pytest.raises(KeyError, match="choose from: a, z"):
+        loaded.metric("q")
+
+
+def test_a_record_lets_go_of_long_series(run_dir, monkeypatch):
+    monkeypatch.setattr(record, "_KEPT_POINTS", 30)
+    HandmadeRun(run_dir).log(range(10), a=0, b=0, c=0, d=0)
+    loaded = tracker.load(run_dir)
+    series = {name: loaded.metric(name) for name in "abcd"}
+    assert [loaded.metric(name) is series[name] for name in "dcba"] == [True, True, True, False]
+
+
+def test_a_runs_status_needs_no_numpy(run_dir):
+    HandmadeRun(run_dir).log(range(3), a=0).end()
+    script = "import sys, tracker; print(tracker.load(sys.argv[1]).status, 'numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, run_dir]) == b"finished False\n"
+
+
+def test_a_step_beyond_64_bits_is_named_as_damage(run_dir):
+    HandmadeRun(run_dir).log([1, 2**70, 3], a=0)
+    loaded = tracker.load(run_dir)
+    assert loaded.metric("a").steps == [1, 3]
+    assert "line 4: its step does not fit" in loaded.damage[0]
+
+
+class TestCache:
+    @pytest.fixture(autouse=True, params=["stamps", "checksums"])
+    def run(self, request, run_dir, monkeypatch, in_miniature):
+        """A cached run, known by its file's stamp or (as one just written is) by checksums."""
+        if request.param == "stamps":
+            monkeypatch.setattr(stamps, "SETTLE_SECONDS", -1)
+        self.made = HandmadeRun(run_dir).log(range(100), a=0)
+        self.log = run_dir / "log" / "0001.jsonl"
+        assert self.values() == list(range(100))
+        # As if it had settled: wait for the file system's clock to tick.
+        probe = run_dir / "probe"
+        probe.touch()
+        while probe.stat().st_ctime_ns <= self.log.stat().st_ctime_ns:
+            probe.touch()
+
+    def values(self, run_dir=None):
+        return tracker.load(run_dir or self.made.dir).metric("a").values
+
+    def test_only_what_was_added_is_parsed(self, parsed):
+        assert (self.values(), parsed) == (list(range(100)), [])
+        before = self.log.stat().st_size
+        self.made.log(range(100, 120), a=0)
+        assert self.values() == list(range(120))
+        assert sum(parsed) == self.log.stat().st_size - before
+
+    def test_a_rewind_needs_no_parsing_of_the_old_log(self, run_dir, parsed):
+        self.made.start(from_step=49).log(range(50, 60), a=1000)
+        assert self.values() == [*range(50), *range(1050, 1060)]
+        assert sum(parsed) == (run_dir / "log" / "0002.jsonl").stat().st_size
+
+    def test_a_cut_log(self):
+        text = self.log.read_bytes()
+        os.truncate(self.log, text.index(b'"step":40,'))
+        assert self.values() == list(range(40))
+
+    def test_damage_in_place_that_keeps_size_and_time(self, run_dir, parsed):
+        before = self.log.stat()
+        with self.log.open("r+b") as file:
+            file.seek(self.log.read_bytes().index(b'"step":40,'))
+            file.write(b"\0\0")
+        os.utime(self.log, ns=(before.st_atime_ns, before.st_mtime_ns))
+        for _ in range(2):
+            parsed.clear()
+            loaded = tracker.load(run_dir)
+            assert loaded.metric("a").values == [*range(40), *range(41, 100)]
+            assert [m.split(": ")[0] for m in loaded.damage] == [f"{self.log}, line 43"]
+        assert parsed == []
+
+    def test_another_runs_log_in_the_same_folder(self, run_dir, tmp_path):
+        other = HandmadeRun(tmp_path / "other").log(range(100), a=100)
+        shutil.rmtree(run_dir / "log")
+        (other.dir / "log").rename(run_dir / "log")
+        assert self.values() == list(range(100, 200))
+
+    def test_a_copy_of_the_folder_keeps_its_cache(self, run_dir, tmp_path, parsed):
+        shutil.copytree(run_dir, tmp_path / "copy")
+        assert (self.values(tmp_path / "copy"), parsed) == (list(range(100)), [])
+
+    @pytest.mark.parametrize("harm", ["delete", "empty", "zero", "swap", "folder"])
+    @pytest.mark.parametrize("file", ["index.json", "0.bin"])
+    def test_a_broken_cache(self, run_dir, harm, file):
+        path = run_dir / ".cache" / "columns" / "0001" / file
+        data = path.read_bytes()
+        other = max(path.parent.glob("*.bin")).read_bytes()
+        path.unlink()
+        if harm == "folder":
+            path.mkdir()
+        elif harm != "delete":
+            path.write_bytes({"empty": b"", "zero": data[:-90] + bytes(90), "swap": other}[harm])
+        assert self.values() == self.values() == list(range(100))
+
+    def test_deleting_the_cache_under_a_loaded_record(self, run_dir):
+        series = tracker.load(run_dir).metric("a")
+        shutil.rmtree(run_dir / ".cache")
+        assert series.steps == list(range(100))
+
+    def test_a_linked_cache_is_not_followed(self, run_dir, tmp_path):
+        shutil.rmtree(run_dir / ".cache")
+        (outside := tmp_path / "outside").mkdir()
+        (run_dir / ".cache").symlink_to(outside)
+        assert self.values() == list(range(100))
+        assert list(outside.iterdir()) == []
+
+    def test_a_folder_that_cannot_be_written_to(self, run_dir):
+        shutil.rmtree(run_dir / ".cache")
+        (run_dir / ".cache").touch()  # unlike permissions, this stops root too
+        run_dir.chmod(0o555)
+        try:
+            assert self.values() == self.values() == list(range(100))
+        finally:
+            run_dir.chmod(0o755)
+
+
+def test_an_overlong_line_is_named_on_every_load(run_dir):
+    made = HandmadeRun(run_dir).log(range(3000), a=0)
+    with (run_dir / "log" / "0001.jsonl").open("ab") as file:
+        file.write(b"x" * (2**24 + 1) + b"\n")
+    made.log(range(3000, 6000), a=0)
+    for _ in range(2):
+        loaded = tracker.load(run_dir)
+        assert loaded.metric("a").steps == list(range(6000))
+        assert "line 3003: longer than the limit" in loaded.damage[0]

@@ -1,0 +1,256 @@
+"""``ls``, ``show``, ``compare``, ``export``, ``completion`` and the DataFrames."""
+
+import csv
+import io
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import tracker
+from support.handmade import EPOCH, HandmadeRun
+from tracker._cli import cli
+from tracker.errors import TrackerError
+from tracker.events import Alert, Config, Goal, Metrics, Note, Tags
+
+HOSTILE = "[red]<script>\x1b[2J\x9b\u202e"
+
+
+def invoke(*arguments, code=0):
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def strict(text):
+    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+
+def listed(*arguments):
+    return " ".join(run["run"] for run in strict(invoke("ls", "--json", *arguments).stdout))
+
+
+@pytest.fixture
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sweep = {
+        "r2": ({"lr": 0.01, "model": {"name": "ResNet"}, "amp": True}, [0.9, 0.2, 0.4], "finished"),
+        "r10": ({"lr": 0.001, "model": {"name": "vit"}, "amp": False}, [0.8, 0.5, 0.3], "finished"),
+        "r1": ({"lr": 1, "model": {"name": "vit"}}, [math.nan, math.nan], "failed"),
+    }
+    for order, (name, (config, losses, status)) in enumerate(sweep.items()):
+        made = HandmadeRun(tmp_path / "runs" / name)
+        made.add(Config(values=config | {"shared": 7}), Tags(tags={"data": str(order), name: ""}))
+        made.add(*(Metrics(step=s, values={"valid/loss": v}) for s, v in enumerate(losses, 1)))
+        made.end(status)
+    return tmp_path / "runs"
+
+
+def test_ls_shows_what_differs(runs):
+    header, *rows = (line.split() for line in invoke("ls", "-s", "best").stdout.splitlines())
+    assert " ".join(header) == "run status step best valid/loss started time amp lr model.name tags"
+    assert [row[:4] + row[6:10] for row in rows] == [
+        ["r2", "finished", "3", "0.2", "0:06", "true", "0.01", "ResNet"],
+        ["r10", "finished", "3", "0.3", "0:06", "false", "0.001", "vit"],
+        ["r1", "failed", "2", "-", "0:05", "-", "1", "vit"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["-w", "lr=1e-3"], "r10"),
+        (["-w", " config.lr >= 0.01 "], "r1 r2"),
+        (["-w", "lr<1", "-w", "model.name==vit"], "r10"),
+        (["-w", "model.name~resnet"], "r2"),
+        (["-w", "model.name='vit'"], "r1 r10"),
+        (["-w", "amp=True"], "r2"),
+        (["-w", "amp=1"], ""),
+        (["-w", "amp!=true"], "r1 r10"),
+        (["-w", "best<0.25"], "r2"),
+        (["-w", "valid/loss<0.35"], "r10"),
+        (["-w", "valid/loss=nan"], "r1"),
+        (["-w", "max.valid/loss>0.85"], "r2"),
+        (["-w", "data>0"], "r1 r10"),
+        (["-w", "started>2024-01-01"], ""),
+        (["-w", "started<2024-01-01"], "r1 r10 r2"),
+        (["--tag", "r2"], "r2"),
+        (["--tag", "data=1"], "r10"),
+        (["--status", "FAILED", "--status", "killed"], "r1"),
+        (["-s", "run"], "r1 r2 r10"),
+        (["-s", "-lr"], "r1 r2 r10"),
+        (["-s", "-best"], "r10 r2 r1"),
+        (["-s", "-model.name", "-s", "lr"], "r10 r1 r2"),
+        (["-s", "best", "-n", "1"], "r2"),
+    ],
+)
+def test_ls_filters_and_sorts(runs, arguments, expected):
+    assert listed(*arguments) == expected
+
+
+def test_the_best_of_a_rising_goal_comes_first(tmp_path):
+    for name, base in ("a", 1), ("b", 5):
+        HandmadeRun(tmp_path / name).add(Goal(name="acc", mode="max")).log([0], acc=base)
+    assert listed(tmp_path, "-s", "best") == "b a"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ls", "-w", "lr"], "is not a condition"),
+        (["ls", "-w", "lr=<1"], "is not a condition"),
+        (["ls", "-w", "lr<small"], "lr is a number"),
+        (["ls", "-w", "started>yesterday"], "is not a time"),
+        (["ls", "-s", "LR"], "did you mean 'lr'"),
+        (["ls", "nowhere"], "nowhere is not a folder"),
+        (["show", "runs/r1/log"], "is not a run and holds none"),
+        (["show", "runs/r1", "-m", "valid/los"], "did you mean 'valid/loss'"),
+        (["export", "runs", "-m", "acc*"], "no metric matches"),
+        (["watch", "runs/r1", "-m", "acc"], "no metric matches"),
+    ],
+)
+def test_bad_arguments_name_the_cure(runs, arguments, message):
+    with pytest.raises(TrackerError, match=message):
+        invoke(*arguments)
+
+
+def test_an_empty_folder_is_no_error(tmp_path):
+    assert "No runs under" in invoke("ls", tmp_path).stderr
+    assert listed(tmp_path, "-w", "lr=1") == ""
+
+
+def test_compare_gives_best_and_last_and_only_the_keys_that_differ(runs):
+    text = invoke("compare", runs / "r2", runs / "r10").stdout
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    expected = ["best valid/loss 0.2 at 2 0.3 at 3", "lr 0.01 0.001", "last valid/loss 0.4 0.3"]
+    assert set(expected) <= set(lines)
+    assert "shared" not in text
+    data = strict(invoke("compare", runs, "--json").stdout)
+    assert data["differing"] == ["amp", "lr", "model.name"]
+    assert data["runs"][0]["config"] == {"lr": 1, "model.name": "vit"}
+    assert data["runs"][0]["metrics"]["valid/loss"]["last"] == "NaN"
+
+
+def test_show(runs):
+    text = invoke("show", runs / "r2", "-m", "valid/*").stdout
+    assert "valid/loss 0.2 at step 2" in text
+    assert "model.name  ResNet" in text
+    assert "0.9│" in text
+    data = strict(invoke("show", runs / "r2", "--json").stdout)
+    assert (data["status"], data["best"]["value"], data["config"]["shared"]) == ("finished", 0.2, 7)
+
+
+def test_damaged_runs_are_named_and_the_others_shown(runs, caplog):
+    (runs / "r1" / "log" / "0001.jsonl").write_text('{"type":"header","format":99}\n')
+    log = runs / "r2" / "log" / "0001.jsonl"
+    log.write_text(log.read_text().replace("0.9", "#"))
+    for command in "ls", "compare":
+        result = invoke(command, runs)
+        assert "r1 is left out" in result.stderr
+        assert "upgrade" in result.stderr
+        assert f"{log}, line 5" in result.stderr
+        assert {"r1", "r2", "r10"} & set(result.stdout.split()) == {"r2", "r10"}
+    result = invoke("export", runs, "nowhere", code=1)
+    assert [line.split(",")[0] for line in result.stdout.split()[1:]] == ["r10"] * 3 + ["r2"] * 2
+    assert "upgrade" in result.stderr
+    assert "nowhere" in result.stderr
+    caplog.clear()
+    assert list(tracker.load_runs(runs).index) == ["r10", "r2"]
+    assert len(tracker.load_metrics(runs)) == 5
+    assert caplog.text.count("upgrade") == 2
+
+
+@pytest.mark.parametrize("as_json", [[], ["--json"]])
+@pytest.mark.parametrize("command", [["ls"], ["compare"], ["show", "-m", "*"], ["watch"]])
+def test_users_text_stays_text(tmp_path, command, as_json):
+    for name in "a", "b":
+        made = HandmadeRun(tmp_path / (name + HOSTILE))
+        made.add(Config(values={HOSTILE: name + HOSTILE}), Tags(tags={HOSTILE: HOSTILE}))
+        made.add(
+            Note(text=HOSTILE), Alert(kind="x", message=HOSTILE), Goal(name=HOSTILE, mode="min")
+        )
+        made.log([1, 2], **{HOSTILE: 0}).end("failed", reason=HOSTILE)
+    result = invoke(*command, tmp_path, *as_json)
+    assert not set("\x1b\x9b\u202e") & set(result.output)
+    if as_json:
+        assert repr(HOSTILE) in repr(strict(result.stdout))
+    else:
+        assert result.stdout.count(r"[red]<script>\x1b[2J\x9b\u202e") >= 3
+
+
+def test_a_folder_name_that_is_not_text_and_a_screen_that_is_only_ascii(tmp_path):
+    try:
+        HandmadeRun(tmp_path / os.fsdecode(b"caf\xe9")).log([1, 2], é=0).end()
+    except OSError:
+        pytest.skip("this file system takes only UTF-8 names")
+    for command in "ls", "show", "compare", "watch":
+        assert "caf\\udce9" in repr(invoke(command, tmp_path).stdout).replace("\\\\", "\\")
+        assert strict(invoke(command, tmp_path, "--json").stdout)
+    command = [sys.executable, "-m", "tracker", "show", tmp_path, "-m", "*"]
+    text = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}).decode()
+    assert "\\xe9" in text
+    assert "|**" in text
+
+
+def test_export_formats_hold_the_same_rows(run_dir, tmp_path):
+    names = ["=1+1", 'a,"b"\nc', "\x1b[2J"]
+    made = HandmadeRun(run_dir).add(Metrics(step=1, values=dict.fromkeys(names, 0.1)))
+    made.add(Metrics(step=9, values={"gone": 1})).start(from_step=1)
+    made.add(Metrics(step=2, values=dict(zip(names, [math.nan, -math.inf, 1e-9], strict=True))))
+    times = [EPOCH + 1] * 3 + [EPOCH + 4] * 3
+    columns = [run_dir.name] * 6, names * 2, [1, 1, 1, 2, 2, 2], times
+    expected = list(zip(*columns, [0.1, 0.1, 0.1, math.nan, -math.inf, 1e-9], strict=True))
+
+    def normal(rows):
+        return repr([(r, n, int(s), float(t), float(v)) for r, n, s, t, v in rows])
+
+    header, *rows = csv.reader(io.StringIO(invoke("export", run_dir, "--format", "csv").stdout))
+    assert header == ["run", "name", "step", "time", "value"]
+    assert [row[1] for row in rows[:3]] == ["'=1+1", names[1], "\\x1b[2J"]
+    restored = ([row[0], name, *row[2:]] for row, name in zip(rows, names * 2, strict=True))
+    assert normal(restored) == normal(expected)
+
+    lines = invoke("export", run_dir, "--format", "jsonl").stdout.splitlines()
+    assert normal([strict(line)[key] for key in header] for line in lines) == normal(expected)
+
+    invoke("export", run_dir, "-o", tmp_path / "points.parquet")
+    piped = io.BytesIO(invoke("export", run_dir, "--format", "parquet").stdout_bytes)
+    files = map(pd.read_parquet, [tmp_path / "points.parquet", piped])
+    for frame in (*files, tracker.load_metrics(run_dir)):
+        assert list(frame) == header
+        assert normal(frame.itertuples(index=False)) == normal(expected)
+
+    assert len(invoke("export", run_dir, "-m", "=*").stdout.splitlines()) == 3
+
+
+def test_runs_as_a_data_frame(runs):
+    frame = tracker.load_runs()
+    assert frame["config.lr"].to_dict() == {"r1": 1, "r10": 0.001, "r2": 0.01}
+    assert frame["best"].idxmin() == "r2"
+    row = frame.loc["r2"]
+    assert (row["best_step"], row["last.valid/loss"], row["tag.data"]) == (2, 0.4, "0")
+    assert row["started"] == pd.Timestamp("2023-11-14 22:13:20Z")
+    points = tracker.load_metrics([runs / "r2", runs / "r10"], "valid/*")
+    points = points.join(frame["config.lr"], on="run")
+    assert points.groupby("config.lr")["value"].max().to_dict() == {0.001: 0.8, 0.01: 0.9}
+    with pytest.raises(TrackerError, match="did you mean 'valid/loss'"):
+        tracker.load_metrics(runs, "valid/los")
+
+
+def test_bash_completes_commands_and_choices():
+    script = """
+        eval "$(tracker completion bash)"
+        COMP_WORDS=(tracker com); COMP_CWORD=1; _tracker_completion tracker
+        COMP_WORDS=(tracker ls --status f); COMP_CWORD=3; _tracker_completion tracker
+        echo "${COMPREPLY[@]}"
+    """
+    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
+    assert output.split() == [b"compare", b"completion", b"finished", b"failed"]
+    assert "#compdef tracker" in invoke("completion", "zsh").stdout
+    assert "complete --no-files --command tracker" in invoke("completion", "fish").stdout
