@@ -13,6 +13,7 @@ from tracker_integrations.flower import _wire
 from tracker_integrations.flower._apps import GREETING
 
 _POLL_SECONDS = 0.25
+_QUIET_SECONDS = 60
 _SILENCE = (
     ErrorCode.MESSAGE_UNAVAILABLE,
     ErrorCode.REPLY_MESSAGE_UNAVAILABLE,
@@ -32,6 +33,7 @@ class FlowerTransport:
         #: What each node said that it is, in the order of their answers.
         self._claims: dict[int, str] = {}
         self._greeted: set[int] = set()
+        self._greetings: dict[int, str | None] = {}
         #: Clients that were waited for in vain. They take part again once they are back.
         self._absent: set[str] = set()
 
@@ -52,8 +54,8 @@ class FlowerTransport:
                 yield Answer(Refusal("no_answer", reason).failure, delivered=False)
 
     def _push(self, content: RecordDict, node: int, kind: str) -> str | None:
-        # With this lifetime, a node that comes back late does not work through stale requests.
-        message = Message(content, node, kind, ttl=self._timeout)
+        # A reply expires with its request, and may be fetched only after another's timeout.
+        message = Message(content, node, kind, ttl=2 * self._timeout + 600)
         return next(iter(self._grid.push_messages([message])), None)
 
     def _await(self, identity: str, deadline: float, pushing: float) -> Answer:
@@ -78,38 +80,45 @@ class FlowerTransport:
 
     def _find(self, names: Sequence[str]) -> dict[str, int]:
         """The connected node of each name. Nodes get new ids when they restart, so ask each time."""
-        deadline, pending = time.monotonic() + self._timeout, {}
+        began, told = time.monotonic(), False
         while True:
             online = set(self._grid.get_node_ids())
             for node in online - self._greeted:
                 self._greeted.add(node)
-                if identity := self._push(RecordDict(), node, MessageType.QUERY):
-                    pending[node] = identity
-            pending = {node: each for node, each in pending.items() if not self._hear(node, each)}
+                self._greetings[node] = self._push(RecordDict(), node, MessageType.QUERY)
+            for node, identity in list(self._greetings.items()):
+                if identity is None or node not in online:
+                    self._greeted.remove(node)
+                if node not in self._greeted or self._hear(node, identity or ""):
+                    del self._greetings[node]
             nodes = {name: node for node, name in reversed(self._claims.items()) if node in online}
-            missing = set(names) - nodes.keys()
-            waiting = missing and (pending or missing - self._absent)
-            if not waiting or time.monotonic() > deadline:
-                if not waiting:  # these are not needed now, and are greeted again when they may be
-                    self._greeted -= pending.keys()
+            missing, waited = set(names) - nodes.keys(), time.monotonic() - began
+            hope = missing and (self._greetings or missing - self._absent)
+            if not hope or waited > self._timeout:
                 self._absent = (self._absent | missing) - nodes.keys()
                 return {name: nodes[name] for name in names if name in nodes}
+            if waited > _QUIET_SECONDS and not told:
+                told = True
+                warn(f"waiting up to {self._timeout:g} s for the clients {sorted(missing)!r:.500}")
             time.sleep(_POLL_SECONDS)
 
     def _hear(self, node: int, identity: str) -> bool:
-        """Whether the node has answered the greeting."""
+        """Whether the greeting is over, with an answer or without."""
         try:
             if (message := self._pull(identity)) is None:
                 return False
-            name = _content(message).config_records.get(GREETING, {}).get("client")
+            record = _content(message).config_records.get(GREETING, ConfigRecord())
         except Refusal as refusal:
-            warn(f"Flower node {node} takes no part: {refusal}")
+            if refusal.failure.kind == "no_answer":
+                self._greeted.remove(node)
+            else:
+                warn(f"Flower node {node} takes no part: {refusal.failure.reason}")
             return True
-        if not isinstance(name, str) or name not in self.names:
+        if not isinstance(name := record.get("client"), str) or name not in self.names:
             warn(f"Flower node {node} takes no part: the config has no client {name!r:.200}")
             return True
         if name in self._claims.values():
-            warn(f"a second Flower node is client {name!r}; it is used once the first is gone")
+            warn(f"another Flower node is client {name!r}; it is used once the first is gone")
         self._claims[node] = name
         return True
 
