@@ -257,6 +257,13 @@ def test_tags_notes_and_status(run_dir):
         run.log(a=1)
 
 
+def test_finish_takes_the_exception_that_ended_the_run(run_dir):
+    start(run_dir).finish(ValueError("bad batch"))
+    assert [(e.status, e.reason) for e in of_type(run_dir, events.End)] == [
+        ("failed", "ValueError: bad batch")
+    ]
+
+
 def test_an_exception_is_stored_and_propagates_unchanged(run_dir):
     error = ZeroDivisionError("see https://me:hunter2@example.org")
     with pytest.raises(ZeroDivisionError) as caught, start(run_dir):

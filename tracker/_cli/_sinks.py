@@ -61,7 +61,7 @@ def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
 
 
 def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> None:
-    from tracker._core.text import describe, printable
+    from tracker._core.text import locate, printable
     from tracker._delivery.delivery import Delivery, DeliveryError
 
     label, stream = f"{run} -> {sink.name}", sys.stderr
@@ -78,5 +78,5 @@ def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> N
         except TrackerError:
             raise
         except Exception as error:
-            raise DeliveryError(f"{run}: {sink.name} failed: {describe(error)}") from error
+            raise DeliveryError(f"{run}: {sink.name} failed: {locate(error)}") from error
     say(f"{label}: up to date")

@@ -7,7 +7,7 @@ from typing import Any
 import pluggy
 
 from tracker._core.plugins import Plugin
-from tracker._core.text import choices, describe, warn
+from tracker._core.text import choices, locate, warn
 from tracker.errors import UsageError
 from tracker.hooks import CallbackHooks, SinkHooks
 
@@ -85,7 +85,7 @@ class Callbacks:
     def _fail(self, plugin: Plugin, hook: str, error: Exception) -> None:
         if getattr(plugin.instance, "essential", False):
             raise error
-        warn(f"plugin {plugin.name!r} raised in {hook} and is switched off: {describe(error)}")
+        warn(f"plugin {plugin.name!r} raised in {hook} and is switched off: {locate(error)}")
         self._plugins = [other for other in self._plugins if other is not plugin]
         for name, entries in self._hooks.items():
             self._hooks[name] = [entry for entry in entries if entry[0] is not plugin]

@@ -3,6 +3,7 @@
 import difflib
 import logging
 import re
+import traceback
 from collections.abc import Iterable
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -32,6 +33,12 @@ def warn(message: str) -> None:
 def describe(error: BaseException) -> str:
     """An exception's type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def locate(error: BaseException) -> str:
+    """The same, with the line that raised it: all that a plugin's author gets of the traceback."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return describe(error) + (f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else "")
 
 
 def choices(wrong: str, valid: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from tracker._core.bus import hooks_of
 from tracker._core.config import mask_text
 from tracker._core.files import FileLock
 from tracker._core.plugins import Plugin
-from tracker._core.text import describe, warn
+from tracker._core.text import describe, locate, warn
 from tracker._delivery.cursor import cursor_path, read_cursor
 from tracker._log.facts import read_facts
 from tracker._log.history import BEGINNING, History
@@ -64,7 +64,7 @@ class Delivery:
         except DeliveryError:
             pass  # out of time: whoever called `finish` says how to send the rest
         except BaseException as error:
-            warn(f"plugin {self.name!r} raised and is switched off: {mask_text(describe(error))}")
+            warn(f"plugin {self.name!r} raised and is switched off: {mask_text(locate(error))}")
 
     def finish(self, seconds: float) -> None:
         """Has ``follow`` deliver what is left and return, trying for at most ``seconds``."""

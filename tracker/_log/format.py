@@ -17,7 +17,7 @@ LOG_DIR = "log"
 #: How every ``Metrics`` line that we write begins, so that readers can sort lines unparsed.
 METRICS_PREFIX = b'{"type":"metrics",'
 #: Rank 0's files. The other ranks' files are kept beside them, but are not the run's stream.
-ATTEMPT_FILE = re.compile(r"([0-9]{4,9})\.jsonl")
+ATTEMPT_FILE = re.compile(r"([0-9]{4}|[1-9][0-9]{4,8})\.jsonl")
 
 
 class Header(Model):

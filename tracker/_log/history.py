@@ -7,11 +7,14 @@ The history is every attempt's file in order, filtered. Later attempts decide an
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from tracker._core.files import inside
+from tracker._log.format import LOG_DIR, file_name
 from tracker._log.reader import (
     Damage,
-    attempt_files,
+    attempt_numbers,
     parse_chunk,
     read_chunks,
     read_events,
@@ -64,15 +67,28 @@ class Rule:
         return checkpoint.position.offset <= self.cut and checkpoint.step <= self.last_step
 
 
-@dataclass
 class Attempt:
-    number: int
-    path: Path
-    size: int = 0
-    start: Start | None = None
-    supersedes: list[tuple[int, Supersede]] = field(default_factory=list)
-    #: How far the file has been searched for ``Supersede`` events.
-    searched: int = 0
+    """One file. It is not touched until it is needed, since a resume needs only the last few."""
+
+    def __init__(self, number: int, folder: Path, damage: Damage) -> None:
+        self.number = number
+        self.supersedes: list[tuple[int, Supersede]] = []
+        #: How far the file has been searched for ``Supersede`` events.
+        self.searched = 0
+        self._folder = folder
+        self._damage = damage
+
+    @cached_property
+    def path(self) -> Path:
+        return inside(self._folder, file_name(self.number))
+
+    @cached_property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+    @cached_property
+    def start(self) -> Start | None:
+        return read_start(self.path, self._damage)
 
 
 class History:
@@ -81,26 +97,29 @@ class History:
     def __init__(self, run_dir: Path, damage: Damage | None = None) -> None:
         self.dir = run_dir
         self.damage = damage or Damage()
-        self.attempts: dict[int, Attempt] = {}
-        self.end = BEGINNING
-        self._rules: dict[int, Rule] | None = None
-        self.refresh()
+        self._folder = run_dir / LOG_DIR
+        self.attempts = {n: Attempt(n, self._folder, self.damage) for n in attempt_numbers(run_dir)}
         if not self.attempts:
             raise LogError(
                 f"{run_dir} is not a run: it has no log/*.jsonl; give a folder made by tracker.start"
             )
+        self.end = Position(max(self.attempts), 0)
+        self._rules: dict[int, Rule] | None = None
+        self.refresh()
 
     def refresh(self) -> None:
         """Takes in what has been written since."""
-        for number, path in attempt_files(self.dir).items():
-            if number < self.end.attempt:
-                continue
-            attempt = self.attempts.setdefault(number, Attempt(number, path))
-            attempt.size = path.stat().st_size
-            if attempt.start is None:
-                attempt.start = read_start(path, self.damage)
-                self._rules = None
-            self.end = Position(number, attempt.size)
+        grown = [self.attempts[self.end.attempt]]
+        while (self._folder / file_name(number := grown[-1].number + 1)).exists():
+            grown.append(
+                self.attempts.setdefault(number, Attempt(number, self._folder, self.damage))
+            )
+            self._rules = None
+        for attempt in grown:
+            attempt.size = attempt.path.stat().st_size
+            if attempt.start is None:  # it may have been caught half written
+                attempt.start, self._rules = read_start(attempt.path, self.damage), None
+        self.end = Position(grown[-1].number, grown[-1].size)
 
     def rules(self) -> Mapping[int, Rule]:
         """Each attempt's rule."""
@@ -111,7 +130,8 @@ class History:
 
     def surviving(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Those that the history passes through. It reads only each file's first lines."""
-        rules = self._rules_at(self.end)
+        oldest = min((c.position.attempt for c in checkpoints), default=WHOLE)
+        rules = self._rules_at(self.end, oldest)
         gone = Rule(cut=-1)
         return [c for c in checkpoints if rules.get(c.position.attempt, gone).keeps(c)]
 
@@ -126,12 +146,14 @@ class History:
                 attempt.supersedes += [(end, e) for _, end, e in lines if isinstance(e, Supersede)]
         return len(attempt.supersedes) > known
 
-    def _rules_at(self, view: Position) -> dict[int, Rule]:
+    def _rules_at(self, view: Position, oldest: int = 0) -> dict[int, Rule]:
         """The rules as they stood when the log ended at ``view``."""
         rules = {}
         wanted, last_step = Position(view.attempt, WHOLE), WHOLE
         ceilings: dict[tuple[str, str], int] = {}
         for attempt in reversed(self.attempts.values()):
+            if attempt.number < oldest:
+                break
             if attempt.number > wanted.attempt:
                 rules[attempt.number] = Rule(cut=-1)
                 continue

@@ -16,6 +16,7 @@ from tracker._log.format import (
     METRICS_PREFIX,
     Header,
     decode,
+    file_name,
 )
 from tracker.errors import LogError
 from tracker.events import Event, Start
@@ -48,21 +49,20 @@ class Damage:
             warn(message)
 
 
-def attempt_files(run_dir: Path) -> dict[int, Path]:
-    """Rank 0's log files by attempt, in order. Empty if the folder holds no run."""
+def attempt_numbers(run_dir: Path) -> list[int]:
+    """The attempts that have a log file, in order. Empty if the folder holds no run."""
     folder = inside(run_dir, LOG_DIR)
     try:
-        entries = list(os.scandir(folder))
+        names = os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
-        return {}
+        return []
     except OSError as error:
         raise LogError(f"cannot read {folder}: {error.strerror}; check its permissions") from None
-    found = {}
-    for entry in entries:
-        if match := ATTEMPT_FILE.fullmatch(entry.name):
-            plain = entry.is_file(follow_symlinks=False)
-            found[int(match[1])] = Path(entry.path) if plain else inside(folder, entry.name)
-    return dict(sorted(found.items()))
+    return sorted(int(match[1]) for match in map(ATTEMPT_FILE.fullmatch, names) if match)
+
+
+def attempt_files(run_dir: Path) -> dict[int, Path]:
+    return {n: inside(run_dir / LOG_DIR, file_name(n)) for n in attempt_numbers(run_dir)}
 
 
 def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:

@@ -13,7 +13,7 @@ from tracker._log.facts import read_facts
 from tracker._log.format import encode
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
-from tracker._log.reader import attempt_files
+from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
 from tracker._run.config_file import write_config
 from tracker._run.values import whole
@@ -45,7 +45,7 @@ def fork(
     target = Path(dir).expanduser().resolve()
     first = read_facts(history).start
     parent_id = first.run_id if first else ""
-    if attempt_files(target):
+    if attempt_numbers(target):
         parent = read_facts(History(target)).parent
         if parent and parent.run_id == parent_id and step in (None, parent.step):
             return target

@@ -11,7 +11,7 @@ from tracker._core.config import differences
 from tracker._core.text import warn
 from tracker._log.facts import Facts, read_facts
 from tracker._log.history import History
-from tracker._log.reader import attempt_files
+from tracker._log.reader import attempt_numbers
 from tracker.errors import CheckpointError, ResumeError
 from tracker.events import Checkpoint, Position
 
@@ -53,7 +53,7 @@ def make_plan(
     rewind_to: int | None,
     step: int | None,
 ) -> Plan:
-    if not attempt_files(run_dir):
+    if not attempt_numbers(run_dir):
         if rewind_to is not None:
             raise no_run(run_dir)
         return Plan(run_dir, step=step or 0)

@@ -371,9 +371,15 @@ class Run:
 
     # The end
 
-    def finish(self) -> None:
-        """Saves the final weights, ends the log and lets the sinks catch up. Safe to call twice."""
-        self._session.end()
+    def finish(self, error: BaseException | None = None) -> None:
+        """Saves the final weights, ends the log and lets the sinks catch up. Safe to call twice.
+
+        With ``error`` the run ends as if that had left its ``with`` block: ``killed`` for a
+        ``KeyboardInterrupt``, otherwise ``failed``.
+        """
+        if error is not None and not isinstance(error, BaseException):
+            raise UsageError(f"finish takes the exception that ended the run, not {error!r}")
+        self._session.end(error)
 
     def __enter__(self) -> Self:
         return self
