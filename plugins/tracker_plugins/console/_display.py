@@ -28,7 +28,8 @@ def write(stream: TextIO, text: str) -> None:
     """Write at once, with escapes for what the stream's encoding lacks."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     data = text.encode(encoding, "backslashreplace")
-    if stream is sys.__stdout__ or stream is sys.__stderr__:
+    # Flower mirrors output by replacing the stream's `write`, which then must not be passed by.
+    if (stream is sys.__stdout__ or stream is sys.__stderr__) and "write" not in vars(stream):
         # Text left in the buffer of a closed pipe would make Python's exit status 120.
         stream.flush()
         while data:
