@@ -243,7 +243,7 @@ def test_markup_stays_text_and_odd_numbers_draw(browser, tmp_path):
     run.add(events.ClientFailure(step=1, client=MARKUP, kind=MARKUP, message=MARKUP))
     run.add(events.Metrics(step=2**62, values={"far": 1}))
     add_image(run, MARKUP, 1, np.zeros((2, 2), np.uint8)).end()
-    make_run(tmp_path / name / "plain", {"a": 1}).end()
+    make_run(tmp_path / name / "plain", {"__proto__": 1}).end()
 
     with viewing(browser, report_of(tmp_path / name)) as view:
         page = view.page
@@ -283,6 +283,7 @@ def test_live_updates_keep_zoom_and_selection(browser, tmp_path):
         assert set(view.drawn("loss", gaps)) == {1}
         zoom = view.drawn("loss", "chart.range")
 
+        box = page.get_by_label("Show long").element_handle()
         run.add(events.Metrics(step=30_000, values={"loss": 9, "accuracy": 1}))
         make_run(folder / "sweep" / "new", loss=[3]).end()
         expect(view.rows).to_have_text(["idle", "long", "sweep/new"])
@@ -290,6 +291,7 @@ def test_live_updates_keep_zoom_and_selection(browser, tmp_path):
         assert view.drawn("loss", "chart.lines.map(line => line.xs.at(-1))") == [30_000, 1]
         assert view.drawn("loss", "chart.range") == zoom
         expect(page.get_by_label("Show idle")).not_to_be_checked()
+        assert box.evaluate("box => box.isConnected")  # or a click on it could have been lost
 
         view.tab("Images")
         expect(page.get_by_alt_text("long, step 1")).to_have_js_property("naturalWidth", 5)

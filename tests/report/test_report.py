@@ -103,6 +103,15 @@ def test_groups_are_named_after_their_runs_or_else_their_settings(tmp_path):
     assert [group["label"] for group in overview["groups"]] == ["low", "lr=2"]
 
 
+def test_a_run_of_another_kind_does_not_flood_the_table(tmp_path):
+    for name, rate in [("a", 1), ("b", 2)]:
+        make_run(tmp_path / name, dict.fromkeys("abcdefgh", 0) | {"rate": rate})
+    make_run(tmp_path / "other")
+    overview, _ = unpack(build_report([tmp_path]).html)
+    assert overview["keys"] == ["rate"]
+    assert overview["runs"][0]["config"]["h"] == "0"  # the filter still finds it
+
+
 def test_ten_million_points_keep_their_spikes_nans_and_mean():
     steps = np.arange(10_000_000)
     values = (steps % 10 == 0).astype(float)  # its extremes average 0.5, and it averages 0.1

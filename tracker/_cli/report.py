@@ -33,11 +33,12 @@ def command(runs: tuple[Path, ...], output: Path) -> None:
     if str(output) == "-":
         click.echo(report.html, nl=False)
         return
+    output = output.expanduser()
     try:
         if output.exists() and not output.is_file():
             output.write_bytes(report.html)  # a pipe or a device is written to, not replaced
         else:
-            write_atomically(output.expanduser(), report.html)
+            write_atomically(output.resolve(), report.html)
     except OSError as error:
         raise UsageError(
             f"cannot write {output}: {error.strerror}; choose another file with --output"

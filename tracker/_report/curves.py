@@ -24,8 +24,9 @@ class Curve:
     @classmethod
     def of(cls, points: Sequence[tuple[int, float, float]]) -> Self:
         def read() -> Points:
-            steps, times, values = np.array(points, dtype=np.float64).reshape(-1, 3).T
-            return steps.clip(-(2**62), 2**62).astype(np.int64), times, values
+            steps = np.array([max(-(2**63), min(point[0], 2**63 - 1)) for point in points])
+            times, values = np.array([point[1:] for point in points], dtype=np.float64).T
+            return steps, times, values
 
         return cls(len(points), read)
 

@@ -12,6 +12,8 @@ from tracker._view.summary import Summary
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
+_FILTER_KEYS = 60
+_FEW_KEYS = 4
 _METRIC_COLUMNS = 3
 _SHARED_KEYS = 500
 _TAGS = 20
@@ -59,8 +61,13 @@ def overview(
     split = [experiment(summary) for summary in summaries]
     configs = [tried | seeds for tried, seeds in split]
     differing = config_differences(configs)
-    # A key that only a few runs have would be a column of blanks, so it comes last.
-    keys = sorted(differing, key=lambda key: -len(differing[key]))[:_CONFIG_COLUMNS]
+    varied = [
+        key for key, values in differing.items() if len(set(map(setting, values.values()))) > 1
+    ]
+    lacking = sorted(differing.keys() - varied)
+    # One run from another script would otherwise turn every key of the others into a column.
+    columns = (varied + lacking if len(lacking) <= _FEW_KEYS else varied)[:_CONFIG_COLUMNS]
+    keys = (varied + lacking)[:_FILTER_KEYS]
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
     metrics = _metric_columns(summaries)
 
@@ -79,12 +86,12 @@ def overview(
     faults = [*map(dict, problems), *faults]
     return {
         "runs": rows,
-        "keys": [line(key) for key in keys],
+        "keys": [line(key) for key in columns],
         "metrics": [line(name) for name in metrics],
         "shared": settings(islice(shared.items(), _SHARED_KEYS), _CELL),
         "groups": _named_groups(groups, names, [tried for tried, _ in split]),
         "problems": faults[:_PROBLEMS],
-        "omissions": _omissions(runs, rows, len(faults), len(differing)),
+        "omissions": _omissions(runs, rows, len(faults), len(varied)),
     }
 
 

@@ -6,6 +6,8 @@
 
 const TIME_TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600,
   7200, 10800, 21600, 43200, 86400, 172800, 604800, 2592000, 31536000];
+/** A line of more points overlaps itself, so it needs a fainter colour to look as faint. */
+const DENSE_POINTS = 1000;
 const ROUND_TICKS = [...Array(29).keys()].flatMap((i) => [1, 2, 5].map((m) => Number(`${m}e${i - 10}`)));
 
 /**
@@ -89,12 +91,13 @@ class Chart {
     this.range = widened(view.range ?? this.whole);
 
     const faint = lines.flatMap((line) => (line.raw ?? []).map((raw) => (
-      { ...raw, runs: line.runs, color: line.color + (line.spreads ? "26" : "40"), width: 1 })));
+      { ...raw, runs: line.runs, color: line.color + (line.spreads || raw.xs.length > DENSE_POINTS ? "22" : "40"), width: 1 })));
     const strokes = [...faint, ...lines.map((line) => ({ ...line, width: 1.6 }))].map((stroke) => {
       const [from, to] = visible(stroke.xs, this.range);
       return { ...stroke, xs: stroke.xs.slice(from, to), ys: stroke.ys.slice(from, to), spreads: stroke.spreads?.slice(from, to) };
     });
     this.strokes = strokes;
+    for (const series of this.#plot?.series ?? []) series.alpha = 1;
     this.#fitHeights(strokes, strokes.slice(faint.length));
 
     const height = (y) => (Number.isFinite(this.scale.to(y)) ? this.#height(y) : null);
@@ -117,7 +120,7 @@ class Chart {
   emphasise(runName) {
     const alphas = this.#plot ? this.strokes.map(({ runs }) => (!runName || runs.includes(runName) ? 1 : 0.15)) : [];
     if (alphas.every((alpha, i) => this.#plot.series[i + 1].alpha === alpha)) return;
-    alphas.forEach((alpha, i) => (this.#plot.series[i + 1].alpha = alpha));
+    alphas.forEach((alpha, i) => (this.#plot.series[i + 1].alpha = this.strokes[i].alpha = alpha));
     this.#plot.redraw(false);
   }
 
@@ -172,7 +175,7 @@ class Chart {
         facets: [{ scale: "x", auto: false }, { scale: "y", auto: false }],
       }))],
       axes: [
-        { ...common, scale: "x", size: 26, space: 70, incrs: xTicks,
+        { ...common, scale: "x", size: 26, space: axis === "time" ? 70 : 50, incrs: xTicks,
           values: (_, ticks) => labels(ticks, axis === "time" ? format.duration : shortStep) },
         { ...common, scale: "y", space: 32, incrs: ROUND_TICKS,
           size: (_, words) => 14 + 6.5 * Math.max(4, ...(words ?? []).map((word) => word.length)),

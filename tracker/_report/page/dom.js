@@ -19,14 +19,26 @@ function el(tag, attributes = {}, ...children) {
 
 const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
 
-/** Gives a node new children, unless nothing would change. Focus follows `data-focus`. */
+/**
+ * Gives a node new children, keeping the old ones that look the same, so that a live update cannot
+ * take a button away in the middle of a click. A kept node keeps its listeners, so they must not
+ * rely on anything that it does not show. Focus follows `data-focus`.
+ */
 function fill(node, ...children) {
-  const wanted = present(children);
-  const old = node.children;
-  if (wanted.length === old.length && wanted.every((child, i) => child.isEqualNode(old[i]))) return;
   const focus = node.contains(document.activeElement) && document.activeElement.dataset.focus;
-  node.replaceChildren(...wanted);
+  patch(node, present(children));
   if (focus) node.querySelector(`[data-focus="${CSS.escape(focus)}"]`)?.focus({ preventScroll: true });
+}
+
+function patch(node, wanted) {
+  const old = [...node.childNodes];
+  wanted.forEach((child, i) => {
+    if (!old[i]) node.append(child);
+    else if (child.isEqualNode(old[i])) return;
+    else if (child.cloneNode().isEqualNode(old[i].cloneNode())) patch(old[i], [...child.childNodes]);
+    else old[i].replaceWith(child);
+  });
+  for (const extra of old.slice(wanted.length)) extra.remove();
 }
 
 /** Like `fill` for nodes that last: those that stay are not moved, so a drag in them goes on. */

@@ -8,6 +8,7 @@ const POLL_SECONDS = 2;
 class Page {
   overview = null;
   selected = new Set();
+  listed = [];
   shown = [];
   #seen = new Set();
   #colors = new Map();
@@ -84,7 +85,7 @@ class Page {
   async update() {
     const turn = ++this.#turn;
     const { runs, shared } = this.overview;
-    const listed = runs.filter(runFilter(byId("run-filter").value, shared));
+    const listed = (this.listed = runs.filter(runFilter(byId("run-filter").value, shared)));
     const chosen = listed.filter((run) => this.selected.has(run.name));
     this.shown = this.#colored(chosen.slice(0, MOST_SHOWN));
 
@@ -93,7 +94,7 @@ class Page {
     byId("selection").textContent = (listed.length < runs.length ? `${format.whole(listed.length)} listed, ` : "") +
       `${format.whole(chosen.length)} selected${chosen.length > MOST_SHOWN ? `; the first ${MOST_SHOWN} are drawn` : ""}`;
     const attributes = ({ name }) => (this.selected.has(name) ? { "data-run": name } : { class: "off" });
-    if (listed.length) this.#table.show(runColumns(this, listed), listed, attributes);
+    if (listed.length) this.#table.show(runColumns(this), listed, attributes);
     else fill(byId("runs"), empty(runs.length ? "No run matches the filter." : "No runs here yet. They will appear as they start."));
 
     const results = await Promise.allSettled(this.shown.map(async (item) => ({ ...item, details: await this.source.details(item.run) })));
@@ -145,7 +146,8 @@ class Page {
     };
     const move = (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-      if (step) open(offered.at((offered.indexOf(panel) + step) % offered.length));
+      const tabs = [...byId("tabs").children];
+      if (step) tabs.at((tabs.indexOf(event.target) + step) % tabs.length).click();
     };
     fill(byId("tabs"), offered.map((each) => el("button", {
       type: "button", role: "tab", "aria-selected": String(each === panel), tabindex: each === panel ? 0 : -1,

@@ -16,12 +16,12 @@ function clipTo(ctx, { width, height }, margin) {
 
 function paintBands(ctx, chart, area) {
   clipTo(ctx, area, 0);
-  for (const { xs, ys, spreads, color } of chart.strokes.filter((stroke) => stroke.spreads)) {
+  for (const { xs, ys, spreads, color, alpha = 1 } of chart.strokes.filter((stroke) => stroke.spreads)) {
     const known = [...xs.keys()].filter((i) => Number.isFinite(ys[i] + spreads[i]));
     ctx.beginPath();
     for (const i of known) ctx.lineTo(area.left(xs[i]), area.top(ys[i] + spreads[i]));
     for (const i of known.reverse()) ctx.lineTo(area.left(xs[i]), area.top(ys[i] - spreads[i]));
-    ctx.fillStyle = `${color}2e`;
+    Object.assign(ctx, { fillStyle: color, globalAlpha: 0.18 * alpha });
     ctx.fill();
   }
 }
@@ -29,9 +29,9 @@ function paintBands(ctx, chart, area) {
 function paintMarks(ctx, chart, area) {
   clipTo(ctx, area, 8);
   const inside = (x) => x >= chart.range[0] && x <= chart.range[1];
-  for (const { xs, ys, color } of chart.strokes.filter((stroke) => stroke.label !== undefined)) {
+  for (const { xs, ys, color, alpha = 1 } of chart.strokes.filter((stroke) => stroke.label !== undefined)) {
     const drawn = (i) => Number.isFinite(chart.scale.to(ys[i]));
-    ctx.fillStyle = color;
+    Object.assign(ctx, { fillStyle: color, globalAlpha: alpha });
     xs.forEach((x, i) => {
       // A point with no neighbour has no line to show it.
       if (!inside(x) || !drawn(i) || (xs.length > MOST_DOTS && (drawn(i - 1) || drawn(i + 1)))) return;
@@ -40,6 +40,7 @@ function paintMarks(ctx, chart, area) {
       ctx.fill();
     });
   }
+  ctx.globalAlpha = 1;
   // Runs tend to save at the same steps, so their marks are piled up rather than hidden.
   const piles = new Map();
   for (const line of chart.lines) {

@@ -23,7 +23,11 @@ class ConfigPanel {
   update(shown) {
     const keys = [...new Set(shown.flatMap(({ details }) => Object.keys(details.config)))].sort(byName);
     const valuesOf = (key) => shown.map(({ details }) => own(details.config, key));
-    const differing = new Set(keys.filter((key) => new Set(valuesOf(key)).size > 1));
+    const distinct = (values) => new Set(values).size > 1;
+    const differing = new Set([
+      ...keys.filter((key) => distinct(valuesOf(key).filter((value) => value !== undefined))),
+      ...keys.filter((key) => distinct(valuesOf(key))), // then those that some runs only lack
+    ]);
     const listed = [...differing, ...(this.#all.checked || !differing.size ? keys.filter((key) => !differing.has(key)) : [])];
     this.#choice.hidden = !differing.size;
     this.#summary.textContent = shown.length > 1

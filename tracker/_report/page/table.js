@@ -87,27 +87,29 @@ function runFilter(text, shared) {
 }
 
 /** The columns of the table of runs. `page` says what is selected and takes changes to that. */
-function runColumns(page, listed) {
+function runColumns(page) {
   const { overview } = page;
-  const choosable = listed.filter((run) => run.detailed);
-  const checkbox = (label, runs, checked) => el("input", {
-    type: "checkbox", "aria-label": label, "data-focus": label, checked, disabled: !runs.length,
-    title: !runs.length && "This report holds only the run's row",
-    change: (event) => page.select(runs, event.target.checked),
+  const listed = () => page.listed.filter((run) => run.detailed);
+  const checkbox = (label, runs) => el("input", {
+    type: "checkbox", "aria-label": label, "data-focus": label, disabled: !runs().length,
+    checked: runs().length > 0 && runs().every((run) => page.selected.has(run.name)),
+    title: !runs().length && "This report holds only the run's row",
+    change: (event) => page.select(runs(), event.target.checked),
   });
   const goals = new Set(overview.runs.flatMap((run) => run.best?.name ?? []));
   return [
     {
       class: "narrow", value: () => null,
-      heading: checkbox("Show all listed runs", choosable, choosable.length > 0 && choosable.every((run) => page.selected.has(run.name))),
-      cell: (run) => checkbox(`Show ${run.name}`, run.detailed ? [run] : [], page.selected.has(run.name)),
+      heading: checkbox("Show all listed runs", listed),
+      cell: (run) => checkbox(`Show ${run.name}`, () => (run.detailed ? [run] : [])),
     },
     { title: "Run", value: (run) => run.name, cell: (run) => [dot(page.colorOf(run)), run.name] },
     { title: "Status", value: (run) => run.status, cell: (run) => badge(run.status, run.status) },
     goals.size > 0 && {
-      kind: "best", title: goals.size === 1 ? [...goals][0] : "watched metric", number: true,
+      kind: "best", title: goals.size === 1 ? [...goals][0] : "goal", number: true,
       value: (run) => (run.best ? Number(run.best.value) : null),
-      cell: (run) => run.best && el("span", { title: `${run.best.name} at step ${run.best.step}` }, format.number(run.best.value)),
+      cell: ({ best }) => best && el("span", { title: `${best.name} at step ${best.step}` },
+        goals.size > 1 && el("span", { class: "muted" }, `${best.name} `), format.number(best.value)),
     },
     ...overview.metrics.map((name) => ({
       kind: "last", title: name, number: true,
