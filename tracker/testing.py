@@ -1,0 +1,255 @@
+"""A contract test for sinks: ``check_sink`` puts one through what real runs will.
+
+Each check writes a log, and delivers it with the code that the follower uses, through crashes,
+repeats and rewinds. The sink must end up holding what one calm delivery of that log gives it.
+"""
+
+import difflib
+import inspect
+import math
+import pprint
+import tempfile
+import traceback
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from tracker._core.bus import hooks_of, is_sink
+from tracker._core.plugins import Plugin, build, installed
+from tracker._core.text import choices, describe
+from tracker._rehearsal import Rehearsal
+from tracker.errors import UsageError
+from tracker.events import Unknown
+
+__all__ = ["check_sink"]
+
+_MOST_DIFFERENCES = 12
+_LOOKALIKES = ["a_b", "a b", "a@b", "a/b", "A_B", "a_b/", "x" * 300, "x" * 301]
+_ODD_NAMES = ["acc@1 (top)", "a,b;'c\"\n", "损失 📉", "<b>[red]\x1b[0m", "=1+1", "a//b", "%s {0}"]
+
+
+def check_sink(
+    sink: str | Mapping[str, Mapping[str, Any]] | Callable[[], object],
+    read: Callable[[Path], object],
+    *,
+    skip: Collection[str] = (),
+) -> None:
+    """Raises an ``AssertionError`` that explains each way in which the sink breaks its contract.
+
+    Args:
+        sink: An entry-point name, ``{name: options}``, or a function that builds a new sink.
+        read: Given a run's folder, returns what the back end holds of that run, as plain data or
+            text. Keep any duplicates. Leave out the run's id and folder, which differ between runs.
+        skip: Checks to leave out, such as ``"rewind"`` for a sink that cannot take anything back.
+    """
+    __tracebackhide__ = True
+    skip = [skip] if isinstance(skip, str) else skip
+    for name in skip:
+        if name not in _CHECKS:
+            raise UsageError(f"there is no check named {name!r}; {choices(name, _CHECKS)}")
+    make = _maker(sink)
+    if not is_sink(hooks_of(make())):
+        raise UsageError("this plugin is a callback: it implements none of the sink hooks")
+    failures = []
+    for name, check in _CHECKS.items():
+        if name in skip:
+            continue
+        with tempfile.TemporaryDirectory(prefix="tracker-contract-") as folder:
+            if problem := _problem(check, _Bench(Path(folder).resolve(), make, read)):
+                failures.append(f"[{name}] {inspect.getdoc(check)}\n{problem}")
+        if failures and check is _basics:
+            break  # the other checks would only repeat it
+    if failures:
+        raise AssertionError("the sink breaks its contract\n\n" + "\n\n".join(failures))
+
+
+def _maker(sink: Any) -> Callable[[], Plugin]:
+    if callable(sink):
+        return lambda: Plugin("sink", sink())
+    named = {sink: {}} if isinstance(sink, str) else sink
+    if not isinstance(named, Mapping) or len(named) != 1:
+        raise UsageError(
+            "each restart needs a new sink; give its name, {name: options}, its class, "
+            "or a function that builds it"
+        )
+    [(name, options)] = named.items()
+    points = installed()
+    return lambda: build(name, options or {}, points)
+
+
+class _Broken(Exception):
+    """What a check saw."""
+
+
+def _problem(check: Callable[["_Bench"], None], bench: "_Bench") -> str:
+    try:
+        check(bench)
+    except _Broken as broken:
+        return str(broken)
+    except Exception as error:
+        ours = str(Path(__file__).parent) + "/"
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
+        return f"It raised {describe(error)}\n{''.join(traceback.format_list(theirs[:3]))}".rstrip()
+    finally:
+        for run in bench.runs:
+            run.release()
+    return ""
+
+
+class _Bench:
+    def __init__(
+        self, folder: Path, make: Callable[[], Plugin], read: Callable[[Path], object]
+    ) -> None:
+        self.folder = folder
+        self.runs: list[Rehearsal] = []
+        self._make = make
+        self._read = read
+
+    def run(self) -> Rehearsal:
+        self.runs.append(
+            Rehearsal(self.folder / str(len(self.runs)) / "runs" / "a run", self._make)
+        )
+        return self.runs[-1]
+
+    def held(self, run: Rehearsal) -> str:
+        """As text, in which NaN equals itself and a difference can be shown."""
+        found = self._read(run.dir)
+        return found if isinstance(found, str) else pprint.pformat(found, width=96)
+
+    def outcome(self, script: Callable[[Rehearsal], object]) -> str:
+        """What the sink holds after one calm delivery of the run that ``script`` writes."""
+        run = self.run()
+        script(run)
+        return self.held(run.end().deliver())
+
+    def compare(self, run: Rehearsal) -> None:
+        found = self.held(run)
+        _same(self.held(self.run().copy_of(run).deliver()), found)
+
+
+def _same(expected: str, found: str) -> None:
+    if expected != found:
+        lines = list(difflib.unified_diff(expected.splitlines(), found.splitlines(), n=0))[2:]
+        shown = [f"  {line[:200]}" for line in lines if not line.startswith("@@")]
+        more = ["  ..."] if len(shown) > _MOST_DIFFERENCES else []
+        heading = "Against one calm delivery, it lacks (-) and has extra (+):"
+        raise _Broken("\n".join([heading, *shown[:_MOST_DIFFERENCES], *more]))
+
+
+# The checks. A docstring is the lesson that is shown when its check fails.
+
+
+def _basics(bench: _Bench) -> None:
+    """``read`` must give the same for two equal runs, and something else for a different one.
+    Keep runs apart by ``context.run_id``, and leave ids, folders and the clock out of ``read``.
+    """
+    first = bench.outcome(lambda run: run.epochs(1, 2))
+    _same(first, bench.outcome(lambda run: run.epochs(1, 2)))
+    if first == bench.outcome(lambda run: run.epochs(1, 2, shift=8)):
+        raise _Broken(
+            f"Runs with different values both read as {first[:200]}: no check could fail."
+        )
+
+
+def _flush(bench: _Bench) -> None:
+    """The process was killed after ``on_flush``, so ``on_close`` never came. The cursor had moved:
+    these events will not come again. Write, commit or send everything in ``on_flush``.
+    """
+    run = bench.run().epochs(1, 2).end()
+    bench.compare(run.deliver(crash=("before", "on_close")))
+
+
+def _restart(bench: _Bench) -> None:
+    """A new instance went on from the cursor, in mid-run and after an ``End``. Do not start afresh
+    in ``on_open`` unless ``context.from_start``, and keep what you must remember in ``state_dict``.
+    """
+    run = bench.run().epochs(1).deliver().epochs(2).end("failed").deliver()
+    bench.compare(run.resume().epochs(3).end().deliver())
+    _goes_on_after(bench, lambda run: run.end("failed").resume())
+
+
+def _crash(bench: _Bench) -> None:
+    """The process died before the cursor was saved, so a new instance got the same events again.
+    Make writes idempotent, by name, step and ``event.time``; or keep your output's size in
+    ``state_dict`` and cut back to it in ``on_open``.
+    """
+    for moment in ("before", "after"):
+        run = bench.run().epochs(1).deliver().epochs(2).deliver(crash=(moment, "on_flush"))
+        bench.compare(run.bury().epochs(3).end().deliver())
+
+
+def _replay(bench: _Bench) -> None:
+    """``tracker replay`` delivered the whole run again, twice. When ``context.from_start`` is true,
+    discard your earlier output for this run, or make writes idempotent.
+    """
+    run = bench.run().epochs(1, 2).end().deliver()
+    bench.compare(run.deliver(from_start=True).deliver(from_start=True))
+
+
+def _rewind(bench: _Bench) -> None:
+    """The run went back to an earlier step, which abandoned events that the sink had been given.
+    In ``on_reset`` discard all that you hold of this run, and nothing of any other; it may be
+    called twice. If your back end cannot take anything back, pass ``skip=["rewind"]``.
+    """
+    neighbour = bench.run().epochs(1).end().deliver()
+    before = bench.held(neighbour)
+    run = bench.run().epochs(1, 2, 3).end("killed").deliver()
+    run.resume(after_epoch=1).epochs(2, shift=8).end()
+    run.deliver(crash=("after", "on_reset")).bury()
+    bench.compare(run.deliver())
+    _same(before, bench.held(neighbour))
+
+
+def _unknown_events(bench: _Bench) -> None:
+    """Users and later releases add event types. Pick out those you know with ``isinstance``, not by
+    their fields, and pass over the others.
+    """
+    fields = {"type": "contract.novel", "step": 2, "values": "text", "name": None, "path": 3}
+    novel = Unknown.model_validate(fields)
+    _goes_on_after(bench, lambda run: run.add(Unknown(type="contract.bare", step=2), novel))
+
+
+def _non_finite(bench: _Bench) -> None:
+    """NaN and infinity are values that runs really log. Store them, or stand-ins, and go on."""
+    values = {"loss": math.nan, "high": math.inf, "low": -math.inf, "huge": 1e308, "zero": 0.0}
+    _goes_on_after(bench, lambda run: run.epoch(2, values))
+
+
+def _odd_names(bench: _Bench) -> None:
+    """A name is any text. Map it to what your back end takes so that different names stay
+    different, for example with ``urllib.parse.quote``, and never use it as a path as it is.
+    """
+    _goes_on_after(bench, lambda run: run.epoch(2, dict.fromkeys(_ODD_NAMES, 0.5)))
+
+    def holding(name: str) -> str:
+        return bench.outcome(lambda run: run.epochs(1).epoch(2, {name: 0.5}))
+
+    holding("../../escaped")
+    if strays := [*bench.folder.glob("*/escaped*"), *bench.folder.glob("*/runs/escaped*")]:
+        raise _Broken(f"The name '../../escaped' made {strays[0].name}, outside the run's folder.")
+    if holding("first") == holding("second"):
+        return  # it keeps only names of its own choosing
+    seen: dict[str, str] = {}
+    for name in _LOOKALIKES:
+        if (other := seen.setdefault(holding(name), name)) != name:
+            raise _Broken(f"It cannot tell {_brief(other)} from {_brief(name)}.")
+
+
+def _goes_on_after(bench: _Bench, trouble: Callable[[Rehearsal], Rehearsal]) -> None:
+    one = bench.outcome(lambda run: trouble(run.epochs(1)).epochs(3, shift=-8))
+    if one == bench.outcome(lambda run: trouble(run.epochs(1)).epochs(3, shift=8)):
+        raise _Broken("The values that came afterwards did not arrive.")
+
+
+def _brief(name: str) -> str:
+    return repr(name) if len(name) < 40 else f"a name of {len(name)} characters"
+
+
+_CHECKS: dict[str, Callable[[_Bench], None]] = {
+    check.__name__.lstrip("_"): check
+    for check in (
+        *(_basics, _flush, _restart, _crash, _replay, _rewind),
+        *(_unknown_events, _non_finite, _odd_names),
+    )
+}
