@@ -1,0 +1,223 @@
+"""A Lightning logger: ``Trainer(logger=TrackerLogger("runs/digits"))``."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from lightning.fabric.loggers.logger import rank_zero_experiment
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+from torch.multiprocessing.spawn import ProcessRaisedException
+
+import tracker
+from tracker.events import Horizon
+from tracker_integrations._trainer_run import Resume, TrainerRun, leaves
+
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+__all__ = ["TrackerLogger"]
+
+_OWN_AXIS = "tracker_own_step_axis"
+
+
+class TrackerLogger(Logger):
+    """Records ``fit``, ``validate`` and ``test`` as one run in ``dir``.
+
+    Args:
+        config: Recorded beside the model's hyperparameters.
+        plugins: As in ``tracker.start``. None means tensorboard and stats.
+        resume: ``"auto"`` refuses to train from the beginning over a finished run, or over one with
+            another config. True replaces it. False refuses any earlier training.
+        secret_keys: More config keys whose text is masked.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        config: Mapping[str, Any] | None = None,
+        plugins: Iterable[object] | None = None,
+        resume: Resume = "auto",
+        secret_keys: Iterable[str] = (),
+    ) -> None:
+        super().__init__()
+        self._run = TrainerRun(dir, config, plugins, resume, secret_keys)
+        self._stage: _Stage | None = None
+
+    # Lightning puts its checkpoints in save_dir/name/version, and its CLI a config.yaml in save_dir.
+
+    @property
+    def name(self) -> str:
+        return ""
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    @property
+    def save_dir(self) -> str:
+        return str(self._run.dir / "lightning")
+
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> tracker.Run:
+        """The run, for images, text, tags and the rest. On other ranks every call does nothing."""
+        # Lightning reads this as each stage is set up, and tells a logger nothing else: not which
+        # stage it is, nor where a resume begins. A callback hears both.
+        if self._stage is None and (trainer := _calling_trainer(self)):
+            self._stage = _Stage(self._run, trainer)
+            trainer.callbacks.insert(0, self._stage)  # type: ignore[attr-defined]
+        return cast(tracker.Run, _Experiment(self))
+
+    @rank_zero_only
+    def log_hyperparams(
+        self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any
+    ) -> None:
+        values = dict(params if isinstance(params, Mapping) else vars(params))
+        self._run.hyperparameters |= values
+        if self._run.training or (self._stage is None and self._run.has_trained):
+            self._run.update_config(values)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if self._stage is None:
+            self._run.log(metrics, step)
+        else:
+            self._stage.log(metrics, step)
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if status == "finished":
+            return  # from the SLURM signal handler, in mid-step: the job is being requeued
+        stage, self._stage = self._stage, None
+        error = None if status == "success" else sys.exception() or RuntimeError(status)
+        if stage is not None:
+            stage.leave()
+        elif isinstance(error, ProcessRaisedException):
+            self._run.explain_death(error)  # under ddp_spawn, only the parent is told of it
+        self._run.end(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stage": None}
+
+
+class _Stage(Callback):
+    """Follows one call of ``fit``, ``validate``, ``test`` or ``predict``, on rank 0."""
+
+    def __init__(self, run: TrainerRun, trainer: Trainer) -> None:
+        self._run = run
+        self._trainer = trainer
+        #: Some value was logged against a count that runs ahead of Lightning's, such as samples.
+        self._own_axis = False
+        #: While an evaluation goes through its batches: the values logged for them.
+        self._batches: dict[str, list[Any]] | None = None
+
+    @property
+    def _step(self) -> int:
+        # What Lightning gives its loggers. `global_step` counts each optimizer's steps instead.
+        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
+
+    @property
+    def evaluating(self) -> bool:
+        return self._trainer.state.fn != "fit"
+
+    def leave(self) -> None:
+        callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
+        callbacks[:] = [each for each in callbacks if each is not self]
+
+    def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
+        if self._batches is not None:
+            for name, value in leaves(metrics):
+                self._batches[name].append(value)
+            return
+        step = self._step if step is None else step
+        self._own_axis |= step > self._step + 1
+        self._run.log(metrics, step, stay=self.evaluating)
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, pl_module)
+        if 0 < (total := trainer.estimated_stepping_batches) < math.inf:
+            with self._run.visit() as run:
+                run.emit(Horizon(last_step=int(total) - 1))
+
+    def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run.training:
+            return
+        run = self._run.begin_training(self._step, pl_module, own_axis=self._own_axis)
+        keeper: Any = trainer.checkpoint_callback
+        if getattr(keeper, "monitor", None):
+            run.set_goal(keeper.monitor, keeper.mode)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._batches = defaultdict(list)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning numbers these by a count of their own, which a resume sets back to 0.
+        batches, self._batches = self._batches or {}, None
+        if not trainer.sanity_checking:
+            self.log({name: _summary(values) for name, values in batches.items()}, None)
+
+    on_test_start = on_validation_start
+    on_test_epoch_end = on_validation_epoch_end
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._own_axis:
+            checkpoint[_OWN_AXIS] = True
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._own_axis = _OWN_AXIS in checkpoint
+
+
+class _Experiment:
+    """Stands for the run, which cannot be opened until the trainer has read its checkpoint."""
+
+    def __init__(self, logger: TrackerLogger) -> None:
+        self._logger = logger
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def use(action: Any) -> Any:
+            stage = self._logger._stage
+            with self._logger._run.visit(stay=stage is not None and stage.evaluating) as run:
+                return action(getattr(run, name))
+
+        if callable(getattr(tracker.Run, name, None)):
+            return lambda *args, **kwargs: use(lambda method: method(*args, **kwargs))
+        return use(lambda value: value)
+
+
+def _summary(values: list[Any]) -> Any:
+    texts = [value for value in values if isinstance(value, str)]
+    return "\n".join(texts) if texts else sum(values) / len(values)
+
+
+def _calling_trainer(logger: Logger) -> Trainer | None:
+    """The trainer that is running a stage with this logger, from either of Lightning's packages."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname.startswith("Trainer."):
+            trainer: Any = frame.f_locals.get("self")
+            if logger in getattr(trainer, "loggers", ()) and trainer.state.status == "running":
+                return cast(Trainer, trainer)
+    return None

@@ -1,0 +1,111 @@
+"""A Transformers callback: ``Trainer(..., callbacks=[TrackerCallback("runs/bert")])``."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from tracker.events import Horizon
+from tracker_integrations._trainer_run import Resume, TrainerRun
+
+__all__ = ["TrackerCallback"]
+
+_PHASES = {"train": "train", "eval": "valid", "test": "test"}
+_PREFIXED = re.compile(rf"({'|'.join(_PHASES)})_(.+)", re.DOTALL)
+#: They describe a launch, not the experiment. Saving a model fills in the last three.
+_PER_LAUNCH = {
+    *("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank"),
+    *("disable_tqdm", "transformers_version", "architectures", "dtype", "torch_dtype"),
+}
+
+
+class TrackerCallback(TrainerCallback):
+    """Records ``train``, ``evaluate`` and ``predict`` as one run in ``dir``.
+
+    Args:
+        config: Recorded beside the training arguments and the model's config.
+        plugins: As in ``tracker.start``. None means tensorboard and stats.
+        resume: ``"auto"`` refuses to train from the beginning over a finished run, or over one with
+            another config. True replaces it. False refuses any earlier training.
+        secret_keys: More config keys whose text is masked.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        config: Mapping[str, Any] | None = None,
+        plugins: Iterable[object] | None = None,
+        resume: Resume = "auto",
+        secret_keys: Iterable[str] = (),
+    ) -> None:
+        self._run = TrainerRun(dir, config, plugins, resume, secret_keys)
+        self._dir = self._run.dir
+        self._first_step = 0
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not state.is_world_process_zero:
+            return
+        self._run.dir = self._dir
+        if state.is_hyper_param_search:
+            folders = (self._dir / f"trial-{number}" for number in itertools.count(1))
+            self._run.dir = next(folder for folder in folders if not folder.exists())
+        self._first_step = state.global_step
+        self._run.hyperparameters = _hyperparameters(args, state, kwargs.get("model"))
+        run = self._run.begin_training(state.global_step, kwargs.get("model"))
+        run.emit(Horizon(last_step=state.max_steps))
+        if watched := args.metric_for_best_model:
+            name = _metric_name(f"eval_{watched.removeprefix('eval_')}")
+            run.set_goal(name, "max" if args.greater_is_better else "min")
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        logs = kwargs.get("logs") or {}
+        # Resumed from its last step, a trainer does nothing and reports a mean loss of 0.
+        if "train_loss" not in logs or state.global_step > self._first_step:
+            self._log(args, state, kwargs.get("model"), logs)
+
+    def on_predict(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        metrics: Mapping[str, Any],
+        **kwargs: Any,
+    ) -> None:
+        self._log(args, state, kwargs.get("model"), metrics)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._run.end()
+
+    def _log(
+        self, args: TrainingArguments, state: TrainerState, model: object, logs: Mapping[str, Any]
+    ) -> None:
+        if state.is_world_process_zero:
+            if not self._run.hyperparameters:
+                self._run.hyperparameters = _hyperparameters(args, state, model)
+            self._run.log({_metric_name(str(k)): v for k, v in logs.items()}, state.global_step)
+
+
+def _metric_name(key: str) -> str:
+    """``eval_loss`` is ``valid/loss``, as in any other run."""
+    match = _PREFIXED.fullmatch(key)
+    return f"{_PHASES[match[1]]}/{match[2]}" if match else key
+
+
+def _hyperparameters(args: TrainingArguments, state: TrainerState, model: object) -> dict[str, Any]:
+    values = _settings(args) | {"model": _settings(getattr(model, "config", None))}
+    return values | ({"trial": state.trial_params} if state.trial_params else {})
+
+
+def _settings(holder: Any) -> dict[str, Any]:
+    values = holder.to_dict() if hasattr(holder, "to_dict") else {}
+    return {key: value for key, value in values.items() if key not in _PER_LAUNCH}

@@ -1,0 +1,181 @@
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import TrainerCallback
+
+import tracker
+from support import transformers_job
+from support.tensorboard import logged_scalars, scalars
+from support.trainers import all_bytes, curves, of_type, steps
+from support.transformers_job import DATA, Hook, crash_at, trainer
+from tracker.errors import ResumeError
+from tracker_integrations.transformers import TrackerCallback
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def callback(run_dir, **options):
+    return TrackerCallback(run_dir, **({"plugins": []} | options))
+
+
+def history(job, key):
+    return [(row["step"], row[key]) for row in job.state.log_history if key in row]
+
+
+def crash(out, tracking, **arguments):
+    with pytest.raises(RuntimeError, match="out of memory"):
+        trainer(out, tracking, crash_at(11), **arguments).train()
+
+
+def test_it_records_the_trainers_own_history(run_dir, out):
+    def handlers():
+        return [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+
+    before, during = handlers(), []
+    watch = Hook(lambda step: during.append(handlers()))
+    job = trainer(out, TrackerCallback(run_dir), watch, metric_for_best_model="loss")
+    result = job.train()
+
+    found = curves(run_dir)
+    assert steps(run_dir, "loss") == steps(run_dir, "epoch") == list(range(1, 13))
+    assert found["loss"] == history(job, "loss")
+    assert found["valid/loss"] == history(job, "eval_loss")
+    assert found["train/loss"] == [(12, result.training_loss)]
+    assert scalars(run_dir) == logged_scalars(run_dir)
+    assert tracker.load(run_dir).status == "finished"
+    assert [(goal.name, goal.mode) for goal in of_type(run_dir, "goal")] == [("valid/loss", "min")]
+    assert of_type(run_dir, "parameters")[0].total == job.model.num_parameters()
+    assert of_type(run_dir, "horizon")[0].last_step == 12
+    assert during == [before] * 12
+
+
+@pytest.mark.parametrize(("step", "every"), [(8, 1), (4, 2)])
+def test_a_resume_gives_the_curves_of_an_unbroken_run(run_dir, out, tmp_path, step, every):
+    unbroken = trainer(tmp_path / "unbroken", logging_steps=every)
+    unbroken.train()
+    crash(out, callback(run_dir, plugins=["tensorboard"]), logging_steps=every, run_name="monday")
+    again = callback(run_dir, plugins=["tensorboard"])
+    job = trainer(out, again, logging_steps=every, run_name="tuesday")
+    job.train(resume_from_checkpoint=str(out / f"checkpoint-{step}"))
+
+    found = curves(run_dir)
+    assert found["loss"] == history(unbroken, "loss")
+    assert found["valid/loss"] == history(unbroken, "eval_loss")
+    assert scalars(run_dir) == logged_scalars(run_dir)
+    assert [end.status for end in of_type(run_dir, "end")] == ["killed", "finished"]
+    first, second = of_type(run_dir, "config")
+    assert first.values == second.values
+
+
+def test_evaluating_afterwards_replaces_nothing(run_dir, out):
+    job = trainer(out, callback(run_dir), load_best_model_at_end=True, greater_is_better=True)
+    job.train()
+    trained = curves(run_dir)
+    best = job.evaluate()["eval_loss"]
+    assert best != trained["valid/loss"][-1][1]
+    tested = job.predict(DATA).metrics["test_loss"]
+    untrained = trainer(out, callback(run_dir)).evaluate()["eval_loss"]
+
+    found = curves(run_dir)
+    assert found["valid/loss"] == [*trained["valid/loss"], (13, best), (14, untrained)]
+    assert found["test/loss"] == [(13, tested)]
+    assert (found["loss"], found["epoch"]) == (trained["loss"], trained["epoch"])
+    assert tracker.load(run_dir).status == "finished"
+
+
+def test_a_baseline_before_training_is_the_first_point(run_dir, out):
+    job = trainer(out, callback(run_dir))
+    baseline = job.evaluate()["eval_loss"]
+    job.train()
+    assert curves(run_dir)["valid/loss"][0] == (0, baseline)
+    assert steps(run_dir, "valid/loss") == [0, 4, 8, 12]
+
+
+def test_a_finished_run_is_extended_but_not_replaced(run_dir, out):
+    trainer(out, callback(run_dir), max_steps=4).train()
+    first = curves(run_dir)
+    with pytest.raises(ResumeError, match="is finished"):
+        trainer(out, callback(run_dir), max_steps=4).train()
+    trainer(out, callback(run_dir), max_steps=4).train(resume_from_checkpoint=True)
+    assert curves(run_dir) == first
+
+    trainer(out, callback(run_dir), max_steps=6).train(resume_from_checkpoint=True)
+    assert steps(run_dir, "loss") == [1, 2, 3, 4, 5, 6]
+    assert tracker.load(run_dir).config["max_steps"] == 6
+
+
+def test_starting_over_after_a_crash_needs_the_same_experiment(run_dir, out, tmp_path):
+    crash(out, callback(run_dir), run_name="monday")
+    with pytest.raises(ResumeError, match=r"learning_rate: 0.01 -> 0.5"):
+        trainer(out, callback(run_dir), learning_rate=0.5).train()
+    trainer(tmp_path / "elsewhere", callback(run_dir), run_name="tuesday").train()
+    assert steps(run_dir, "loss") == list(range(1, 13))
+
+
+def test_the_config_has_arguments_and_model_and_no_secret(run_dir, out):
+    tracking = callback(run_dir, config={"data": "v2", "api_key": "hunter2"})
+    trainer(out, tracking, max_steps=1, hub_token="hunter2").train()
+    config = tracker.load(run_dir).config
+    assert (config["learning_rate"], config["model"]["n_embd"], config["data"]) == (0.01, 8, "v2")
+    assert (config["hub_token"], config["model"]["eos_token_id"]) == ("***", 0)
+    assert b"hunter2" not in all_bytes(run_dir)
+
+
+def test_scores_that_are_not_numbers_become_text(run_dir, out):
+    def scores(_):
+        return {"report": "fine", "by_class": [0.5, 1.0], "none": None, "f1": {"macro": 0.25}}
+
+    trainer(out, callback(run_dir), scores=scores, max_steps=4).train()
+    assert curves(run_dir)["valid/f1/macro"] == [(4, 0.25)]
+    texts = {text.name: text.text for text in of_type(run_dir, "text")}
+    assert texts == {"valid/report": "fine", "valid/by_class": "[0.5, 1.0]"}
+
+
+def test_each_trial_of_a_search_is_a_run(run_dir, out):
+    class Searching(TrainerCallback):
+        """Marks the state as a search back end would."""
+
+        def on_train_begin(self, args, state, control, **kwargs):
+            state.is_hyper_param_search, state.trial_params = True, {"width": 3}
+
+    job = trainer(out, Searching(), callback(run_dir), max_steps=2, save_strategy="no")
+    for _ in range(2):
+        job.train()
+    assert [steps(run_dir / name, "loss") for name in ("trial-1", "trial-2")] == [[1, 2], [1, 2]]
+    assert tracker.load(run_dir / "trial-2").config["trial"] == {"width": 3}
+
+
+def test_an_exception_is_never_taken_for_success(tmp_path):
+    command = [sys.executable, transformers_job.__file__, str(tmp_path), "fail"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    ends = [of_type(tmp_path / name, "end")[0] for name in ("uncaught", "caught", "caught too")]
+    assert [end.status for end in ends] == ["failed", "killed", "killed"]
+    assert "out of memory" in ends[0].traceback
+
+
+def test_two_ranks_make_one_run(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command += ["--local-addr=127.0.0.1", transformers_job.__file__, str(tmp_path), "finish"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr
+    run_dir = tmp_path / "run"
+    assert (steps(run_dir, "loss"), steps(run_dir, "test/loss")) == ([1, 2, 3, 4], [4])
+    assert curves(run_dir)["epoch"][-1] == (4, 2.0)  # two ranks share the data
+    assert [end.status for end in of_type(run_dir, "end")] == ["finished", "finished"]
+
+
+def test_the_example_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = Path(__file__).parents[2] / "examples/with_transformers.py"
+    runpy.run_path(str(example), None, "__main__")
+    losses = tracker.load("runs/counting").metric("valid/loss").values
+    assert len(losses) == 10
+    assert losses[-1] < losses[0]
