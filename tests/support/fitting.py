@@ -79,7 +79,7 @@ def noisy_mlp(seed=0):
 
 def trained(folder, model, train, valid=None, *, plugins=(), test=None, resume="auto", **recipe):
     with tracker.start(folder, plugins=plugins, resume=resume) as run:
-        fit(run, model, train, valid, Recipe(**recipe), test=test)
+        fit(run, model, train, valid, Recipe(**{"device": "cpu"} | recipe), test=test)
     return model
 
 

@@ -59,7 +59,7 @@ def same_weights(folder):
     for name, (size, recipe) in SAME.items():
         model = mlp(seed=RANK).double()  # only rank 0's weights may count
         train, valid = blobs(size, 0, torch.float64), blobs(11, 1, torch.float64)
-        options = {"epochs": 2, "batch_size": 8, "lr": 0.1, "device": "cpu"} | recipe
+        options = {"epochs": 2, "batch_size": 8, "lr": 0.1} | recipe
         trained(folder / name, model, train, valid, test=valid, plugins=["checkpoint"], **options)
         found[name] = model.state_dict()
     return found
@@ -71,12 +71,14 @@ def one_third(folder):
         model.weight.zero_()
         model.bias.copy_(torch.tensor([1.0, 0.0]))
     data = TensorDataset(torch.zeros(3, 1), torch.tensor([0, 1, 1]))
-    trained(folder, model, data, data, test=Subset(data, [0]), epochs=1, lr=0)
+    wrapped = DistributedDataParallel(model)  # fit needs no wrapper, and is not put out by one
+    trained(folder, wrapped, data, data, test=Subset(data, [0]), epochs=1, lr=0)
 
 
 def _noisy_fit(folder, *plugins, workers=0):
     model = noisy_mlp()
     recipe = {"epochs": 2, "batch_size": 12, "accumulate": 2, "ema": 0.9, "workers": workers}
+    recipe |= {"optimizer": "sgd", "lr": 0.1}  # steps large enough to show a gradient's last bit
     data = Augmented(49), blobs(7, 1)  # five steps, the last with one sample
     return trained(
         folder, model, *data, test=data[1], plugins=[EVERY_STEP, *plugins], **recipe

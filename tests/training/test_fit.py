@@ -133,6 +133,30 @@ def test_every_kind_of_dataset_trains_alike(tmp_path):
         assert_identical(model, models[0])
 
 
+@pytest.mark.parametrize("batch_size", [3, 16, 24])
+def test_sliced_batches_are_aligned_and_may_be_changed_in_place(batch_size):
+    data, shift = blobs(100), torch.zeros(4, requires_grad=True)
+    batches = list(Batches(data, Recipe(batch_size=batch_size, shuffle=False)).training(1))
+    assert {tensor.data_ptr() % 64 for batch in batches for tensor in batch} == {0}
+    assert torch.equal(torch.cat([x for x, _ in batches]), data.tensors[0])
+    for x, _ in batches:
+        x.add_(shift + 1).sum().backward()
+    assert shift.grad.tolist() == [100] * 4
+    assert torch.equal(data.tensors[0], blobs(100).tensors[0])
+
+
+def test_a_lazy_or_compiled_model(tmp_path):
+    lazy = nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.Linear(8, 3))
+    options = {"epochs": 6, "lr": 0.1, "ema": 0.5, "freeze": "2.bias", "plugins": ["checkpoint"]}
+    with pytest.raises(UsageError, match="call it on a batch first"):
+        trained(tmp_path / "refused", lazy, blobs(4), **options)
+    trained(tmp_path / "simple", lazy, blobs(4), epochs=1, plugins=["checkpoint"])
+    for name, model in {"lazy": lazy, "compiled": torch.compile(mlp(), backend="eager")}.items():
+        trained(tmp_path / name, model, blobs(128), blobs(64, 1), **options)
+        assert points(tmp_path / name)["valid/accuracy"][-1][1] > 0.8
+        tracker.checkpoints.restore(tmp_path / name, model=mlp(), ema=mlp())
+
+
 def test_workers_augment_each_batch_differently_whatever_their_number():
     def loaded(workers, epoch):
         batches = Batches(Subset(Augmented(1), [0] * 4), Recipe(batch_size=1, workers=workers))

@@ -42,7 +42,7 @@ def test_a_resume_restores_the_devices_generator_and_the_loss_scale(tmp_path):
             "precision": "fp16",
             "plugins": [EVERY_STEP, *plugins],
         }
-        return trained(tmp_path / name, noisy_mlp(), Augmented(32), **options)
+        return trained(tmp_path / name, noisy_mlp(), Augmented(32), device="cuda", **options)
 
     with pytest.raises(Crash):
         train("cut", CrashAt(7))

@@ -178,7 +178,7 @@ def two_stages(folder, *plugins):
 @pytest.mark.parametrize("step", [3, 5, 6, 7])
 def test_two_fits_in_one_run_resume_exactly(tmp_path, step):
     whole = two_stages(tmp_path / "whole")
-    assert not torch.equal(whole[0].weight, noisy_mlp()[0].weight)
+    assert not torch.equal(whole[0].weight.cpu(), noisy_mlp()[0].weight)
     with pytest.raises(Crash):
         two_stages(tmp_path / "cut", CrashAt(step))
     assert_identical(two_stages(tmp_path / "cut"), whole)

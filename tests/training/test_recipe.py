@@ -117,7 +117,7 @@ def test_own_optimizer_with_groups_and_a_plateau_scheduler(run_dir):
     with tracker.start(run_dir, plugins=[]) as run:
         fit(run, model, data, data, Recipe(epochs=3), optimizer=optimizer, scheduler=plateau)
     assert [group["lr"] for group in optimizer.param_groups] == [0, 0.0025]
-    assert_identical(model[0], mlp()[0])
+    assert_identical(model[0].cpu(), mlp()[0])
 
 
 ROOT = math.sqrt

@@ -1,5 +1,6 @@
 """Cutting a dataset into each rank's batches, with no sample repeated, dropped or loaded in vain."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -22,6 +23,9 @@ from tracker.training._recipe import Recipe
 
 #: The indices of one batch, and what seeds its augmentation in a worker.
 _Job = tuple[Any, tuple[int, ...]]
+_ALIGNMENT = 64
+_GATHER_BYTES = 2**20
+_GATHER_BATCHES = 64
 
 
 class Piece(NamedTuple):
@@ -60,6 +64,21 @@ def _part(total: int, parts: int, index: int) -> tuple[int, int]:
     return index * size + min(index, spare), size + (index < spare)
 
 
+def _groups(batches: Iterable[Any], row_bytes: list[int]) -> Iterator[list[Any]]:
+    """Runs of batches that may share memory with each one aligned, since rounding depends on that."""
+    unit = max(_ALIGNMENT // math.gcd(_ALIGNMENT, size) for size in row_bytes)
+    most_rows = _GATHER_BYTES // max(1, sum(row_bytes))
+    group, rows = [], 0
+    for indices in batches:
+        group.append(indices)
+        rows += len(indices)
+        if rows % unit or rows >= most_rows or len(group) == _GATHER_BATCHES:
+            yield group
+            group, rows = [], 0
+    if group:
+        yield group
+
+
 class _Fetcher(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[..., Any] | None) -> None:
         self._collate = collate or default_collate
@@ -69,24 +88,37 @@ class _Fetcher(Dataset[Any]):
                 dataset.dataset,
                 np.asarray(dataset.indices) % len(dataset.dataset),
             )
-        self.sliced = collate is None and type(self._dataset) is TensorDataset
+        self.sliced = (
+            collate is None
+            and type(self._dataset) is TensorDataset
+            and all(t.layout == torch.strided for t in self._dataset.tensors)
+        )
 
-    def load(self, indices: Any) -> Any:
+    def stream(self, jobs: Iterable[_Job]) -> Iterator[Any]:
+        """The batches, loaded in this process."""
+        wanted = (indices if self._rows is None else self._rows[indices] for indices, _ in jobs)
+        return self._slices(wanted) if self.sliced else map(self._load, wanted)
+
+    def _slices(self, wanted: Iterator[Any]) -> Iterator[list[Tensor]]:
+        """Gathering small batches many at a time costs hardly more than gathering one."""
+        tensors = self._dataset.tensors
+        for group in _groups(wanted, [tensor.nbytes // len(tensor) for tensor in tensors]):
+            rows, sizes = torch.from_numpy(np.concatenate(group)), list(map(len, group))
+            gathered = [each.index_select(0, to_device(rows, each.device)) for each in tensors]
+            # Not as views, which autograd would forbid a model to change in place.
+            parts = [each.unsafe_split_with_sizes(sizes) for each in gathered]
+            yield from map(list, zip(*parts, strict=True))
+
+    def _load(self, indices: Any) -> Any:
         dataset = self._dataset
-        if self._rows is not None:
-            indices = self._rows[indices]
-        if self.sliced:
-            rows = torch.from_numpy(indices)
-            return [t.index_select(0, to_device(rows, t.device)) for t in dataset.tensors]
         if many := getattr(dataset, "__getitems__", None):
             return self._collate(many(indices.tolist()))
         return self._collate([dataset[index] for index in indices.tolist()])
 
     def __getitem__(self, job: _Job) -> Any:
         # Only workers come here. A checkpoint cannot hold their generators, so each batch gets its own.
-        indices, keys = job
-        seed_all(*keys, devices=False)
-        return self.load(indices)
+        seed_all(*job[1], devices=False)
+        return next(self.stream([job]))
 
 
 def _unchanged(batch: Any) -> Any:
@@ -114,11 +146,7 @@ class _Loader(DataLoader[Any]):
         return self._length
 
     def __iter__(self) -> Any:
-        loaded = (
-            super().__iter__()
-            if self.num_workers
-            else (self._fetcher.load(indices) for indices, _ in self._jobs)
-        )
+        loaded = super().__iter__() if self.num_workers else self._fetcher.stream(self._jobs)
         # A resumed pass discards the batches already done, so blanks will do for them.
         return chain(repeat(None, self._skip), loaded)
 

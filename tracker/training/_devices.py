@@ -41,7 +41,11 @@ def choose_device(recipe: Recipe, model: nn.Module, world_size: int = 1) -> torc
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Starts the copies without waiting for them."""
+    if type(batch) is list:
+        return [to_device(item, device) for item in batch]
     if isinstance(batch, Tensor):
+        if batch.device == device:
+            return batch
         if device.type == "cuda" and batch.is_cpu and batch.layout == torch.strided:
             return batch.pin_memory().to(device, non_blocking=True)
         return batch.to(device)

@@ -11,8 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tracker import Run, checkpoints, plugin
-from tracker.errors import CheckpointError, UsageError
+from tracker import Run, plugin
+from tracker.errors import UsageError
 from tracker.training._average import Average
 from tracker.training._blocks import frozen, train_mode
 from tracker.training._data import Batches, Piece, check_dataset
@@ -22,7 +22,7 @@ from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._optimizers import keep_settings
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import multiplier
-from tracker.training._snapshot import unchanged
+from tracker.training._snapshot import best_weights, unchanged
 from tracker.training._task import class_count
 from tracker.training._tracing import Trace, drive
 from tracker.training._transfer import carry_curve, load_weights
@@ -85,6 +85,9 @@ def _check(
         raise UsageError(f"model is a {type(model).__name__}; give a torch.nn.Module")
     if not isinstance(recipe, Recipe):
         raise UsageError(f"recipe is a {type(recipe).__name__}; give Recipe(...)")
+    needs_shapes = run.world_size > 1 or recipe.ema or recipe.test_drive or recipe.freeze
+    if needs_shapes and any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("the model has lazy layers with no shape yet; call it on a batch first")
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise UsageError(
             f"optimizer is {optimizer!r}; give a torch optimizer, or set it in the recipe"
@@ -182,7 +185,9 @@ class _Training:
                 data = batches.training(epoch, skip=position.batches)
                 for batch in run.steps(data, accumulate=batches.accumulate):
                     trace.before(run.step)
-                    piece = batches.piece(position.batches)._replace(last=run.update_due)
+                    piece = batches.piece(position.batches)
+                    if piece.last != run.update_due:  # a resume has changed how batches are cut
+                        piece = piece._replace(last=run.update_due)
                     position.batches += 1
                     result = self._update.backward(to_device(batch, self._device), piece)
                     if counts_classes:
@@ -231,15 +236,7 @@ class _Training:
             train_mode(self._model, self._recipe.freeze)
 
     def test(self, dataset: Any) -> None:
-        run = self._run
-        with unchanged(run.attached.values()):
-            try:
-                run.load_best()
-            except CheckpointError:
-                if run.rank == 0 and any(
-                    "best" in each.roles for each in checkpoints.kept(run.dir)
-                ):
-                    raise  # there is one, and it cannot be read
+        with best_weights(self._run):
             self._evaluate(dataset, "test")
 
     def _transfer(self) -> int | None:

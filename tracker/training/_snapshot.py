@@ -7,6 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from tracker import Run, checkpoints
+from tracker.errors import CheckpointError
+
 
 @contextmanager
 def unchanged(objects: Iterable[Any]) -> Iterator[None]:
@@ -16,6 +19,18 @@ def unchanged(objects: Iterable[Any]) -> Iterator[None]:
     finally:
         for each, state in states:
             each.load_state_dict(state)
+
+
+@contextmanager
+def best_weights(run: Run) -> Iterator[None]:
+    """The attached objects are as in the best checkpoint for a while, if there is one."""
+    with unchanged(run.attached.values()):
+        try:
+            run.load_best()
+        except CheckpointError:
+            if run.rank == 0 and any("best" in each.roles for each in checkpoints.kept(run.dir)):
+                raise  # there is one, and it cannot be read
+        yield
 
 
 def _on_host(state: Any) -> Any:

@@ -25,7 +25,7 @@ class Result(NamedTuple):
 
 def as_result(returned: Any) -> Result:
     """Checks what a step function gave."""
-    values = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+    values = dict(returned) if isinstance(returned, (dict, Mapping)) else {"loss": returned}
     if "loss" not in values:
         raise UsageError(f"the step function gave {list(values)} and no 'loss'; add that key")
     loss = values["loss"]
@@ -40,9 +40,9 @@ def as_result(returned: Any) -> Result:
     )
 
 
-def classify(model: nn.Module, batch: Any) -> dict[str, Tensor]:
+def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
     """Cross entropy of logits against class numbers or probabilities. One logit means two classes."""
-    if not isinstance(batch, list | tuple) or len(batch) != 2 or not isinstance(batch[1], Tensor):
+    if not isinstance(batch, (list, tuple)) or len(batch) != 2 or not isinstance(batch[1], Tensor):
         raise UsageError(
             "classification needs samples that are (input, class number) pairs; "
             "for other data, give Recipe(step=...)"
@@ -65,8 +65,13 @@ def classify(model: nn.Module, batch: Any) -> dict[str, Tensor]:
         labels = (target.squeeze(1) if target.ndim == logits.ndim else target).long()
         loss = functional.cross_entropy(logits, labels)
         hits = logits.argmax(1) == labels
-    accuracy = hits.mean(dtype=torch.float64 if hits.is_cpu else torch.float32)
-    return {"loss": loss, "accuracy": accuracy, "output": logits, "target": target}
+    return {"loss": loss, "accuracy": _share(hits), "output": logits, "target": target}
+
+
+def _share(hits: Tensor) -> Tensor | float:
+    if hits.is_cpu and not torch.compiler.is_compiling():
+        return hits.numpy().tobytes().count(1) / hits.numel()  # exact, and quicker than mean
+    return hits.mean(dtype=torch.float32)
 
 
 def class_count(logits: Tensor) -> int:
