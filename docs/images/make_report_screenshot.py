@@ -72,7 +72,6 @@ def photograph(runs: Path, picture: Path) -> None:
         page.goto(report.as_uri())
         page.wait_for_selector(".chart canvas")
         page.wait_for_selector(".chart[aria-busy=true]", state="detached")
-        page.locator(".u-over").first.hover(position={"x": 120, "y": 30})
         page.screenshot(path=picture, full_page=True)
 
 

@@ -147,14 +147,14 @@ def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path, monke
 
 
 def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "MOST_DETAILED", 2)
-    for name, started in [("a", 3), ("b", 1), ("c", 2)]:
+    monkeypatch.setattr(packing, "_MOST_BYTES", 1)
+    for name, started in [("a", 1), ("b", 3), ("c", 2)]:
         log = make_run(tmp_path / name, loss=[1]).dir / "log/0001.jsonl"
         log.write_text(log.read_text().replace('"time":17', f'"time":{started}7'))
     overview, runs = unpack(build_report([tmp_path]).html)
-    assert [row["detailed"] for row in overview["runs"]] == [True, False, True]
-    assert list(runs) == ["a", "c"]
-    assert "2 of 3 runs" in overview["omissions"][0]
+    assert [row["detailed"] for row in overview["runs"]] == [False, True, False]
+    assert list(runs) == ["b"]
+    assert "1 of 3 runs" in overview["omissions"][0]
 
 
 def test_images_come_only_from_inside_the_run(tmp_path):

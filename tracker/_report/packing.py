@@ -13,7 +13,7 @@ from tracker._core.text import printable
 from tracker._report.curves import drawn
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.document import document
-from tracker._report.overview import newest, overview, problem
+from tracker._report.overview import MOST_ROWS, newest, overview, problem
 from tracker._report.pictures import picture
 from tracker._report.plain import line, to_json
 from tracker._view.discover import find_runs, labels
@@ -23,7 +23,8 @@ from tracker.errors import LogError, TrackerError
 #: The runs share this many bytes equally, but each may have the least however many there are.
 _BYTES = 4_400_000
 _LEAST_BYTES = 200_000
-MOST_DETAILED = 100
+#: Once the newer runs have taken this much, the older ones get only their rows in the table.
+_MOST_BYTES = 20_000_000
 _WORDS_SHARE = 0.25
 _PICTURE_SHARE = 0.4
 _PICTURE_SIDE = 640
@@ -53,17 +54,21 @@ def build_report(paths: Sequence[Path]) -> Report:
             problems.append({"name": line(str(path)), "message": "there is no run in this folder"})
     runs = dict(zip(map(printable, labels(folders)), map(summarise, folders), strict=True))
 
-    chosen = newest(runs, MOST_DETAILED)
+    chosen = newest(runs, MOST_ROWS)
     budget = max(_LEAST_BYTES, _BYTES // max(1, len(chosen)))
     packed: dict[str, str] = {}
     omissions: list[str] = []
     inner: list[dict[str, str]] = []
-    for name, summary in chosen.items():
+    size = 0
+    for name, summary in sorted(chosen.items(), key=lambda run: -(run[1].started or 0)):
+        if size >= _MOST_BYTES:
+            break
         try:
             packed[name], details = _pack(RunData(summary), budget)
         except (TrackerError, OSError) as error:
             problems.append(problem(name, summary, str(error)))
         else:
+            size += len(packed[name])
             omissions += [f"{name}: {text}" for text in details.omissions]
             inner += [{"name": name, "message": text} for text in details.data["problems"]]
 
