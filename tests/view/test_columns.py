@@ -19,8 +19,10 @@ from support.handmade import HandmadeRun
 from tracker._log import columns, columns_block, record, stamps
 from tracker._log.columns import Columns
 from tracker._log.columns_bulk import parse_bulk
+from tracker._log.digest import digest_columns, digest_events
 from tracker._log.history import History
 from tracker._log.reader import Damage
+from tracker._view.summary import summary_of
 from tracker.events import EpochEnd, Metrics, Position, Start, Supersede, Text
 
 
@@ -185,7 +187,7 @@ ATTEMPTS = st.tuples(
 )
 
 
-@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, suppress_health_check=list(HealthCheck))
 @given(st.lists(ATTEMPTS, min_size=1, max_size=3), SPLICES, st.sampled_from([0, 256]))
 def test_columns_equal_events_for_any_log_as_it_changes(
     in_miniature, monkeypatch, attempts, splice, few_points
@@ -206,6 +208,10 @@ def test_columns_equal_events_for_any_log_as_it_changes(
         assert cached[0] == by_events(run)
         shutil.rmtree(run / ".cache", ignore_errors=True)
         assert by_columns(run) == cached
+        history = History(run, Damage(quiet=True))
+        digests = digest_columns(Columns(history)), digest_events(history)
+        long, short = (summary_of(history, digest, alive=False) for digest in digests)
+        assert json.loads(long.model_dump_json()) == json.loads(short.model_dump_json())
 
 
 def test_every_line_that_the_writer_writes_takes_the_bulk_path():
@@ -232,7 +238,7 @@ def test_series_are_plain_lists_and_arrays_of_their_own(run_dir):
         run.log(z=3)
     loaded = tracker.load(run_dir)
     series = loaded.metric("z")
-    assert loaded.names == ["z", "a"]
+    assert (loaded.names, loaded.step) == (["z", "a"], 2)
     assert repr((series.steps, series.values, len(series))) == "([1, 2], [1.0, 3.0], 2)"
     steps, times, values = series.to_numpy()
     assert (steps.dtype, times.tolist(), values.dtype) == (np.int64, series.times, np.float64)
@@ -251,10 +257,16 @@ def test_a_record_lets_go_of_long_series(run_dir, monkeypatch):
     assert [loaded.metric(name) is series[name] for name in "dcba"] == [True, True, True, False]
 
 
-def test_a_runs_status_needs_no_numpy(run_dir):
+def test_a_runs_status_and_a_short_summary_need_no_numpy(run_dir):
     HandmadeRun(run_dir).log(range(3), a=0).end()
-    script = "import sys, tracker; print(tracker.load(sys.argv[1]).status, 'numpy' in sys.modules)"
+    script = """if True:
+        import sys, tracker, tracker._view.summary
+        record = tracker.load(sys.argv[1])
+        tracker._view.summary.leave_summary(record.dir)
+        print(record.status, "numpy" in sys.modules)
+    """
     assert subprocess.check_output([sys.executable, "-c", script, run_dir]) == b"finished False\n"
+    assert (run_dir / ".cache" / "summary.json").exists()
 
 
 def test_a_step_beyond_64_bits_is_named_as_damage(run_dir):

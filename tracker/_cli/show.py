@@ -17,12 +17,13 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     """
     from tracker._checkpoints.index import read_index
     from tracker._log.columns import Columns
+    from tracker._log.digest import digest_columns
     from tracker._log.history import History
     from tracker._log.liveness import is_open
     from tracker._log.reader import Damage
     from tracker._view.fields import chosen_metrics
     from tracker._view.pages import details
-    from tracker._view.summary import facts_of, summary_of
+    from tracker._view.summary import summary_of
     from tracker._view.terminal import emit, strict_json, summary_data
     from tracker.errors import LogError
     from tracker.events import Alert
@@ -31,7 +32,7 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     alive = is_open(run)
     history = History(run, Damage(quiet=True))
     columns = Columns(history)
-    summary = summary_of(history, columns, facts_of(columns), alive)
+    summary = summary_of(history, digest_columns(columns), alive)
     for problem in summary.problems:
         caution(problem)
     try:

@@ -10,6 +10,7 @@ from pathlib import Path
 from google_crc32c import value as crc32c
 
 from tracker._log.columns_table import Table
+from tracker._log.digest import WIDE_STEP
 from tracker._log.history import WHOLE
 from tracker._log.reader import Damage, parse_chunk
 from tracker.events import Metrics, Model
@@ -100,7 +101,7 @@ def _block(path: Path, start: int, chunk: bytes, bulk: _Bulk) -> Block:
                 elif -WHOLE <= event.step <= WHOLE:
                     yield at - start, event
                 else:
-                    noted.report(path, at, "its step does not fit in 64 bits")
+                    noted.report(path, at, WIDE_STEP)
 
     decoded = Table.of_events(metrics())
     if table is None:

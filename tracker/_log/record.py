@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tracker._checkpoints.index import best_of, read_index
 from tracker._core.files import inside
 from tracker._core.text import choices
+from tracker._log.digest import digest_columns
 from tracker._log.facts import read_facts
 from tracker._log.history import History
 from tracker._log.liveness import is_open
@@ -123,6 +124,11 @@ class Record:
     def names(self) -> list[str]:
         """The metrics' names."""
         return self._columns.names
+
+    @cached_property
+    def step(self) -> int:
+        """The last step of the surviving history: of its metrics, passes and epochs."""
+        return digest_columns(self._columns).step
 
     def metric(self, name: str) -> Series:
         if name not in self._columns:

@@ -54,7 +54,7 @@ def load_metrics(paths: _Paths = "runs", names: str | Iterable[str] = ()) -> pd.
     name_codes: dict[str, int] = {}
     dtypes = np.int32, np.int32, np.int64, np.float64, np.float64
     parts = {column: [np.empty(0, dtype)] for column, dtype in zip(COLUMNS, dtypes, strict=True)}
-    labels = []
+    labels: list[str] = []
     for label, run in zip(short_labels(runs), runs, strict=True):
         try:
             stretches = list(read_rows(run, patterns))

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker._log.columns import Columns
+from tracker._log.digest import digest_columns
 from tracker._log.history import WHOLE, History
 from tracker._log.liveness import is_open
 from tracker._log.reader import Damage
 from tracker._view.fields import matches
-from tracker._view.summary import Target, facts_of, goal_of, summary_of
+from tracker._view.summary import Target, goal_of, summary_of
 from tracker._view.thin import thin
 from tracker.errors import LogError
 from tracker.events import Alert, EpochEnd, Event, Horizon, Metrics, PassEnd, Status
@@ -81,8 +82,9 @@ class LiveRun:
     def _load(self) -> None:
         self._rules = self._history.rules()
         columns = Columns(self._history)
-        self._position, self.facts = columns.end, facts_of(columns)
-        summary = summary_of(self._history, columns, self.facts, self._alive)
+        digest = digest_columns(columns)
+        self._position, self.facts = columns.end, digest.facts
+        summary = summary_of(self._history, digest, self._alive)
         self._step, self._updated, self._epoch = summary.step, summary.updated or 0.0, 0
         self._epoch_end: EpochEnd | None = None
         self._horizon = Horizon()

@@ -5,23 +5,20 @@ import stat
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import Field
 
 from tracker._core.files import inside, write_atomically
 from tracker._core.text import encodable
-from tracker._log.facts import Facts
+from tracker._log.digest import Digest, Stat, digest_columns, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.reader import Damage
 from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
 from tracker.errors import TrackerError
-from tracker.events import EpochEnd, Goal, Mode, Model, Parent, PassEnd, Status
-
-if TYPE_CHECKING:
-    from tracker._log.columns import Columns
+from tracker.events import Goal, Mode, Model, Parent, Status
 
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
@@ -29,20 +26,9 @@ _VERSION = 1
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
-_FACT_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal"})
+#: Up to this size a log is read sooner than NumPy is imported.
+_SHORT_BYTES = 2**18
 _USUAL_GOALS = ("valid/loss", "train/loss", "loss")
-
-
-class Stat(Model):
-    """One metric. ``min`` and ``max`` pass over NaN, and are NaN only if every value is."""
-
-    count: int
-    last: float
-    last_step: int
-    min: float
-    min_step: int
-    max: float
-    max_step: int
 
 
 class Target(Model):
@@ -126,9 +112,9 @@ def summarise(run_dir: Path) -> Summary:
 
 
 def leave_summary(run_dir: Path) -> None:
-    """For a run that has just ended: fills the cache, if the log is short enough to take no time."""
+    """For a run that has just ended: fills the cache, if the log is short. It imports nothing."""
     with suppress(Exception):
-        if sum(map(os.path.getsize, _log_files(run_dir).values())) <= _SMALL_BYTES:
+        if sum(map(os.path.getsize, _log_files(run_dir).values())) <= _SHORT_BYTES:
             _from_log(run_dir)
 
 
@@ -139,26 +125,14 @@ def goal_of(goal: Goal | None, names: Container[str]) -> Target:
     return Target(name=next((name for name in _USUAL_GOALS if name in names), _USUAL_GOALS[0]))
 
 
-def facts_of(columns: "Columns") -> Facts:
-    facts = Facts()
-    for after, event in columns.events(_FACT_TYPES):
-        facts.absorb(event, after)
-    return facts
-
-
-def summary_of(history: History, columns: "Columns", facts: Facts, alive: bool) -> Summary:
-    metrics = {name: _stat(columns, name) for name in columns.names}
+def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
+    facts, metrics = digest.facts, digest.metrics
     goal, best = goal_of(facts.goal, metrics), None
     if (own := metrics.get(goal.name)) and own.min == own.min:
         value, at = (own.min, own.min_step) if goal.mode == "min" else (own.max, own.max_step)
         best = BestValue(name=goal.name, mode=goal.mode, value=value, step=at)
-    steps, epoch = [each.last_step for each in metrics.values()], 0
-    for _, mark in columns.events(("epoch_end", "pass_end"), backwards=True):
-        if isinstance(mark, EpochEnd | PassEnd):
-            steps, epoch = [*steps, mark.step], mark.epoch
-            break
     spans = [
-        max(0.0, columns.latest.get(number, 0.0) - attempt.start.time)
+        max(0.0, digest.latest.get(number, 0.0) - attempt.start.time)
         for number, attempt in history.attempts.items()
         if attempt.start and attempt.start.time >= (facts.started or 0)  # not a fork's parent's
     ]
@@ -169,10 +143,10 @@ def summary_of(history: History, columns: "Columns", facts: Facts, alive: bool) 
         status=facts.status(alive),
         reason=facts.end.reason if facts.end else "",
         started=facts.started,
-        updated=max(columns.latest.values(), default=0.0) or None,
+        updated=max(digest.latest.values(), default=0.0) or None,
         seconds=sum(spans),
-        step=max(steps, default=0),
-        epoch=epoch,
+        step=digest.step,
+        epoch=digest.mark.epoch if digest.mark else 0,
         attempts=len(history.attempts),
         config=facts.config,
         tags=facts.tags,
@@ -185,36 +159,23 @@ def summary_of(history: History, columns: "Columns", facts: Facts, alive: bool) 
     )
 
 
-def _stat(columns: "Columns", name: str) -> Stat:
-    import numpy as np
-
-    steps, values = columns.array(name, "steps"), columns.array(name, "values")
-    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-    return Stat(
-        count=len(values),
-        last=values[-1],
-        last_step=int(steps[-1]),
-        min=low,
-        min_step=int(steps[(values == low).argmax()]),
-        max=high,
-        max_step=int(steps[(values == high).argmax()]),
-    )
-
-
 def _from_log(run_dir: Path) -> Summary:
-    from tracker._log.columns import Columns
-
     alive = is_open(run_dir)
     history = History(run_dir, Damage(quiet=True))
     logs = {each.path.name: _Known.of(str(each.path)) for each in history.attempts.values()}
-    columns = Columns(history)
-    facts = facts_of(columns)
-    summary = summary_of(history, columns, facts, alive)
+    if sum(each.size for each in history.attempts.values()) <= _SHORT_BYTES:
+        digest = digest_events(history)
+    else:
+        from tracker._log.columns import Columns
+
+        digest = digest_columns(Columns(history))
+    summary = summary_of(history, digest, alive)
     still = all(logs[each.path.name].size == each.size for each in history.attempts.values())
     # Problems name the folder, which may move: a damaged run is read again each time.
     if still and summary.status != "running" and not summary.problems:
+        ended = digest.facts.end is not None
         portable = summary.model_copy(update={"dir": Path(), "name": ""})
-        cached = _Cached(version=_VERSION, logs=logs, ended=bool(facts.end), summary=portable)
+        cached = _Cached(version=_VERSION, logs=logs, ended=ended, summary=portable)
         with suppress(OSError, TrackerError):
             path = inside(run_dir, f"{_CACHE_DIR}/{_CACHE_FILE}")
             write_atomically(path, cached.model_dump_json().encode())
