@@ -4,6 +4,7 @@
 imported torch, so that the time goes on training and resuming rather than on imports.
 """
 
+import json
 import os
 import random
 import signal
@@ -47,6 +48,11 @@ def _until(condition: Callable[[], object], seconds: float) -> None:
         time.sleep(0.0005)
 
 
+def _attempt_in_mlflow(run_dir: Path) -> int:
+    cursors = (json.loads(path.read_bytes()) for path in run_dir.glob("sinks/mlflow*.json"))
+    return max((cursor["done"][0] for cursor in cursors), default=0)
+
+
 def _await_moment(moment: str, run_dir: Path, rng: random.Random) -> None:
     def fresh(folder: str, pattern: str, seconds: float) -> None:
         old = set(run_dir.glob(f"{folder}/{pattern}"))
@@ -60,7 +66,9 @@ def _await_moment(moment: str, run_dir: Path, rng: random.Random) -> None:
     elif moment == "end":
         fresh("checkpoints", "*final*", 120)
     elif moment == "delivered":  # late enough for MLflow to hold points that will be abandoned
-        time.sleep(rng.uniform(4, 8))
+        before = len(list(run_dir.glob("log/*.jsonl")))
+        _until(lambda: _attempt_in_mlflow(run_dir) > before, 60)
+        time.sleep(rng.uniform(0, 1))
     else:
         time.sleep(rng.uniform(0.1, 1.5))
 

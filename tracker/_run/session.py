@@ -182,6 +182,8 @@ class Session:
             warn(f"{writer.lost} events could not be written to {writer.path} and are lost")
 
     def _release(self) -> None:
+        from tracker._view.summary import leave_summary
+
         writer = self._recorder.writer
         end = writer.position
         writer.close()
@@ -190,6 +192,8 @@ class Session:
             self._lock.release()
         self.listener.stop()
         if self._follower:
+            if not self.listener.hurry:
+                leave_summary(self._run.dir)  # which makes the first `tracker ls` quick
             self._follower.finish(end, 0.0 if self.listener.hurry else self._settings.deadline)
 
     def _end_at_exit(self) -> None:
