@@ -174,7 +174,7 @@ class TrainerRun:
             return
         if isinstance(error, SystemExit) and not error.code:
             error = KeyboardInterrupt()  # Lightning leaves like this on SIGTERM: it is no success
-        attempt.run.__exit__(type(error), error, error.__traceback__)
+        attempt.run.finish(error)
 
     def abandon(self) -> None:
         """Ends an attempt that the trainer left without a word: by an exception, caught or not."""
