@@ -16,7 +16,7 @@ _LOOPBACK = "127.0.0.1"
 
 def launch(nproc: int, arguments: Sequence[str]) -> int:
     """Runs ``tracker ARGUMENTS`` on each rank, and returns the exit code."""
-    from torch.distributed import TCPStore, run
+    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

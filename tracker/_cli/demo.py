@@ -15,8 +15,6 @@ from tracker._cli._common import say
 @click.command("demo")
 def command() -> None:
     """Train a small CNN on digits, in a new folder under runs/, and say how to look at it."""
-    from dataclasses import replace
-
     import tracker
     from tracker._core.plugins import build, installed
     from tracker.training.config import load
@@ -25,7 +23,10 @@ def command() -> None:
     folder = Path("runs", f"demo_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")
     say(f"Training a small CNN on scikit-learn's digits, in {folder}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads only slow so small a model
-    replace(load(Path(__file__).with_name("demo.yaml")), dir=folder).train(resume=False)
+    experiment = load(Path(__file__).with_name("demo.yaml"), [f"run={folder}"])
+    # Training is over in seconds, while a slow machine may still be creating MLflow's database.
+    embedded = os.environ.get("MLFLOW_TRACKING_URI", "").strip().partition(":")[0] in ("", "sqlite")
+    experiment.train(resume=False, **({"deadline": 300} if embedded else {}))
 
     accuracy = tracker.load(folder).metric("valid/accuracy").values[-1]
     say("")

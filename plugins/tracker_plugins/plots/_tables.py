@@ -28,9 +28,9 @@ def curve_csv(panels: Sequence[Panel], kept: Sequence[Checkpoint]) -> bytes:
 def clients_csv(clients: Mapping[str, Client]) -> bytes:
     """A row for each point of each client's loss, with that client's totals over the run."""
     rows = (
-        [name, *point, *(getattr(client, total) for total in _TOTALS)]
+        [name, *(point or ("", "")), *(getattr(client, total) for total in _TOTALS)]
         for name, client in clients.items()
-        for point in client.loss.points or [(None, None)]
+        for point in client.loss.points or (None,)
     )
     return _csv([["client", "round", "loss", *_TOTALS], *rows])
 

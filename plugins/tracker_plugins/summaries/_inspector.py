@@ -94,7 +94,8 @@ class Inspector:
                     self._run.log_text(f"graph/{name}", describe(model, example))
 
     def _record_update(self) -> None:
-        optimizers, values = self._optimizers(), {}
+        optimizers = self._optimizers()
+        values: dict[str, float] = {}
         for name, optimizer in optimizers.items():
             prefix = f"{name}/" if len(optimizers) > 1 else ""
             step, rates, squares = self._updates.pop(id(optimizer), (None, [], []))

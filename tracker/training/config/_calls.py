@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import pkgutil
 import re
 import sys
@@ -24,6 +25,10 @@ _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # pathlib's own raises for a ~name that is no user's
+
+
 class Places:
     """Where a config's modules and data are looked for: in its root, then in the working folder."""
 
@@ -33,7 +38,7 @@ class Places:
         self.used = False
 
     def path(self, given: Path) -> Path:
-        path = given.expanduser()
+        path = expanded(given)
         if not path.is_absolute() and (self.root / path).exists():
             self.used = True
             return self.root / path
@@ -131,6 +136,8 @@ def call_of(
         function = imported(named, key)
     else:
         cure = choose_from(name, [*built_in, "module:callable"])
+        if "folder" in built_in:
+            cure += "; or a path, with a slash in it"
         raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {cure}")
 
     parameters = _parameters(function)

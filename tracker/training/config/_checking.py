@@ -3,6 +3,7 @@
 import difflib
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar, get_args
 
@@ -21,7 +22,7 @@ _MOST_PROBLEMS = 5
 
 def folded(name: str) -> str:
     """``Batch-Size`` and ``batch size`` can only mean ``batch_size``."""
-    return re.sub(r"[-\s]+", "_", name.strip().lower())
+    return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
 
 
 def choose_from(wrong: str, valid: Iterable[str]) -> str:
@@ -50,7 +51,7 @@ def checked(node: Node, model: type[_Model], name: str = "") -> _Model:
             result = model.model_validate(node.plain())
         except ValidationError as error:
             problems = [_Problem(node, model, name, details) for details in error.errors()]
-            if any(problem.mend() for problem in problems):
+            if sum(problem.mend() for problem in problems):
                 continue
             raise UsageError(" | ".join(_messages(problems))) from None
         except UsageError as error:
@@ -85,17 +86,17 @@ class _Problem:
     def mend(self) -> bool:
         node, value = self._node, self._node.value
         if self.kind == "extra_forbidden":
-            respell(self._parent, self._valid_keys())
-            return self.keys[-1] not in self._parent.value
+            if misspelt := folded(self.keys[-1]) in set(self._valid_keys()) - {self.keys[-1]}:
+                respell(self._parent, self._valid_keys())
+            return misspelt
         if self.kind in _WANTS_MAPPING and value is None and node.spelling != "None":
             node.value = {}  # a section with every line commented out
         elif self.kind in _WANTS_LIST and value is not None and not isinstance(value, dict | list):
             node.value, node.spelling = [Node(value, node.where, node.spelling)], None
         elif self.kind in _WANTS_TEXT and node.spelling and not isinstance(value, str):
             node.value = node.spelling
-        elif self.kind == "literal_error" and isinstance(value, str) and value != folded(value):
-            if folded(value) in self._expected():
-                node.value = folded(value)
+        elif isinstance(value, str) and folded(value) in set(self._expected()) - {value}:
+            node.value = folded(value)
         return node.value is not value
 
     def message(self) -> str:
@@ -113,7 +114,7 @@ class _Problem:
         cure = re.sub(r"^Value error, ", "", self._details["msg"])
         cure = re.sub(r"^Input should", "it should", cure.partition(", unable to")[0])
         if self.kind in _WANTS_MAPPING:
-            cure = "it should be a section of `key: value` lines, indented under it"
+            cure = "it should be a section of `key: value` lines, with a space after the colon"
         elif self.kind == "literal_error" and self._expected():
             cure = choose_from(str(node.value), self._expected())
         elif self.kind == "float_parsing":

@@ -17,7 +17,7 @@ def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
     if isinstance(made, Data):
         return made
     if isinstance(made, Mapping):
-        splits = {SPLIT_NAMES.get(str(key).lower(), key): each for key, each in made.items()}
+        splits = {SPLIT_NAMES.get(str(key).lower(), str(key)): each for key, each in made.items()}
         if "train" not in splits or splits.keys() - {"train", "valid", "test"}:
             raise UsageError(f"{maker} gave the keys {list(made)}; use train, valid and test")
         data = Data(**splits)

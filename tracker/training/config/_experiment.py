@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import tracker
 from tracker.errors import UsageError
@@ -45,14 +45,12 @@ class Experiment:
     _places: Places
     _tree: Node
 
-    def train(
-        self, *, resume: bool | Literal["auto"] = "auto", rewind_to: int | None = None
-    ) -> None:
-        """Trains in ``dir``, from where the run there left off. The options are ``start``'s."""
+    def train(self, **options: Any) -> None:
+        """Trains in ``dir``, from where the run there left off. The options are ``tracker.start``'s."""
         from tracker.training.federated._section import run_section
 
         data, clients, model = self._prepared()
-        with self.start(data, resume=resume, rewind_to=rewind_to) as run:
+        with self.start(data, **options) as run:
             if hasattr(augment := getattr(model, _AUGMENT, None), "state_dict"):
                 run.attach(augment=augment)  # where the summaries look for it
             common = (data.train, data.valid, self.recipe)
@@ -135,9 +133,7 @@ class Experiment:
             model.register_forward_pre_hook(_augment_input)
         return model
 
-    def start(
-        self, data: Data, *, resume: bool | Literal["auto"] = "auto", rewind_to: int | None = None
-    ) -> tracker.Run:
+    def start(self, data: Data, **options: Any) -> tracker.Run:
         """Opens the run, with a config that ``load`` can read back from its config.yaml."""
         config: dict[str, Any] = {}
         if self._places.used:
@@ -154,9 +150,7 @@ class Experiment:
         config |= {
             key: getattr(data, key) for key in ("classes", "class_names") if getattr(data, key)
         }
-        return tracker.start(
-            self.dir, config=config, plugins=[self._plugins], resume=resume, rewind_to=rewind_to
-        )
+        return tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
 
     def _prepared(self) -> tuple[Data, dict[str, Data], nn.Module]:
         from tracker.training._blocks import check_blocks
@@ -174,8 +168,10 @@ class Experiment:
         model = self.model(max(sources, key=lambda each: each.classes or 0))
         with self._blamed_on("freeze"):
             check_blocks(model, self.recipe.freeze, "freeze")
-        with self._blamed_on("device"):
-            choose_device(self.recipe, model, int(os.environ.get("WORLD_SIZE", 1)))
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        if ranks > 1 or self.recipe.device != "auto":  # else a launcher would take hold of a GPU
+            with self._blamed_on("device"):
+                choose_device(self.recipe, model, ranks)
         if transfer := self.recipe.transfer:
             with self._blamed_on("transfer"):
                 check_blocks(model, transfer.blocks, "transfer.blocks")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch.utils.data import Dataset
 
 from tracker.errors import UsageError
@@ -64,9 +64,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
 
 
 def _unreadable(path: str, error: Exception) -> str:
-    cause = (
-        "it is not in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
-    )
+    cause = "it is not in a known format" if isinstance(error, UnidentifiedImageError) else error
     return f"cannot read the image {path} ({cause})"
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tracker.errors import UsageError
 from tracker.training._recipe import Recipe
 from tracker.training.config import _plugins, _yaml
-from tracker.training.config._calls import Call, Places, call_of, imported
+from tracker.training.config._calls import Call, Places, call_of, expanded, imported
 from tracker.training.config._checking import checked, folded, respell
 from tracker.training.config._experiment import SUPPLIED, Experiment
 from tracker.training.config._steps import STEPS
@@ -46,7 +46,7 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
 
     Raises ``UsageError``, with the file, the line and the cure.
     """
-    file = Path(path).expanduser()
+    file = expanded(path)
     tree = _yaml.read(file)
     if tree.value is None:
         raise tree.error("the config is empty; `tracker init` writes one to start from")
@@ -60,7 +60,7 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
     sections: dict[str, Node] = tree.value
 
     root = sections["root"].spelling or str(sections["root"].value) if "root" in sections else "."
-    places = Places(Path(os.path.normpath(file.absolute().parent / Path(root).expanduser())))
+    places = Places(Path(os.path.normpath(file.absolute().parent / expanded(root))))
     places.open_modules(tree)
     settings = checked(tree, _File)
     plugins = _plugins.checked_plugins(sections["plugins"])
@@ -73,7 +73,7 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
         raise tree.error(f"data is missing; add it, and choose from: {', '.join(DATA)}")
     rule = sections["federated"].value["aggregate"] if federated and federated.aggregate else None
     return Experiment(
-        dir=Path(settings.run).expanduser() if settings.run else _default_folder(file),
+        dir=expanded(settings.run) if settings.run else _default_folder(file),
         recipe=settings.recipe,
         federated=federated,
         aggregate=imported(rule, "federated.aggregate") if rule else None,
@@ -111,9 +111,11 @@ def _expand(tree: Node) -> None:
     sections: dict[str, Node] = tree.value
     for key in _FINDINGS:
         sections.pop(key, None)
-    for key, node in sections.items():
+    for key, section in sections.items():
         if folded(key) in Recipe.model_fields:
-            raise node.error(f"{key!r} is a key of recipe; put it there, as recipe.{folded(key)}")
+            raise section.error(
+                f"{key!r} is a key of recipe; put it there, as recipe.{folded(key)}"
+            )
     _plugins.as_mapping(
         sections.setdefault("plugins", Node(",".join(_plugins.DEFAULTS), tree.where))
     )

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError, events
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from tracker.errors import UsageError
 
@@ -83,6 +84,8 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
     builder = _Builder(source, numbered)
     # Text pasted from a web page is spaced with no-break spaces, which YAML takes for letters.
     text = re.sub(r"\r\n?", "\n", text).replace("\xa0", " ")
+    if text.lstrip().startswith("```"):  # copied with its Markdown fence
+        text = re.sub(r"(?m)^```\w* *$", "", text)
     try:
         return builder.document(iter(YAML(typ="safe", pure=True).parse(text)))
     except YAMLError as error:
@@ -94,8 +97,9 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
             problem, cure = "it holds a tab", "use spaces"
         elif "escape" in problem:
             cure = "put text with backslashes in single quotes"
-        elif (opened := getattr(error, "context_mark", None)) and "block" not in error.context:  # type: ignore[attr-defined]
-            line = opened.line  # an unclosed quote or bracket is noticed only later
+        elif isinstance(error, MarkedYAMLError) and error.context_mark:
+            # An unclosed quote or bracket is noticed only later.
+            line = line if "block" in error.context else error.context_mark.line
         raise UsageError(f"{builder.at(line)}: this is not YAML ({problem}); {cure}") from None
 
 

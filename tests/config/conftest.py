@@ -1,0 +1,16 @@
+import sys
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """An empty working folder. Modules that a config imports from it are forgotten afterwards."""
+    folder = tmp_path / "mon projet é"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield folder
+    for name, module in list(sys.modules.items()):
+        if str(vars(module).get("__file__") if module else "").startswith(str(tmp_path)):
+            del sys.modules[name]

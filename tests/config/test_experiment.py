@@ -1,0 +1,219 @@
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import tracker
+from tracker.errors import UsageError
+from tracker.training.config import load
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+MINE = """
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset, random_split
+
+crash_after = float("inf")
+
+def data(size: int = 40, label: str = "", wide=False):
+    x = torch.randn(size, 1, 4, 4)
+    return random_split(TensorDataset(x, (x.sum((1, 2, 3)) > 0) * 2), [0.75, 0.25])
+
+def net(input_shape, num_classes, copy=1):
+    return nn.Sequential(nn.Flatten(), nn.Dropout(0.2), nn.Linear(16, num_classes))
+
+def step(model, batch):
+    global crash_after
+    if (crash_after := crash_after - 1) < 0:
+        raise RuntimeError("crash")
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+def debug(model, batch):
+    return {"size": len(batch[0])}
+
+def loader():
+    return torch.utils.data.DataLoader([1])
+
+def broken():
+    return 1 / 0
+"""
+OWN = """\
+data: {name: "mine:data", label: no, wide: no}
+model: {name: mine:net, copy: 2}
+augment: {shift: 0.2}
+recipe: {epochs: 3, batch_size: 10, step: mine:step}
+plugins: [checkpoint, summaries: {debug: mine:debug}]
+"""
+
+
+def loaded(text, *overrides):
+    """The config and its module are in a subfolder of the working folder."""
+    Path("conf").mkdir(exist_ok=True)
+    Path("conf/mine.py").write_text(MINE)
+    Path("conf/c.yaml").write_text(text)
+    return load("conf/c.yaml", overrides)
+
+
+def assert_same_weights(*folders):
+    first, *others = (tracker.checkpoints.read(folder, "final")["model"] for folder in folders)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def test_own_code_resumes_exactly_and_the_runs_config_is_a_config(project, monkeypatch):
+    experiment = loaded(OWN, "run=whole")
+    assert experiment._data.options == {"label": "no", "wide": False}
+    experiment.train()
+    assert tracker.checkpoints.read("whole")["model"]["2.bias"].shape == (3,)
+    assert list(tracker.load("whole").metric("debug/size").values) == [10] * 3
+    images = {e.name: e.path for e in tracker.load("whole").events() if e.type == "image"}
+    assert images["input/0"] != images["augmented/0"]
+
+    import mine
+
+    mine.crash_after = 6
+    with pytest.raises(RuntimeError, match="crash"):
+        loaded(OWN).train()
+    mine.crash_after = float("inf")
+    load("runs/c/config.yaml").train()
+    starts = [event.step for event in tracker.load("runs/c").events() if event.type == "start"]
+    assert starts == [0, 3]
+
+    shutil.copytree(project, moved := project.with_name("moved"))
+    monkeypatch.chdir(moved / "runs")
+    again = load("c/config.yaml", ["run=again"])
+    assert again._places.root == moved / "conf"
+    again.train()
+    assert_same_weights(project / "whole", project / "runs/c", "again")
+
+
+def test_augmentation_is_for_training_only():
+    experiment = loaded("data: mine:data\nmodel: linear\naugment: yes")
+    model, x = experiment.model(experiment.data()), torch.rand(2, 1, 4, 4)
+    assert list(model.state_dict()) == ["head.weight", "head.bias"]
+    assert torch.equal(model.eval()(x), model.head(x.flatten(1)))
+    assert not torch.equal(model.train()(x), model.head(x.flatten(1)))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data=mine:dta", "mine.py has no 'dta'; did you mean 'data'?"),
+        ("data=mine.py:data", "leave out .py"),
+        ("data=yours:data", "no module 'yours' beside the config"),
+        ("data=mine:crash_after", "name a function or a class"),
+        ("data.sise=3", "did you mean 'size'?"),
+        ("data.size=big", "data.size is 'big'"),
+        ("data=mine:broken", "mine:broken raised ZeroDivisionError: division by zero at "),
+        ("data=mine:loader", "is a DataLoader; give its .dataset"),
+        ("data=./absent", "neither beside the config nor in the working folder"),
+        ("data={path: mine.py, name: npz}", "is not an .npz file"),
+        ("model=mine:data", "gave a list; return an nn.Module"),
+        ("model=mine:step", "model.model is missing"),
+        ("recipe.freeze=body", "'body', which is not in the model"),
+        ("recipe.device=cuda:99", "CUDA devices"),
+        ("recipe.transfer.source=absent", "there is no absent"),
+    ],
+)
+def test_faults_that_need_the_data_or_the_model_come_before_the_run(override, message):
+    with pytest.raises(UsageError, match=rf"^argument \S+: .*{re.escape(message)}"):
+        loaded(OWN, override).train()
+    assert not Path("runs").exists()
+
+
+def test_a_module_that_is_not_named_is_not_on_the_path():
+    import sys
+
+    before = list(sys.path)
+    loaded("data: digits\nmodel: torch.nn:Identity")
+    assert sys.path == before
+
+
+def test_breast_cancer():
+    text = "data: breast_cancer\nmodel: linear\nrecipe: {lr: 0.03, epochs: 5}\nplugins: []"
+    loaded(text).train()
+    record = tracker.load("runs/c")
+    assert record.metric("valid/accuracy").values[-1] > 0.9
+    assert record.config["class_names"] == ["malignant", "benign"]
+    with pytest.raises(UsageError, match=r"shape \(30,\); use mlp or linear"):
+        loaded(text, "model=cnn").check()
+    with pytest.raises(UsageError, match="augment takes pictures"):
+        loaded(text, "augment=yes").check()
+
+
+def test_regression():
+    x = np.linspace(-1, 1, 50)
+    np.savez("line.npz", x=x, y=2 * x + 0.5)
+    text = "data: line.npz\nmodel: linear\nrecipe: {optimizer: sgd, lr: 0.1, batch_size: 5}\n"
+    with pytest.raises(UsageError, match=r"set recipe\.step to regression"):
+        loaded(text).check()
+    loaded(text, "recipe.step=regression", "plugins=checkpoint").train()
+    weights = tracker.checkpoints.read("runs/c")["model"]
+    assert (weights["head.weight"], weights["head.bias"]) == pytest.approx((2, 0.5), abs=0.01)
+    assert load("runs/c/config.yaml").recipe == loaded(text, "recipe.step=regression").recipe
+
+
+def test_a_source_for_each_client():
+    for index, (site, name) in enumerate([("north", "no"), ("north", "yes"), ("south", "yes")]):
+        Path(site, name).mkdir(parents=True)
+        Image.new("L", (4, 4), 100 * index).save(Path(site, name, "0.png"))
+    text = """
+model: linear
+federated:
+  rounds: 2
+  clients:
+    north: {path: north, size: 4, classes: &all [no, yes]}
+    south: {path: south, size: 4, classes: *all}
+plugins: [checkpoint]
+"""
+    assert loaded(text).data("south").train.targets == [1]
+    with pytest.raises(UsageError, match="list the classes of all clients"):
+        loaded(text, "federated.clients.north.classes=null").check()
+    with pytest.raises(UsageError, match="give all the same classes"):
+        loaded(text, "federated.clients.south.classes=[yes, no]").check()
+    loaded(text).train()
+    results = [e for e in tracker.load("runs/c").events() if e.type == "client_result"]
+    assert [(event.client, event.examples) for event in results] == [("north", 2), ("south", 1)] * 2
+    load("runs/c/config.yaml", ["run=again"]).train()
+    assert_same_weights("runs/c", "again")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["digits.yaml recipe.epochs=4", "federated.yaml", "federated.yaml federated.secure=yes"],
+)
+def test_the_examples_learn(arguments):
+    name, *overrides = arguments.split()
+    load(EXAMPLES / name)
+    load(EXAMPLES / name, [*overrides, "run=run", "plugins=[]"]).train()
+    assert tracker.load("run").metric("valid/accuracy").values[-1] >= 0.95
+
+
+def blocks(page, language):
+    text = (EXAMPLES.parent / "docs" / page).read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def test_the_manuals_examples():
+    Path("mine.py").write_text(blocks("config.md", "python")[0])
+    for text in blocks("config.md", "yaml"):
+        Path("c.yaml").write_text(text)
+        experiment = load("c.yaml", ["plugins=[]"])
+    experiment.train()
+    losses = tracker.load("runs/c").metric("valid/loss").values
+    assert losses[-1] < losses[0]
+
+    exec(blocks("summaries.md", "python")[0], {})
+    assert list(tracker.load("runs/inside").metric("debug/confidence").steps) == [
+        10,
+        20,
+        30,
+        40,
+        50,
+        60,
+    ]
+    assert Path("runs/inside/plots/learning_curve.png").exists()
