@@ -15,7 +15,7 @@ from benchmarks._figures import Figure, table
 from benchmarks._harness import ROOT, Bench, WorkerError
 
 #: Each is a module with ``measure(bench)``, whose docstring's first line is the table's title.
-USUAL = ("call", "startup", "sinks", "follower", "checkpoint", "fit", "scale", "gpu")
+USUAL = ("call", "startup", "sinks", "follower", "checkpoint", "fit", "scale", "reading", "gpu")
 ON_REQUEST = ("crash",)
 
 

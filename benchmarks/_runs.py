@@ -1,6 +1,7 @@
 """What the measuring processes share: the values to log, and a view of a run's follower."""
 
 import random
+import resource
 import time
 from pathlib import Path
 
@@ -48,3 +49,13 @@ def follower_cpu_seconds() -> float:
 
 def resident_mb() -> float:
     return psutil.Process().memory_info().rss / 1e6
+
+
+def peak_mb() -> float:
+    if not psutil.LINUX:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # Linux carries ru_maxrss over from the parent process, whose peak may be the higher.
+    with open("/proc/self/status") as status:
+        return next(
+            int(line.split()[1]) * 1024 / 1e6 for line in status if line.startswith("VmHWM")
+        )

@@ -95,6 +95,7 @@ def train(folder: Path, name: str, steps: int, toy: bool) -> dict[str, float]:
     from benchmarks._models import workload
 
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # or Adam slows down by chance, as moments decay
     work = workload("wide MLP", steps // _EPOCHS, toy=toy)
     job = _CONTENDERS[name][0](folder, work)
     warm_up(work)
