@@ -1,5 +1,7 @@
 """Real torchrun jobs on gloo. Starting one is slow, so each runs many scenarios of support.ranked."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,7 @@ def three(tmp_path_factory):
     more = ("workers_whole", "workers_crashed", "early_stop", "own_stopped", "own_signalled")
     job.launch(*EVERYWHERE, *more, "straggler", "one_fails", "refused", "fit_killed", fails=True)
     job.death = job.end("fit_killed")
+    shutil.copytree(job.dir("fit_killed"), job.dir("shrunk"))
     job.launch("fit_killed", "own_killed", fails=True)
     job.own_death = job.end("own_killed")
     return job.launch("own_killed", "astray", "silent")
@@ -138,6 +141,12 @@ def test_a_killed_rank_is_named_and_the_job_resumes_bit_for_bit(three):
         assert (death.status, death.reason) == ("failed", "rank 1 died")
     assert_same_training(three, "fit_killed", "fit_whole")
     assert_same_training(three, "own_killed", "own_whole")
+
+
+def test_one_process_goes_on_from_three_ranks_and_says_it_is_approximate(three):
+    ranked.fit_whole(folder := three.dir("shrunk"))
+    assert [step for step, _ in points(folder)["loss"]] == list(range(1, 11))
+    assert "it ran on 3 ranks and now on 1" in events(folder, "alert")[0].message
 
 
 def test_a_signal_to_one_rank_saves_and_ends_them_all(three):
