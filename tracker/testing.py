@@ -17,7 +17,7 @@ from typing import Any
 from tracker._core.bus import hooks_of, is_sink
 from tracker._core.plugins import Plugin, build, installed
 from tracker._core.text import choices, describe
-from tracker._rehearsal import Rehearsal
+from tracker._delivery.rehearsal import Rehearsal
 from tracker.errors import UsageError
 from tracker.events import Unknown
 
