@@ -44,6 +44,14 @@ def secure_aggregation(repeats: int = 5) -> dict[str, float]:
             for update, share in zip(updates[1:], shares[1:], strict=True):
                 total.add_(update[name], alpha=share)
 
+    flat = [torch.cat(list(update.values())) for update in updates]
+
+    def usual() -> None:
+        """As it is usually written: float32, into a new tensor."""
+        total = torch.zeros_like(flat[0])
+        for update, share in zip(flat, shares, strict=True):
+            total.add_(update, alpha=share)
+
     def ours() -> None:
         keep(weighted_mean(updates[0], zip(updates, shares, strict=True)))
 
@@ -54,18 +62,16 @@ def secure_aggregation(repeats: int = 5) -> dict[str, float]:
         for name, each in mean.items():
             result[name].copy_(each)
 
-    rounds = [[_seconds(way) for way in (plain, ours, secure)] for _ in range(repeats + 1)][1:]
+    ways = {"floor": plain, "usual": usual, "weighted_mean": ours, "secure": secure}
+    rounds = [{name: _seconds(way) for name, way in ways.items()} for _ in range(repeats + 1)][1:]
     exact = weighted_mean(updates[0], zip(updates, shares, strict=True))
-    floor, own, masked = map(statistics.median, zip(*rounds, strict=True))
-    ratios = [masked / floor for floor, _, masked in rounds]
     return {
         "parameters": sum(SIZES),
-        "plain_float32_seconds": floor,
-        "weighted_mean_seconds": own,
-        "secure_seconds": masked,
-        "ratio": statistics.median(ratios),
-        "ratio_least": min(ratios),
-        "ratio_most": max(ratios),
+        **{f"{name}_seconds": statistics.median(each[name] for each in rounds) for name in ways},
+        **{
+            f"ratio_to_{name}": statistics.median(each["secure"] / each[name] for each in rounds)
+            for name in ("floor", "usual", "weighted_mean")
+        },
         "largest_error": max((result[k] - exact[k]).abs().max().item() for k in exact),
     }
 

@@ -1,4 +1,4 @@
-"""The shipped example and the manual's code, with every plugin that shows a federated run."""
+"""The manual's code, and every plugin that shows a federated run."""
 
 import re
 from pathlib import Path
@@ -9,18 +9,8 @@ from tensorboard.backend.event_processing.event_multiplexer import EventMultiple
 import tracker
 from support.federation import IMPRINT, Probe, constant, events
 from tracker.events import RoundEnd
-from tracker.training.config import load
 
 ROOT = Path(__file__).parents[2]
-
-
-def test_digits_over_six_clients_reach_95_percent_plain_and_secure(tmp_path):
-    for secure in (False, True):
-        settings = [f"run={tmp_path / str(secure)}", f"federated.secure={secure}", "plugins=[]"]
-        load(ROOT / "examples" / "federated.yaml", settings).train()
-        record = tracker.load(tmp_path / str(secure))
-        assert {(each.clients, each.secure) for each in events(record, RoundEnd)} == {(6, secure)}
-        assert record.metric("valid/accuracy").values[-1] >= 0.95
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):

@@ -6,18 +6,17 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from tracker import Run, checkpoints
-from tracker.errors import CheckpointError, ClientError, UsageError
+from tracker import Run
+from tracker.errors import ClientError, UsageError
 from tracker.events import Costs, RoundEnd
 from tracker.training._average import Average
 from tracker.training._blocks import frozen, plain
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._recipe import Recipe
-from tracker.training._snapshot import unchanged
+from tracker.training._snapshot import best_weights
 from tracker.training._tracing import Trace
 from tracker.training._transfer import carry_curve, load_weights
 from tracker.training.federated import _weights
@@ -183,8 +182,7 @@ class _Server:
                     f"the aggregation rule gave no {name!r} of shape {list(own.shape)}; "
                     "return a tensor for each of the current weights"
                 )
-        with torch.no_grad():
-            _weights.load(self._model, {name: result[name] for name in current})
+        _weights.load(self._model, {name: result[name].detach() for name in current})
         if self._average:
             self._average.update()
 
@@ -203,13 +201,7 @@ class _Server:
         return evaluate(self._run, model, dataset, self._recipe, self._device, phase)
 
     def test(self, dataset: Any) -> None:
-        run = self._run
-        with unchanged(run.attached.values()):
-            try:
-                run.load_best()
-            except CheckpointError:
-                if any("best" in each.roles for each in checkpoints.kept(run.dir)):
-                    raise  # there is one, and it cannot be read
+        with best_weights(self._run):
             self._evaluate(dataset, "test")
 
 
