@@ -25,7 +25,6 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
         "GLOO_SOCKET_IFNAME": interface,
         "NCCL_SOCKET_IFNAME": interface,
         "OMP_NUM_THREADS": "1",  # the launcher's own choice, without its warning
-        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1",
     }.items():
         os.environ.setdefault(name, value)
     if not os.environ.get("TRACKER_DEBUG"):
@@ -44,8 +43,11 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
     ]
     # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
     program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
+    settings = run.parse_args([*flags, *program])
+    if hasattr(settings, "signals_to_handle"):  # with an older torch, `end_with` does the job
+        settings.signals_to_handle += ",SIGUSR1"
     try:
-        run.run(run.parse_args([*flags, *program]))
+        run.run(settings)
     except SignalException as error:
         return 128 + error.sigval
     except ChildFailedError as error:
