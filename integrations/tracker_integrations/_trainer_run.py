@@ -30,10 +30,6 @@ _PLUGINS = ("tensorboard", "stats")
 _TAG = "training"
 _NOT_STARTED = "not started"
 _MOST_ITEMS = 10_000
-_NOT_ON_THE_STEP_AXIS = (
-    *(events.Start, events.End, events.Config, events.Parameters, events.Goal),
-    *(events.Tags, events.Note, events.Alert, events.SystemSample, events.Horizon),
-)
 
 
 @dataclass
@@ -257,14 +253,14 @@ def _training_state(record: tracker.Record | None) -> str:
 
 def _tail(record: tracker.Record | None) -> tuple[int, dict[str, tuple[int, Any]]]:
     """The run's last step, and each name's latest step and value."""
-    step = 0
+    step = record.step if record else 0
     latest: dict[str, tuple[int, Any]] = {}
     for event in record.events() if record else ():
         if isinstance(event, events.Metrics):
             latest.update((name, (event.step, value)) for name, value in event.values.items())
         elif isinstance(event, events.Text):
             latest[event.name] = event.step, event.text
-        if not isinstance(event, _NOT_ON_THE_STEP_AXIS):
+        if isinstance(event, events.Text | events.Image | events.Histogram | events.Artifact):
             step = max(step, event.step)
     return step, latest
 

@@ -189,6 +189,18 @@ def test_the_loop_goes_on_while_the_snapshot_is_written(run_dir, monkeypatch):
     assert checkpoints.read(run_dir, 2)["holder"]["state"].tolist() == [2, 2, 2]
 
 
+def test_memory_set_aside_at_attach_serves_every_save_and_forks(run_dir):
+    holder = Holder([torch.zeros(2**19), torch.zeros(2**19)])
+    with tracker.start(run_dir, plugins=[{"checkpoint": {"every_steps": 1}}]) as run:
+        run.attach(holder=holder)
+        for _ in run.steps(torch.utils.data.DataLoader(range(3), num_workers=1)):
+            holder.state[1] += 1
+        assert [len(buffers) for buffers in run._saver._snapshot._used.values()] == [2]
+    for step in (1, 2, 3):
+        saved = checkpoints.read(run_dir, step)["holder"]["state"]
+        assert [tensor.unique().item() for tensor in saved] == [0, step]
+
+
 def test_a_failed_save_raises_and_prunes_nothing(run_dir, monkeypatch):
     def fail(run, where):
         if (run.step, where) == (9, "step"):

@@ -200,6 +200,12 @@ def own_killed(folder):
     return _own_loop(folder, EVERY_STEP, _once(folder, 1, 7, signal.SIGKILL))
 
 
+def plain_ddp(folder):
+    for _ in range(2):
+        with tracker.start(folder, plugins=["checkpoint"], resume=True) as run:
+            run.attach(model=DistributedDataParallel(nn.Linear(2, 2)))
+
+
 def straggler(folder):
     with tracker.start(folder, plugins=[]) as run:
         for _ in run.steps(range(2)):

@@ -56,7 +56,14 @@ EVERYWHERE = (
 def three(tmp_path_factory):
     """Rank 1 is killed in ``fit``, and then in the user's own loop. The same command follows each."""
     job = Job(3, tmp_path_factory.mktemp("three"))
-    more = ("workers_whole", "workers_crashed", "early_stop", "own_stopped", "own_signalled")
+    more = (
+        "workers_whole",
+        "workers_crashed",
+        "early_stop",
+        "own_stopped",
+        "own_signalled",
+        "plain_ddp",
+    )
     job.launch(*EVERYWHERE, *more, "straggler", "one_fails", "refused", "fit_killed", fails=True)
     job.death = job.end("fit_killed")
     shutil.copytree(job.dir("fit_killed"), job.dir("shrunk"))
@@ -181,6 +188,12 @@ def test_uneven_shards_do_not_hang(job):
         (s, share_of_rank_1) for s in (5, 10, 15)
     ]
     assert tracker.checkpoints.find(job.dir("own_uneven"), "final").step == 15
+
+
+def test_a_resume_that_ddp_would_round_differently_says_so(three):
+    (alert,) = events(three.dir("plain_ddp"), "alert")
+    assert (alert.kind, "find_unused_parameters" in alert.message) == ("inexact_resume", True)
+    assert not events(three.dir("own_signalled"), "alert")
 
 
 def test_one_ranks_request_stops_them_together(three):

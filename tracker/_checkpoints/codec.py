@@ -40,7 +40,7 @@ def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
     return {_TAG: kind, "arguments": list(arguments)}
 
 
-def pack(value: Any, copy: Callable[[torch.Tensor], torch.Tensor], where: str) -> Any:
+def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
     """A copy of ``value`` that shares nothing with it but what ``copy`` lets tensors share."""
 
     def items(values: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -37,7 +38,6 @@ class Saver:
         self._log = log
         #: Called on the writer's thread with each checkpoint that has become whole.
         self.announce: Callable[[Checkpoint], None] = lambda checkpoint: None
-        self._snapshot: Snapshot | None = None
         self._thread: threading.Thread | None = None
 
     def clear_partial_files(self) -> None:
@@ -70,6 +70,21 @@ class Saver:
         names = (f"{stem}.pt" if n == 1 else f"{stem}-v{n}.pt" for n in range(1, len(taken) + 2))
         return next(name for name in names if name not in taken)
 
+    @cached_property
+    def _snapshot(self) -> "Snapshot":
+        from tracker._checkpoints.snapshot import Snapshot
+
+        return Snapshot()
+
+    def reserve(self, objects: Mapping[str, Any]) -> None:
+        """Gets the memory for saving such state ready, without holding the loop."""
+        from tracker._checkpoints.codec import pack
+
+        tensors: list[Any] = []
+        for name, state in objects.items():
+            pack(state, tensors.append, name)
+        self._snapshot.reserve(tensor.detach() for tensor in tensors)
+
     def save(
         self,
         draft: Checkpoint,
@@ -81,10 +96,9 @@ class Saver:
     ) -> None:
         """Snapshots ``objects`` and returns. ``extra`` is packed already. Call ``wait`` first."""
         from tracker._checkpoints.codec import pack
-        from tracker._checkpoints.snapshot import Snapshot
         from tracker._checkpoints.state import FORMAT
 
-        snapshot = self._snapshot = self._snapshot or Snapshot()
+        snapshot = self._snapshot
         snapshot.begin()
         try:
             contents = {"format": FORMAT, "step": draft.step, "epoch": draft.epoch, **extra}

@@ -1,12 +1,19 @@
 """Copying tensors to host memory quickly: the only part of a save that holds the loop."""
 
-from collections import defaultdict
+import mmap
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 _Shape = tuple[torch.Size, torch.dtype, bool]
+_LARGE = 2**20
+_MADV_WIPEONFORK = 18
 
 
 class Snapshot:
@@ -18,21 +25,38 @@ class Snapshot:
         self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
         self._devices: set[torch.device] = set()
         self._events: list[torch.cuda.Event] = []
+        self._reserving: threading.Thread | None = None
+
+    def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gets buffers ready on a thread, so that the first save is as quick as the others."""
+        if self._reserving and self._reserving.is_alive():
+            return
+        large = {_identity(t): t for t in tensors if _is_plain(t) and t.nbytes >= _LARGE}
+        # Pinning on another thread could spoil a CUDA graph capture, so that waits for the save.
+        wanted = Counter((t.shape, t.dtype, False) for t in large.values() if not t.is_cuda)
+        wanted -= Counter({shape: len(buffers) for shape, buffers in self._used.items()})
+
+        def allocate() -> None:
+            with suppress(OSError):  # if memory is short, the save says so
+                for shape in wanted.elements():
+                    self._used[shape].append(_allocate(*shape, touch=True))
+
+        if wanted:
+            self._reserving = threading.Thread(target=allocate, name="tracker-reserve", daemon=True)
+            self._reserving.start()
 
     def begin(self) -> None:
         """The previous snapshot must have been written: its buffers are about to be reused."""
+        if self._reserving:
+            self._reserving.join()
         self._free, self._used = self._used, defaultdict(list)
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.detach()
-        if (
-            type(tensor) is not torch.Tensor
-            or tensor.layout != torch.strided
-            or tensor.is_quantized
-        ):
+        if not _is_plain(tensor):
             return tensor.to("cpu", copy=True)
         # Tied weights stay tied. The source is held so that its address cannot be handed out again.
-        identity = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+        identity = _identity(tensor)
         if identity not in self._copies:
             shape = (tensor.shape, tensor.dtype, tensor.is_cuda)
             spare = self._free.get(shape)
@@ -54,9 +78,29 @@ class Snapshot:
             event.synchronize()
 
 
-def _allocate(shape: torch.Size, dtype: torch.dtype, pinned: bool) -> torch.Tensor:
+def _is_plain(tensor: torch.Tensor) -> bool:
+    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return dense and not tensor.is_quantized
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def _allocate(
+    shape: torch.Size, dtype: torch.dtype, pinned: bool, *, touch: bool = False
+) -> torch.Tensor:
     size = shape.numel() * dtype.itemsize
-    if pinned or size < 4 * 2**20:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-    # NumPy asks for huge pages, which makes the first copy into a large buffer faster.
-    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    with torch.inference_mode(False):  # or a later save outside that mode could not refill it
+        if pinned or size < _LARGE:
+            return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            # Shared with forked DataLoader workers, every page would be faulted in again.
+            for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+                with suppress(OSError):
+                    memory.madvise(advice)
+        array = np.frombuffer(memory, np.uint8)
+        if touch:
+            array.fill(0)
+        return torch.from_numpy(array).view(dtype).view(shape)

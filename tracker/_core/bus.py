@@ -75,6 +75,10 @@ class Callbacks:
             for name in CALLBACK_HOOKS
         }
 
+    @property
+    def has_essential(self) -> bool:
+        return any(getattr(plugin.instance, "essential", False) for plugin in self._plugins)
+
     def call(self, hook: str, *arguments: object) -> None:
         for plugin, function in self._hooks[hook]:
             try:

@@ -33,6 +33,11 @@ class Attached:
                 saved = self._saved.pop(name) if self._settled else self._saved[name]
                 if saved is not None:
                     restore(name, item, saved)
+                if _regroups_its_sums(item):
+                    self._doubt(
+                        "DDP regroups its buckets after its first step, which changes the rounding "
+                        "on three or more ranks; find_unused_parameters=True keeps them fixed"
+                    )
             elif self._expected is not None and name not in self._expected and not self._settled:
                 self._doubt(f"the checkpoint holds no {name!r}")
             self.objects[name] = item
@@ -74,6 +79,13 @@ class Attached:
             return None
         trainable = sum(parameter.numel() for parameter in distinct if parameter.requires_grad)
         return Parameters(trainable=trainable, total=sum(p.numel() for p in distinct))
+
+
+def _regroups_its_sums(item: Any) -> bool:
+    item = getattr(item, "_orig_mod", item)
+    if not isinstance(item, sys.modules["torch"].nn.parallel.DistributedDataParallel):
+        return False
+    return item.process_group.size() > 2 and not item.find_unused_parameters
 
 
 def is_map_loader(item: Any) -> bool:

@@ -58,6 +58,11 @@ class Decisions:
             # What a late value prompts waits for a fixed point, or the step would vary by run.
             self._urgent |= not self._recorder.late
 
+    def expect_saves(self, loop: "Loop") -> None:
+        """Called at ``attach``, and after the first step, when the optimizer has made its state."""
+        if self._ranks.rank == 0 and self._recorder.callbacks.has_essential:  # a checkpointer
+            self._saver.reserve(self._attached.states(but=loop.training_data))
+
     def due(self, step: int | None) -> bool:
         """Whether to decide after ``step``, or before a pass. The same on every rank."""
         if self.pass_closed:

@@ -67,6 +67,7 @@ class Loop:
         self._epoch_rng: dict[str, Any] | None = None
         self._open: list[Pass] = []
         self._serial = 0
+        self._unstepped = True
         self._horizon = Horizon()
         #: The latest training pass that is not nested, and whether a longer run could go on with it.
         self._training: tuple[Pass, Source] | None = None
@@ -287,6 +288,9 @@ class Loop:
             if not recorder.repeats.muted:
                 with recorder.lock:
                     recorder.callbacks.call("on_step", self._run, progress)
+            if training and self._unstepped and self._attached.objects:
+                self._unstepped = False
+                decisions.expect_saves(self)
             if decides and decisions.due(recorder.step):
                 decisions.decide(self, "step", current.serial)
         else:

@@ -307,6 +307,7 @@ class Run:
     def attach(self, **objects: Any) -> None:
         """Saves these in checkpoints, and restores them now if the run is resuming from one."""
         self._attached.add(objects)
+        self._decisions.expect_saves(self._loop)
         new, old = self._attached.parameters(), self._facts.parameters
         if new and (old is None or (old.trainable, old.total) != (new.trainable, new.total)):
             self._recorder.emit(new)
