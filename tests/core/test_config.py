@@ -124,6 +124,15 @@ def test_config_yaml_has_the_parameter_count_and_spares_the_users_file(run_dir):
     assert written == {"lr": 1e-5, "trainable_parameters": 6}
 
 
+@pytest.mark.parametrize("version", ["1.1", "1.2"])
+def test_config_yaml_reads_the_same_in_either_version_of_yaml(run_dir, version):
+    config = {"lr": 1e-5, "big": -1e22, "texts": ["no", "On", "1e-3", "1:30", "010", "a\nb", ""]}
+    recorded(run_dir, config)
+    text = (run_dir / "config.yaml").read_text()
+    assert YAML(typ="safe", pure=True).load(f"%YAML {version}\n---\n{text}") == config
+    assert "lr: 1.0e-05" in text
+
+
 def test_a_changed_config_is_refused_with_the_difference(run_dir):
     interrupt(run_dir, {"opt": {"lr": 0.1}, "same": 1})
     with pytest.raises(

@@ -1,0 +1,55 @@
+# Written by tracker. Editing this file does not change the run.
+recipe:
+  epochs: 2
+  batch_size: 2
+  lr: 0.1
+  optimizer: adam
+  seed: 0
+  step: null
+  shuffle: true
+  drop_last: false
+  workers: 0
+  collate: null
+  momentum: 0.9
+  rmsprop_decay: 0.9
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1e-08
+  amsgrad: false
+  weight_decay: 0.0
+  schedule: constant
+  warmup_epochs: 0.0
+  linear_scaling: false
+  milestones: []
+  factor: null
+  every: 2.0
+  power: 1.0
+  restarts: 0
+  scheduler_interval: step
+  decay: 0.0
+  decay_kind: l2
+  huber_delta: 1.0
+  decay_scheduled: true
+  decay_all: false
+  precision: fp32
+  loss_scale: null
+  clip_norm: null
+  accumulate: 1
+  ema: 0.5
+  freeze: []
+  valid_every_epochs: 1
+  valid_every_steps: null
+  evaluate_ema: true
+  score: null
+  score_mode: null
+  save_predictions: false
+  mc_dropout: null
+  transfer: null
+  device: cpu
+  compile: false
+  find_unused_parameters: false
+  test_drive: 0
+  trace_steps: null
+classes: 2
+trainable_parameters: 6
