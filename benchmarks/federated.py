@@ -1,22 +1,18 @@
-"""What secure aggregation costs, and whether memory grows with the number of clients.
+"""What secure aggregation costs, and whether memory grows with the number of clients."""
 
-python benchmarks/federated.py
-"""
-
-import json
-import resource
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import tracker
+from benchmarks._figures import Figure, Target
+from benchmarks._harness import Bench, Job, Results
+from benchmarks._runs import peak_mb
 from tracker.training import Recipe, federate
 from tracker.training.federated import _masks, weighted_mean
 from tracker.training.federated._messages import Exchange
@@ -29,11 +25,11 @@ EXAMPLES = [500, 1_000, 2_000, 4_000, 7_000, 10_000]
 Update = dict[str, Tensor]
 
 
-def secure_aggregation(repeats: int = 5) -> dict[str, float]:
-    """Median CPU seconds on one thread, with all six clients' work and the server's summed."""
+def aggregate(folder: Path, sizes: list[int], repeats: int) -> dict[str, Any]:
+    """CPU time on one thread, with all six clients' work and the server's summed."""
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    updates = [{str(i): torch.randn(size) * 0.05 for i, size in enumerate(SIZES)} for _ in EXAMPLES]
+    updates = [{str(i): torch.randn(size) * 0.05 for i, size in enumerate(sizes)} for _ in EXAMPLES]
     shares = [count / sum(EXAMPLES) for count in EXAMPLES]
     result = {name: torch.empty_like(each) for name, each in updates[0].items()}
 
@@ -65,15 +61,8 @@ def secure_aggregation(repeats: int = 5) -> dict[str, float]:
     ways = {"floor": plain, "usual": usual, "weighted_mean": ours, "secure": secure}
     rounds = [{name: _seconds(way) for name, way in ways.items()} for _ in range(repeats + 1)][1:]
     exact = weighted_mean(updates[0], zip(updates, shares, strict=True))
-    return {
-        "parameters": sum(SIZES),
-        **{f"{name}_seconds": statistics.median(each[name] for each in rounds) for name in ways},
-        **{
-            f"ratio_to_{name}": statistics.median(each["secure"] / each[name] for each in rounds)
-            for name in ("floor", "usual", "weighted_mean")
-        },
-        "largest_error": max((result[k] - exact[k]).abs().max().item() for k in exact),
-    }
+    error = max((result[k] - exact[k]).abs().max().item() for k in exact)
+    return {"error": error} | {name: [1e3 * each[name] for each in rounds] for name in ways}
 
 
 def _secure_mean(updates: list[Update], shares: list[float]) -> Update:
@@ -98,42 +87,42 @@ def _seconds(work: Callable[[], None]) -> float:
     return time.process_time() - began
 
 
-def peak_memory(plain_width: int = 3_316, secure_width: int = 1_000) -> dict[str, float]:
-    """Peak resident MB of a whole process that plays one round, with 10 clients and with 100.
-
-    The model has width² parameters. Secure mode's is smaller, as its work grows with clients²;
-    a hundred kept uploads would still add 800 MB.
-    """
-    figures = {}
-    for mode, width in (("plain", plain_width), ("secure", secure_width)):
-        for clients in (10, 100):
-            command = [sys.executable, __file__, mode, str(clients), str(width)]
-            figures[f"{mode}_{clients}_mb"] = float(subprocess.check_output(command))
-        figures[f"{mode}_ratio"] = figures[f"{mode}_100_mb"] / figures[f"{mode}_10_mb"]
-    return figures
-
-
-def _play_round(mode: str, clients: int, width: int) -> float:
+def play_round(folder: Path, secure: bool, clients: int, width: int) -> dict[str, float]:
     torch.set_num_threads(1)
     datasets = [TensorDataset(torch.randn(4, width), torch.arange(4)) for _ in range(clients)]
     recipe = Recipe(epochs=1, optimizer="sgd", device="cpu")
-    with tempfile.TemporaryDirectory() as folder, tracker.start(folder, plugins=[]) as run:
-        model, secure = nn.Linear(width, width), mode == "secure"
+    with tracker.start(folder / "run", plugins=[]) as run:
+        model = nn.Linear(width, width)
         federate(run, model, datasets, recipe=recipe, secure=secure, min_clients=clients)
-    return _peak_bytes() / 1e6
+    return {"peak": peak_mb()}
 
 
-def _peak_bytes() -> int:
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Linux carries ru_maxrss over from the parent process, whose peak may be the higher.
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+def measure(bench: Bench) -> Results:
+    """Federated training."""
+    sizes = bench.size(SIZES, [1000, 10])
+    result = bench.run(Job(aggregate, {"sizes": sizes, "repeats": bench.size(5, 1)}))
+    secure, target = result["secure"], Target("≤", 20)
+    what = f"{sum(sizes):,} parameters, {len(EXAMPLES)} clients"
+    means = {
+        "usual": "plain mean",
+        "floor": "plain mean in place",
+        "weighted_mean": "tracker's mean",
+    }
+    for key, name in means.items():
+        yield Figure(f"{what}: {name}", result[key], "ms")
+    for key, name in means.items():
+        yield Figure(
+            f"{what}: secure", secure, "ms", target if key == "usual" else None, result[key], name
+        )
+    yield Figure("Secure aggregation's largest error", [result["error"]], "", Target("≤", 1e-7))
 
-
-if __name__ == "__main__":
-    if len(sys.argv) == 4:
-        print(_play_round(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])))
-    else:
-        figures = {"secure_aggregation": secure_aggregation(), "peak_memory": peak_memory()}
-        print(json.dumps(figures, indent=2))
+    # The model has width² parameters. Secure mode's is smaller, as its work grows with clients²;
+    # a hundred kept uploads would still add 800 MB.
+    for mode, width in {"plain": 3316, "secure": 1000}.items():
+        arguments = {"secure": mode == "secure", "width": bench.size(width, 8)}
+        jobs = {f"{n} clients": Job(play_round, arguments | {"clients": n}) for n in (10, 100)}
+        few, many = (sample["peak"] for sample in bench.rounds(1, jobs).values())
+        yield Figure(f"Peak memory, {mode}, 10 clients", few, "MB")
+        yield Figure(
+            f"Peak memory, {mode}, 100 clients", many, "MB", Target("≤", 1.3), few, "10 clients"
+        )

@@ -68,7 +68,7 @@ def answer_config(
         return built
 
     # A node's state stays on its host, and carries the key from one message's process to the next.
-    kept = context.state.config_records.get(_MEMORY, {})
+    kept = context.state.config_records.get(_MEMORY, ConfigRecord())
     memory = {key: value for key, value in kept.items() if isinstance(value, bytes)}
     index, private = section.names.index(name), not section.client_metrics
     client = Client(index, lambda: data().train, model, recipe, section, private, memory)

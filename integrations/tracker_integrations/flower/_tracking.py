@@ -115,7 +115,7 @@ class _TrackedGrid:
             if reply is None:
                 self._failures[node] = ("no_answer", "it did not answer in time")
             elif reply.has_error():
-                self._failures[node] = ("error", reply.error.reason[:_LONGEST_TEXT])
+                self._failures[node] = ("error", (reply.error.reason or "")[:_LONGEST_TEXT])
             else:
                 examples, values = self._metrics(reply.content)
                 seconds = self._seconds(node, reply.content)

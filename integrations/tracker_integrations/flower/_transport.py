@@ -8,7 +8,7 @@ from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from tracker.plugin import warn
-from tracker.training.federated._messages import Answer, Refusal, Request, Weights
+from tracker.training.federated._messages import Answer, FailureKind, Refusal, Request, Weights
 from tracker_integrations.flower import _wire
 from tracker_integrations.flower._apps import GREETING
 
@@ -125,6 +125,6 @@ class FlowerTransport:
 
 def _content(message: Message) -> RecordDict:
     if message.has_error():
-        kind = "no_answer" if message.error.code in _SILENCE else "error"
+        kind: FailureKind = "no_answer" if message.error.code in _SILENCE else "error"
         raise Refusal(kind, f"Flower reports: {message.error.reason}")
     return message.content

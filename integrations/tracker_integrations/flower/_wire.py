@@ -39,7 +39,7 @@ def pack(header: BaseModel, tensors: Weights) -> RecordDict:
 
 
 def unpack(content: RecordDict, headers: TypeAdapter[_Header]) -> tuple[_Header, Weights]:
-    text = content.config_records.get("header", {}).get("json")
+    text = content.config_records.get("header", ConfigRecord()).get("json")
     if not isinstance(text, str) or len(text) > _LONGEST_HEADER:
         raise Refusal("error", "its message has no header, or one over 16 MiB")
     try:
@@ -48,7 +48,7 @@ def unpack(content: RecordDict, headers: TypeAdapter[_Header]) -> tuple[_Header,
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise Refusal("error", f"its message is malformed at {place!r}: {first['msg']}") from None
-    arrays = content.array_records.get("tensors", {})
+    arrays = content.array_records.get("tensors", ArrayRecord())
     return header, {name: _tensor(name, array) for name, array in arrays.items()}
 
 
