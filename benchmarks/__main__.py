@@ -15,7 +15,18 @@ from benchmarks._figures import Figure, table
 from benchmarks._harness import ROOT, Bench, WorkerError
 
 #: Each is a module with ``measure(bench)``, whose docstring's first line is the table's title.
-USUAL = ("call", "startup", "sinks", "follower", "checkpoint", "fit", "scale", "reading", "gpu")
+USUAL = (
+    "call",
+    "startup",
+    "sinks",
+    "follower",
+    "checkpoint",
+    "fit",
+    "scale",
+    "reading",
+    "federated",
+    "gpu",
+)
 ON_REQUEST = ("crash",)
 
 

@@ -100,7 +100,7 @@ class LightningCsv(Logger):
     def open(self) -> Log:
         from lightning.pytorch.loggers import CSVLogger
 
-        logger = CSVLogger(self.folder)
+        logger: Any = CSVLogger(self.folder)
         return lambda step, values: logger.log_metrics(values, step)
 
     def readable(self) -> int:

@@ -49,8 +49,9 @@ def _steps_in(sink: str, options: dict[str, Any], run_dir: Path, width: int) -> 
         return sum(path.read_bytes().count(name.encode()) for path in run_dir.glob("tensorboard/*"))
     from tests.support.mlflow_server import client, mlflow_runs
 
-    (run,) = mlflow_runs(options["uri"], run_dir)
-    return len(client(options["uri"]).get_metric_history(run.info.run_id, name))
+    (run,) = mlflow_runs(options["uri"], run_dir)  # type: ignore[no-untyped-call]
+    store = client(options["uri"])  # type: ignore[no-untyped-call]
+    return len(store.get_metric_history(run.info.run_id, name))
 
 
 def add_scalars(folder: Path, steps: int) -> dict[str, float]:

@@ -16,7 +16,12 @@ class InProcess(Bench):
     """Spares each job the seconds that a fresh process spends importing torch."""
 
     def run(self, job, folder=None):
-        return job.function(folder or self.folder(), **job.arguments)
+        threads = torch.get_num_threads()
+        try:
+            return job.function(folder or self.folder(), **job.arguments)
+        finally:  # a job expects a process of its own, and other tests follow in this one
+            torch.set_num_threads(threads)
+            torch.set_flush_denormal(False)
 
 
 def test_the_command_measures_a_call_without_the_peers(tmp_path):
