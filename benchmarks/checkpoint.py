@@ -11,6 +11,8 @@ from benchmarks._harness import Bench, Job, Results
 
 _TENSORS = 30
 _SAVES = 3
+#: Training comes before any save, and meanwhile tracker reserves its buffers in the background.
+_STEPS_BEFORE = 5
 
 
 def _model(megabytes: float, device: str) -> Any:
@@ -56,8 +58,10 @@ def tracker_saves(folder: Path, megabytes: float, device: str) -> dict[str, floa
     with tracker.start(folder / "run", plugins=plugins) as run:
         run.attach(model=model)
         wait_for_sinks(run.dir)
-        steps = run.steps(range(_SAVES + 1))
-        next(steps)
+        steps = run.steps(range(_STEPS_BEFORE + _SAVES))
+        for _ in range(_STEPS_BEFORE):
+            next(steps)
+            time.sleep(min(1.0, megabytes / 500) / _STEPS_BEFORE)
         for _ in range(_SAVES):
             step, began = run.step, now(device)
             run.request_checkpoint()
