@@ -15,7 +15,7 @@ from support.processes import cli, wait_for
 from support.torchrun import torchrun
 from tracker._cli import demo, main
 from tracker.events import SinkInfo
-from tracker.training.config import load
+from tracker.training._config import load
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from tracker.errors import UsageError
-from tracker.training.config import _data, _models
-from tracker.training.config._augment import Jitter
+from tracker.training._config import _data, _models
+from tracker.training._config._augment import Jitter
 
 
 def save(path, image=None, **options):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import tracker
 from tracker.errors import UsageError
-from tracker.training.config import load
+from tracker.training._config import load
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MINE = """

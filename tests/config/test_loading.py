@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.processes import python
 from tracker.errors import UsageError
 from tracker.training import Recipe
-from tracker.training.config import _yaml, load
-from tracker.training.config._template import template
+from tracker.training._config import _yaml, load
+from tracker.training._config._template import template
 
 CLEAN = """\
 # Réglages
@@ -184,7 +184,7 @@ def test_limits_are_refused_before_torch_is_imported():
         Path(f"{index}.yaml").write_text(text)
     program = f"""
 import sys, tracker
-from tracker.training.config import load
+from tracker.training._config import load
 for index in range({len(files)}):
     try:
         load(f"{{index}}.yaml")

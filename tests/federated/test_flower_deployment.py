@@ -14,7 +14,7 @@ from support.federation import events
 from support.flower import final_weights, write_sites
 from tracker._cli._flower_app import write_app
 from tracker.events import ClientFailure, ClientResult
-from tracker.training.config import load
+from tracker.training._config import load
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "flower_loopback.py"
 

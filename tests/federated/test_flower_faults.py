@@ -15,7 +15,7 @@ from support.federation import events
 from support.flower import final_weights, run_app
 from tracker.errors import ClientError
 from tracker.events import ClientFailure, ClientResult, RoundEnd
-from tracker.training.config import load
+from tracker.training._config import load
 from tracker.training.federated._messages import Refusal, Update
 from tracker_integrations.flower import _wire
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracker._core.config import MASK, SECRET_KEYS, mask_command, normalise
 from tracker.errors import UsageError
-from tracker.training.config import _yaml, load
+from tracker.training._config import _yaml, load
 
 _MODULE = "tracker_flower_app"
 _OURS = ("tracker", "tracker_plugins", "tracker_integrations")

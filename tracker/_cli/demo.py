@@ -17,7 +17,7 @@ def command() -> None:
     """Train a small CNN on digits, in a new folder under runs/, and say how to look at it."""
     import tracker
     from tracker._core.plugins import build, installed
-    from tracker.training.config import load
+    from tracker.training._config import load
 
     build("mlflow", {}, installed())  # a bad MLFLOW_TRACKING_URI is no fault of the demo's config
     folder = Path("runs", f"demo_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")

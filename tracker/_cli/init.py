@@ -16,7 +16,7 @@ from tracker.errors import UsageError
 )
 def command(config: Path, data: Path | None) -> None:
     """Write a commented config for `tracker train`. CONFIG is config.yaml by default."""
-    from tracker.training.config._template import template
+    from tracker.training._config._template import template
 
     text = template(config, data)
     config.parent.mkdir(parents=True, exist_ok=True)

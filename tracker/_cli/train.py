@@ -35,7 +35,7 @@ def command(
     """
     from tracker._cli._common import say
     from tracker._cli._launching import end_with, launch
-    from tracker.training.config import load
+    from tracker.training._config import load
 
     if launcher:
         end_with(launcher)

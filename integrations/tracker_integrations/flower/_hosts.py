@@ -15,9 +15,9 @@ from torch import nn
 from tracker.errors import UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import frozen, plain
-from tracker.training.config import Experiment, load
-from tracker.training.config._data import Data
-from tracker.training.config._datasets import output_count
+from tracker.training._config import Experiment, load
+from tracker.training._config._data import Data
+from tracker.training._config._datasets import output_count
 from tracker.training.federated._client import Client
 from tracker.training.federated._messages import Refusal
 from tracker.training.federated._section import shares

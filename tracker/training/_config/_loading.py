@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from tracker.errors import UsageError
+from tracker.training._config import _plugins, _yaml
+from tracker.training._config._calls import Call, Places, call_of, expanded, imported
+from tracker.training._config._checking import checked, folded, respell
+from tracker.training._config._experiment import SUPPLIED, Experiment
+from tracker.training._config._steps import STEPS
+from tracker.training._config._yaml import Node
 from tracker.training._recipe import Recipe
-from tracker.training.config import _plugins, _yaml
-from tracker.training.config._calls import Call, Places, call_of, expanded, imported
-from tracker.training.config._checking import checked, folded, respell
-from tracker.training.config._experiment import SUPPLIED, Experiment
-from tracker.training.config._steps import STEPS
-from tracker.training.config._yaml import Node
 from tracker.training.federated._settings import Federation
 
 DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", "npz")}

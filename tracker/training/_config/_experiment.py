@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 import tracker
 from tracker.errors import UsageError
-from tracker.training.config._calls import Call, Places, blamed_on
-from tracker.training.config._steps import regression
+from tracker.training._config._calls import Call, Places, blamed_on
+from tracker.training._config._steps import regression
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from tracker.training._config._data import Data
+    from tracker.training._config._yaml import Node
     from tracker.training._recipe import Recipe
-    from tracker.training.config._data import Data
-    from tracker.training.config._yaml import Node
     from tracker.training.federated._settings import Federation
 
 #: What a model's function is told about the data, if it has a parameter of that name.
@@ -68,9 +68,9 @@ class Experiment:
 
     def data(self, client: str | None = None) -> Data:
         """The ``data`` section, whose datasets are all None without one, or a client's own data."""
+        from tracker.training._config._data import Data
+        from tracker.training._config._datasets import as_data
         from tracker.training._devices import seed_all
-        from tracker.training.config._data import Data
-        from tracker.training.config._datasets import as_data
 
         if client is not None and client not in self._sources:
             raise UsageError(f"the config has no data for a client named {client!r}")
@@ -107,8 +107,8 @@ class Experiment:
         """The seeded model, with its augmentation. ``data`` gives its input's shape and classes."""
         from torch import nn
 
+        from tracker.training._config._datasets import input_shape, output_count
         from tracker.training._devices import seed_all
-        from tracker.training.config._datasets import input_shape, output_count
 
         call, supplied = self._model, {}
         for name in SUPPLIED:

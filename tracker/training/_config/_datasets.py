@@ -7,9 +7,9 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from tracker.errors import UsageError
+from tracker.training._config._data import Data
+from tracker.training._config._images import SPLIT_NAMES
 from tracker.training._data import check_dataset
-from tracker.training.config._data import Data
-from tracker.training.config._images import SPLIT_NAMES
 
 
 def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:

@@ -18,8 +18,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ConfigDict, Field, create_model
 
 from tracker.errors import TrackerError, UsageError
-from tracker.training.config._checking import checked, choose_from, folded, respell
-from tracker.training.config._yaml import Node
+from tracker.training._config._checking import checked, choose_from, folded, respell
+from tracker.training._config._yaml import Node
 
 _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)

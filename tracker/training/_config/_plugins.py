@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from tracker import plugin
-from tracker.training.config._calls import blamed_on
-from tracker.training.config._checking import checked, choose_from, respell
-from tracker.training.config._yaml import Node
+from tracker.training._config._calls import blamed_on
+from tracker.training._config._checking import checked, choose_from, respell
+from tracker.training._config._yaml import Node
 
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", "summaries", "plots")
 

@@ -13,7 +13,7 @@ from pydantic import Field
 from torch.utils.data import TensorDataset
 
 from tracker.errors import UsageError
-from tracker.training.config._images import SPLIT_NAMES, ImageFiles, scan
+from tracker.training._config._images import SPLIT_NAMES, ImageFiles, scan
 
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Seed = Annotated[int, Field(ge=0)]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from tracker.errors import UsageError
-from tracker.training.config._yaml import Node
+from tracker.training._config._yaml import Node
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _WANTS_TEXT = ("string_type", "path_type", "literal_error")
