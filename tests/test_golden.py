@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+
+import tracker
 from support import tensorboard
 from support.jobs import Crash, points
 from support.processes import cli
-
-import tracker
 from tracker.training import Recipe, fit
 
 GOLDEN = Path(__file__).parent / "golden"

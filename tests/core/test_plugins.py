@@ -97,6 +97,7 @@ def test_a_plugin_that_raises_stops_neither_the_run_nor_the_others(run_dir, capl
     assert heard == [(step, None) for step in (1, 1, 2, 2, 3, 3)]
     assert sink.steps == [1, 2, 3]
     assert (caplog.text.count("callback trouble"), caplog.text.count("sink trouble")) == (1, 1)
+    assert caplog.text.count(f"(at {__file__}:") == 2
     assert tracker.load(run_dir).status == "finished"
 
 

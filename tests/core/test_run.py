@@ -127,6 +127,16 @@ def test_a_stop_ends_training_but_the_epoch_is_still_validated(run_dir):
     assert tracker.load(run_dir).status == "finished"
 
 
+def test_a_plain_loop_can_set_the_step_and_see_a_stop(run_dir):
+    with start(run_dir) as run:
+        run.log(step=7)
+        run.log(a=1.0)
+        assert not run.stopped
+        run.request_stop()
+        assert run.stopped
+    assert points(run_dir) == {"a": [(7, 1)]}
+
+
 def test_every_kind_of_number(run_dir):
     values = {
         "int": 3,

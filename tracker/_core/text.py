@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 import re
 import traceback
 from collections.abc import Iterable
@@ -36,9 +37,12 @@ def describe(error: BaseException) -> str:
 
 
 def locate(error: BaseException) -> str:
-    """The same, with the line that raised it: all that a plugin's author gets of the traceback."""
+    """The same, with the last line reached in the plugin's own file."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frames = traceback.extract_tb(error.__traceback__)
-    return describe(error) + (f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else "")
+    theirs = [frame.filename for frame in frames if not frame.filename.startswith(ours)]
+    lines = [frame.lineno for frame in frames if theirs and frame.filename == theirs[0]]
+    return describe(error) + (f" (at {theirs[0]}:{lines[-1]})" if lines else "")
 
 
 def choices(wrong: str, valid: Iterable[str]) -> str:

@@ -49,11 +49,11 @@ class Decisions:
         self._saver = saver
         self._listener = listener
         self._preempt = preempt
-        self._stop = self._save = self._urgent = False
+        self.stop_requested = self._save = self._urgent = False
 
     def request(self, *, stop: bool = False, save: bool = False) -> None:
         with self._recorder.lock:
-            self._stop |= stop
+            self.stop_requested |= stop
             self._save |= save
             # What a late value prompts waits for a fixed point, or the step would vary by run.
             self._urgent |= not self._recorder.late
@@ -91,10 +91,10 @@ class Decisions:
                 self._ask_callbacks(kind, bool(signal) or any(w.save for w in wishes))
             )
             save = bool(boundaries[0]._keep and self._attached.objects)
-            return _Wishes(self._stop or any(wish.stop for wish in wishes), save, signal)
+            return _Wishes(self.stop_requested or any(wish.stop for wish in wishes), save, signal)
 
         with self._recorder.lock:
-            mine = _Wishes(self._stop, self._save, self._listener.received)
+            mine = _Wishes(self.stop_requested, self._save, self._listener.received)
             self._save = self._urgent = False
         if serial is None:
             places = {"step": "the start of a training pass", "epoch": "the end of an epoch"}

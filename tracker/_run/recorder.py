@@ -77,6 +77,8 @@ class Recorder:
                 step = self.step = self.step + (self.counts_calls and self.current is None)
             elif not self.passes_count:
                 self.step, self.counts_calls = max(self.step, step), False
+            if not values:
+                return
             for name in self.watched:
                 if name in values and (during is None or during.training):
                     self.evaluated = True

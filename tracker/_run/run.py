@@ -138,7 +138,10 @@ class Run:
     @property
     def stopped(self) -> bool:
         """Whether training was stopped early. Check it in an outer loop of your own."""
-        return self._decisions.stopped
+        decisions = self._decisions
+        # With no loop of ours, there is no boundary to wait for.
+        alone = self.world_size == 1 and not self._loop.running
+        return decisions.stopped or (alone and decisions.stop_requested)
 
     @property
     def last_pass(self) -> PassEnd | None:
@@ -222,7 +225,7 @@ class Run:
             on_device |= type(n) is not float
         if step is not None and (type(step) is not int or not 0 <= step < 2**63):
             step = whole("step", step)
-        if values:
+        if values or step is not None:
             self._recorder.log(values, n, step, on_device)
 
     def emit(self, event: Event) -> None:

@@ -133,7 +133,7 @@ class Console:
                 self._say(
                     printable(f"round {event.step}: client {event.client} is left out ({why})")
                 )
-            case events.Alert():
+            case events.Alert() if event.kind != "inexact_resume":  # the run warns of that itself
                 self._say(printable(f"{event.level} at step {event.step}: {event.message}"))
 
     @hookimpl
