@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from tracker.events import End, Event, Metrics
     from tracker.plugin import Boundary, Progress, SinkContext
 
+__all__ = ["CallbackHooks", "SinkHooks", "hookimpl"]
+
 hookimpl = pluggy.HookimplMarker("tracker")
 _hookspec = pluggy.HookspecMarker("tracker")
 

@@ -118,6 +118,7 @@ def test_a_score_logged_after_the_pass_and_load_best(run_dir):
             run.log(bleu=score)
         run.load_best()
         assert holder.state == 0.8
+        run.log(bleu=0.8)
     assert checkpoints.read(run_dir, "final") == {"holder": {"state": 0.5}}
 
 

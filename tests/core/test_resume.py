@@ -178,6 +178,31 @@ def test_a_finished_run_can_be_made_longer(tmp_path):
     assert [step for step, _ in cut["valid/loss"]] == [0, 5, 10, 15, 20]
 
 
+def test_going_on_with_a_finished_run_keeps_the_curve_that_its_opening_lines_began(run_dir):
+    for epochs in (2, 3):
+        with tracker.start(run_dir, plugins=["checkpoint"], resume=True) as run:
+            run.attach(total=Total())
+            run.log(score=0, step=0)
+            for epoch in run.epochs(epochs):
+                for _ in run.steps([0]):
+                    run.log(score=epoch)
+    assert points(run_dir)["score"] == [(step, step) for step in range(4)]
+
+
+def test_the_last_pass_is_known_again_after_a_resume(run_dir):
+    seen = []
+    for crash_epoch in (2, None):
+        with contextlib.suppress(Crash), tracker.start(run_dir, plugins=["checkpoint"]) as run:
+            run.attach(total=Total())
+            for epoch in run.epochs(2):
+                seen.append(run.last_pass and run.last_pass.means)
+                if epoch == crash_epoch:
+                    raise Crash
+                for _ in run.steps([0]):
+                    run.log(loss=0.5)
+    assert seen == [None, {"loss": 0.5}, {"loss": 0.5}]
+
+
 def test_a_later_until_goes_on_within_the_same_pass(run_dir):
     for until in (3, 3, 5):
         with tracker.start(run_dir, plugins=["checkpoint"], resume=True) as run:

@@ -68,6 +68,20 @@ time.sleep(600)
     assert list(tracker.load(run_dir).events())[-1].reason == "SIGTERM"
 
 
+def test_a_signal_that_meets_no_boundary_ends_the_script_at_finish(tmp_path):
+    code = """
+import os, signal, sys, tracker
+with tracker.start(sys.argv[1] + "/first", plugins=[]):
+    ours = signal.signal(signal.SIGTERM, lambda *details: (print("wrapper"), ours(*details)))
+with tracker.start(sys.argv[1] + "/second", plugins=[]):
+    os.kill(os.getpid(), signal.SIGTERM)
+print("the next run of the sweep")
+"""
+    done = python(code, tmp_path)
+    assert (done.returncode, done.stdout) == (143, "wrapper\n")
+    assert tracker.load(tmp_path / "second").status == "killed"
+
+
 def test_handlers_are_put_back_after_the_last_of_two_runs(tmp_path):
     before = signal.getsignal(signal.SIGTERM)
     one, two = (tracker.start(tmp_path / name, plugins=[]) for name in "ab")

@@ -23,7 +23,7 @@ def read_index(history: History) -> list[Checkpoint]:
     if not inside(history.dir, FOLDER).is_dir():
         return []
     try:
-        listed = _Index.model_validate_json(read_small(inside(history.dir, INDEX))).checkpoints
+        listed = _listed(history)
     except (OSError, ValueError):
         listed = _from_log(history)
     return [entry for entry in listed if inside(history.dir, entry.path).is_file()]
@@ -31,9 +31,12 @@ def read_index(history: History) -> list[Checkpoint]:
 
 def missing_files(history: History) -> list[str]:
     """What the index names and the folder lacks. Raises ``ValueError`` if the index is damaged."""
-    path = inside(history.dir, INDEX)
-    listed = _Index.model_validate_json(read_small(path)).checkpoints if path.exists() else []
+    listed = _listed(history) if inside(history.dir, INDEX).exists() else []
     return [entry.path for entry in listed if not inside(history.dir, entry.path).is_file()]
+
+
+def _listed(history: History) -> list[Checkpoint]:
+    return _Index.model_validate_json(read_small(inside(history.dir, INDEX))).checkpoints
 
 
 def _from_log(history: History) -> list[Checkpoint]:

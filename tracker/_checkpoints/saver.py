@@ -91,8 +91,6 @@ class Saver:
         objects: Mapping[str, Any],
         extra: Mapping[str, Any],
         keep: Mapping[Role, int | None],
-        *,
-        wait: bool,
     ) -> None:
         """Snapshots ``objects`` and returns. ``extra`` is packed already. Call ``wait`` first."""
         from tracker._checkpoints.codec import pack
@@ -109,13 +107,13 @@ class Saver:
             snapshot.end()
         before, self.kept = self.kept, retained([*self.kept, draft], keep)
         arguments = (snapshot, contents, draft, before, keep)
-        if wait:
-            self._write(*arguments)  # at interpreter exit, no thread can be started
+        thread = threading.Thread(None, self._write, "tracker-save", arguments, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting
+            self._write(*arguments)
         else:
-            self._thread = threading.Thread(
-                None, self._write, "tracker-save", arguments, daemon=True
-            )
-            self._thread.start()
+            self._thread = thread
 
     def _write(
         self,

@@ -42,8 +42,6 @@ def _is_transient(error: Exception) -> bool:
 class Delivery:
     def __init__(self, run_dir: Path, plugin: Plugin) -> None:
         self.name = plugin.name
-        #: It has delivered a log that is not growing any more.
-        self.complete = False
         self._dir = run_dir
         self._sink = plugin.instance
         self._hooks = hooks_of(plugin)
@@ -96,7 +94,6 @@ class Delivery:
             if not alive:
                 self._mourn()
             self._call("on_close")
-            self.complete = True
         finally:
             lock.release()
 
@@ -129,7 +126,8 @@ class Delivery:
                 cursor.mourned = 0
                 self._take_state()
             cursor.offered = cursor.done = min(cursor.done, history.end)
-        cursor.view = history.end
+        if history.attempts[history.end.attempt].start:  # else its rewind is still to be read
+            cursor.view = history.end
         for position, events in history.batches(cursor.done):
             if time.monotonic() > self._give_up_at:
                 raise DeliveryError(f"{self.name} ran out of time")

@@ -1,5 +1,6 @@
 """The training process's handle on its sinks: the follower process, and threads for objects."""
 
+import json
 import os
 import pickle
 import shlex
@@ -121,7 +122,8 @@ class Follower:
             portable = sink.sink_info().options
             for key, value in normalise(sink.given).items():
                 if key not in portable:
-                    words += ["-o", f"{sink.name}.{key}={value}"]
+                    text = value if isinstance(value, str) else json.dumps(value)
+                    words += ["-o", f"{sink.name}.{key}={text}"]
         names = ", ".join(sink.name for sink in behind)
         secret = f", with your credentials for {MASK}," if MASK in "".join(words) else ""
         warn(

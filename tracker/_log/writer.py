@@ -3,6 +3,7 @@
 import errno
 import os
 import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class LogWriter:
         self.facts = facts or Facts()
         #: Events that could not be written.
         self.lost = 0
+        #: Media files that ``sync`` has to make safe along with the events that name them.
+        self.unsynced: deque[str] = deque(maxlen=10_000)
         self._reported = 0
         self._facts_offset = 0
         self._dir = run_dir
@@ -37,7 +40,8 @@ class LogWriter:
         opening += encode(start)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+            # Another node may still have its file from an attempt that rank 0 never began.
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_EXCL if rank == 0 else 0)
             self._descriptor = os.open(self.path, flags, 0o666)
             if os.write(self._descriptor, opening) < len(opening):
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -93,6 +97,9 @@ class LogWriter:
             self.facts.save(self._dir)
 
     def sync(self) -> None:
+        while self.unsynced:
+            with suppress(OSError):
+                fsync_path(self._dir / self.unsynced.popleft())
         os.fsync(self._descriptor)
         with suppress(OSError):  # some network file systems cannot sync a folder
             fsync_path(self.path.parent)

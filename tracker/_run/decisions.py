@@ -153,4 +153,4 @@ class Decisions:
             sha256="",
         )
         objects = self._attached.states(but=loop.training_data)
-        self._saver.save(draft, objects, extra, boundary._keep, wait=boundary.kind == "end")
+        self._saver.save(draft, objects, extra, boundary._keep)

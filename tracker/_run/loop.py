@@ -51,7 +51,9 @@ class Loop:
     ) -> None:
         self.epoch: int = saved["epoch"] if saved else 0
         self.update_due = False
-        self.last_pass: PassEnd | None = None
+        self.last_pass = _last_pass(saved)
+        #: ``load_best`` has replaced the weights, so evaluating them says nothing of the last step.
+        self.holds_best = False
         self._run = run
         self._recorder = recorder
         self._decisions = decisions
@@ -204,6 +206,7 @@ class Loop:
         progress = Progress(plan.phase, self._epochs)
         current = Pass(progress, plan.phase == "train", shared, self._serial, recorder.current)
         if main:
+            self.holds_best = False
             self._resume_pass(current, source)
             self._training, self._cut_short, self._progressed = (current, source), True, True
         bounds = [
@@ -353,7 +356,7 @@ class Loop:
     def _arrive(self) -> None:
         assert self._target is not None
         target, self._target = self._target, None
-        self._recorder.step = target["step"]
+        self._recorder.step, self.last_pass = target["step"], _last_pass(target)
         self._attached.settle()
         self._generators.restore()
         rng.restore(target["rng"])
@@ -366,7 +369,7 @@ class Loop:
             return
         self._close_epoch()
         self._recorder.drain()
-        news = self._progressed or bool(self._recorder.evaluations)
+        news = self._progressed or bool(self._recorder.evaluations and not self.holds_best)
         if self._ranks.meet("the end of the loops", news, any):
             self._decisions.decide(self, "end")
         self._progressed = False
@@ -393,6 +396,7 @@ class Loop:
             "counting": (self._recorder.counts_calls, self._recorder.passes_count),
             "stopped": self._decisions.stopped and kind != "end",
             "pass": pass_state,
+            "last_pass": self.last_pass.model_dump() if self.last_pass else None,
             "source": source.state(mid_pass=mid_pass) if source else self._source_state,
             "rng": rng.capture(),
             "generators": self._generators.state(),
@@ -400,3 +404,7 @@ class Loop:
             "epoch_seconds": perf_counter() - self._epoch_began if in_epoch else 0.0,
             "total_seconds": self._total_seconds,
         }
+
+
+def _last_pass(saved: dict[str, Any] | None) -> PassEnd | None:
+    return PassEnd.model_validate(saved["last_pass"]) if saved and saved["last_pass"] else None

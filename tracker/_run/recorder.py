@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 STAND_IN = "train/loss"
 _QUIET_SECONDS = 0.2
+_FACTS_EVERY_BYTES = 2**18
 
 
 class _Call(NamedTuple):
@@ -208,17 +209,26 @@ class Recorder:
             self._catch_callbacks_up()
             self._pump(wait=True)
 
+    # The background thread does not wait long for the lock: it has the heartbeat to keep up.
+
     def tick(self) -> None:
-        """From the background: writes what has arrived while the loop is busy or stuck."""
-        if not self.fifo.entries:
-            return
-        with self.lock:
+        """Writes what has arrived while the loop is busy or stuck."""
+        if self.fifo.entries and self.lock.acquire(timeout=_QUIET_SECONDS):
             self._background = True
             try:
                 if not self.closed and time.monotonic() - self._pumped > _QUIET_SECONDS:
                     self._pump(wait=False)
             finally:
                 self._background = False
+                self.lock.release()
+
+    def tidy(self) -> None:
+        if self.lock.acquire(timeout=_QUIET_SECONDS):
+            try:
+                self.writer.report_losses(self.step)
+                self.writer.save_facts(_FACTS_EVERY_BYTES)
+            finally:
+                self.lock.release()
 
     def become_child(self) -> None:
         """In a forked process, events go straight to the file; the rest is the parent's business."""

@@ -12,9 +12,14 @@ from tracker.events import Event, Metrics, Supersede
 
 
 class Repeats:
-    def __init__(self, supersedes: bool, saved: dict[str, Any] | None) -> None:
+    def __init__(
+        self, supersedes: bool, saved: dict[str, Any] | None, finished_step: int | None = None
+    ) -> None:
+        """``finished_step`` is given if the run had finished: any script may go on from there."""
         self._supersedes = supersedes
-        self._seen: dict[str, set[str]] = defaultdict(set, _sets(saved["seen"]) if saved else {})
+        self._finished_step = finished_step
+        seen = _sets(saved["seen"]) if saved and finished_step is None else {}
+        self._seen: dict[str, set[str]] = defaultdict(set, seen)
         self._prelude = _sets(saved["prelude"]) if saved else None
         self._dropped = self._prelude or {}
         self.muted = False
@@ -32,7 +37,8 @@ class Repeats:
         """What to write in this event's place."""
         if event._lasting:
             return [event]
-        dropped = self._dropped.get(event.type, ())
+        is_past = self._finished_step is None or event.step < self._finished_step
+        dropped = self._dropped.get(event.type, ()) if is_past else ()
         names = [name for name in series_names(event) if name not in dropped]
         if self.muted or not names:
             return []

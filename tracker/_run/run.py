@@ -29,11 +29,13 @@ from tracker._run.values import merged, number, weight, whole
 from tracker.errors import TrackerError, UsageError
 from tracker.events import (
     Alert,
+    Artifact,
     Checkpoint,
     Config,
     End,
     Event,
     Goal,
+    Image,
     Mode,
     Note,
     PassEnd,
@@ -74,7 +76,8 @@ class Run:
         self._media_failed = False
 
         saved = plan.saved
-        repeats = Repeats(plan.supersedes, saved["repeats"] if saved and plan.interrupted else None)
+        finished_step = None if plan.interrupted else plan.step
+        repeats = Repeats(plan.supersedes, saved["repeats"] if saved else None, finished_step)
         self._recorder = recorder = Recorder(self, writer, callbacks, repeats, plan.step)
         saver.announce = recorder.mail.append
         self._attached = attached = Attached(saved["objects"] if saved else None, self._doubt)
@@ -241,6 +244,8 @@ class Run:
             or event.type == "header"
         ):
             raise UsageError(f"{event.type!r} events are written by the run itself")
+        if isinstance(event, Goal):
+            self._recorder.watched.add(event.name)
         self._recorder.emit(event)
 
     def log_text(self, name: str, text: str, *, step: int | None = None) -> None:
@@ -263,7 +268,9 @@ class Run:
         for file, kept_as in media.files_of(path, name and _name("name", name)):
             self._store(step, media.artifact, file, kept_as)
 
-    def _store(self, step: int | None, make: Callable[..., Event], *arguments: Any) -> None:
+    def _store(
+        self, step: int | None, make: Callable[..., Image | Artifact], *arguments: Any
+    ) -> None:
         if self.rank != 0:
             return  # the run shows rank 0's
         try:
@@ -274,6 +281,7 @@ class Run:
                 self._media_failed = True
                 warn(f"could not keep a file in {self.dir}: {error}. Training goes on without it.")
         else:
+            self._recorder.writer.unsynced.append(event.path)
             self._emit_at(step, event)
 
     def _emit_at(self, step: int | None, event: Event) -> None:
@@ -320,8 +328,7 @@ class Run:
         """Has the checkpointer and early stop watch ``name`` in place of ``valid/loss``."""
         if mode not in ("min", "max"):
             raise UsageError(f"mode is {mode!r}; choose from: 'min', 'max'")
-        self._recorder.watched.add(_name("name", name))
-        self._recorder.emit(Goal(name=name, mode=mode))
+        self.emit(Goal(name=_name("name", name), mode=mode))
 
     def decide_at(self, *, every: int | None = None, after: Iterable[str] = ()) -> None:
         """For callbacks: asks for a boundary every so many steps, or after a name is recorded."""
@@ -352,6 +359,7 @@ class Run:
 
         if not self._loop.running:
             self._complete()  # the last evaluation may not have been judged yet
+            self._loop.holds_best = True
         ranks = Ranks() if self._recorder.closed else self._ranks
         if isinstance(saved := ranks.meet("run.load_best", None, fetch), TrackerError):
             raise saved
@@ -383,7 +391,7 @@ class Run:
         """
         if error is not None and not isinstance(error, BaseException):
             raise UsageError(f"finish takes the exception that ended the run, not {error!r}")
-        self._session.end(error)
+        self._session.leave(error)
 
     def __enter__(self) -> Self:
         return self
@@ -394,7 +402,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._session.end(error)
+        self._session.leave(error)
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from tracker._run.run import Run
 
 _TICK_SECONDS = 0.25
-_FACTS_EVERY_BYTES = 2**18
 _STUCK_SECONDS = 10.0
 _LONGEST_TEXT = 2**17
 
@@ -96,23 +95,30 @@ class Session:
                 if now > stuck_at:  # training hangs in a collective, and will be killed there
                     stuck_at = float("inf")
                     warn(casualty)
-                    end = End(
-                        step=recorder.step, time=time.time(), status="failed", reason=casualty
-                    )
-                    with recorder.lock:
-                        recorder.writer.write(end)
+                    # Without the lock, which the stuck thread may be holding.
+                    recorder.writer.write(self._stamped(End(status="failed", reason=casualty)))
             if now >= next_beat and self._lock:
                 next_beat = now + BEAT_SECONDS
                 self._lock.beat()
-                with recorder.lock:
-                    recorder.writer.report_losses(recorder.step)
-                    recorder.writer.save_facts(_FACTS_EVERY_BYTES)
+                recorder.tidy()
+
+    def _stamped(self, event: End) -> End:
+        recorder = self._recorder
+        stamps = {"step": recorder.step, "time": time.time(), "lost": recorder.writer.lost}
+        return event.model_copy(update=stamps)
 
     def preempt(self, number: int) -> NoReturn:
         self.listener.received = self.listener.received or number
         leaving = self.listener.exit or exit_for(number)
         self.end(leaving)
         raise leaving
+
+    def leave(self, error: BaseException | None) -> None:
+        """``finish``, or the end of ``with``. A signal that met no boundary takes effect here."""
+        was_open = not self._ending
+        self.end(error)
+        if was_open and error is None and (number := self.listener.received):
+            raise self.listener.exit or exit_for(number)
 
     def end(self, error: BaseException | None = None, *, abandoned: str = "") -> None:
         """Ends the attempt. ``error`` is on its way up already; only a new one is raised here."""
@@ -152,7 +158,7 @@ class Session:
         )
 
     def _close(self, event: End) -> None:
-        recorder, writer = self._recorder, self._recorder.writer
+        recorder = self._recorder
         with ExitStack() as finally_:
             # In reverse: the log ends, the run is let go, and only then do we wait for the sinks.
             finally_.callback(self._release)
@@ -167,8 +173,7 @@ class Session:
                 except CheckpointError as error:
                     warn(str(error))  # another exception is ending the run, and must go unchanged
                 recorder.drain()
-            stamps = {"step": recorder.step, "time": time.time(), "lost": writer.lost}
-            recorder.callbacks.call("on_run_end", self._run, event.model_copy(update=stamps))
+            recorder.callbacks.call("on_run_end", self._run, self._stamped(event))
 
     def _write_end(self, event: End) -> None:
         recorder, writer = self._recorder, self._recorder.writer
@@ -176,8 +181,7 @@ class Session:
             if not self.listener.hurry:
                 recorder.drain()
             recorder.closed = True
-            stamps = {"step": recorder.step, "time": time.time(), "lost": writer.lost}
-            writer.write(event.model_copy(update=stamps))
+            writer.write(self._stamped(event))
         if writer.lost:
             warn(f"{writer.lost} events could not be written to {writer.path} and are lost")
 

@@ -12,6 +12,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 # Handlers belong to the process, so all of its open runs share these.
 _listeners: list["Listener"] = []
 _previous: dict[int, Any] = {}
+_chaining: set[int] = set()
 
 
 class Listener:
@@ -50,6 +51,8 @@ def exit_for(number: int) -> BaseException:
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
+    if number in _chaining:
+        return  # a handler that wrapped ours during an earlier run is calling back
     if number == signal.SIGINT and any(each.received == number for each in _listeners):
         for listener in _listeners:
             listener.hurry = True
@@ -64,6 +67,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if waiting:
         _quieten_torch()
     if theirs:
+        _chaining.add(number)
         try:
             previous(number, frame)  # type: ignore[misc]
         except (SystemExit, KeyboardInterrupt) as leaving:
@@ -71,6 +75,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
                 raise
             for listener in _listeners:
                 listener.exit = leaving  # after the checkpoint
+        finally:
+            _chaining.discard(number)
     elif not waiting:
         raise exit_for(number)
 

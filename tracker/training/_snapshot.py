@@ -27,9 +27,10 @@ def best_weights(run: Run) -> Iterator[None]:
     with unchanged(run.attached.values()):
         try:
             run.load_best()
-        except CheckpointError:
-            if run.rank == 0 and any("best" in each.roles for each in checkpoints.kept(run.dir)):
-                raise  # there is one, and it cannot be read
+        except CheckpointError as error:
+            kept = checkpoints.kept(run.dir) if run.rank == 0 else []
+            if error.__cause__ or any("best" in each.roles for each in kept):
+                raise  # a save has failed, or there is one and it cannot be read
         yield
 
 

@@ -15,7 +15,7 @@ recipe:
   betas:
   - 0.9
   - 0.999
-  eps: 1e-08
+  eps: 1.0e-08
   amsgrad: false
   weight_decay: 0.0
   schedule: constant
