@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tracker._core.config import flatten, is_secret, mask_text
+from tracker._core.direction import direction
 from tracker._core.files import inside, write_atomically
 from tracker._core.text import printable, spreadsheet_safe, warn
-from tracker.events import Checkpoint, Mode, Role, Score
+from tracker.events import Checkpoint, End, Mode, Role, Score
 
 if TYPE_CHECKING:
     from tracker._run.run import Run
@@ -128,12 +129,14 @@ class Boundary:
 class Watch:
     """Follows one metric across boundaries; ``train/loss`` stands in until it first appears.
 
-    ``name`` and ``mode`` default to the run's goal. Keep ``seen`` in your plugin's state.
+    The default is the run's goal. A ``name`` needs its ``mode`` unless it is as plain as a loss or
+    an accuracy. Keep ``seen`` in your plugin's state.
     """
 
     def __init__(self, name: str | None = None, mode: Mode | None = None) -> None:
         self._name = name
-        self._mode = mode
+        self._mode = direction(name, mode) if name else mode
+        self._stood_in = False
         #: The watched name, once it has appeared.
         self.seen: str | None = None
 
@@ -147,8 +150,14 @@ class Watch:
         name = self._name or run.goal.name
         if name in boundary.values:
             self.seen = name
-            mode = self._mode or (run.goal.mode if name == run.goal.name else "min")
-            return Score(name=name, mode=mode, value=boundary.values[name])
+            return Score(name=name, mode=self._mode or run.goal.mode, value=boundary.values[name])
         if self.seen != name and "train/loss" in boundary.values:
+            self._stood_in = True
             return Score(name="train/loss", mode="min", value=boundary.values["train/loss"])
         return None
+
+    def end(self, run: Run, event: End) -> None:
+        """Call from ``on_run_end``: it warns of a name that never came, which may be misspelt."""
+        name = self._name or run.goal.name
+        if self._stood_in and name not in (self.seen, "valid/loss") and event.status == "finished":
+            warn(f"{name!r} was never recorded, so train/loss was watched in its place")

@@ -19,7 +19,7 @@ class Checkpointer:
         watch: str | None = Field(
             None, description="Metric that ranks checkpoints: the run's goal."
         )
-        mode: Mode | None = Field(None, description="Which way is better: the goal's, else min.")
+        mode: Mode | None = Field(None, description="Which way is better: min or max.")
         keep_best: int = Field(1, ge=0, description="How many best checkpoints stay.")
         last_every_epochs: int | None = Field(1, ge=1, description="Epochs between resume points.")
         last_every_steps: int | None = Field(None, ge=1, description="Steps between resume points.")
@@ -42,7 +42,6 @@ class Checkpointer:
         self._periodic_step: int | None = None
         self._last_due = _after(options.last_every_minutes)
         self._periodic_due = _after(options.every_minutes)
-        self._evaluated = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"seen": self._watch.seen, "periodic_step": self._periodic_step}
@@ -67,7 +66,6 @@ class Checkpointer:
     def on_boundary(self, run: Run, boundary: Boundary) -> None:
         options, now = self._options, time.monotonic()
         score = self._watch.read(run, boundary)
-        self._evaluated |= score is not None and bool(run.attached)
         if score and self._is_among_best(score, boundary):
             boundary.save("best", keep=options.keep_best, score=score)
         if boundary.kind == "end":
@@ -96,10 +94,7 @@ class Checkpointer:
 
     @hookimpl
     def on_run_end(self, run: Run, event: End) -> None:
-        name = self._options.watch or run.goal.name
-        unseen = self._evaluated and self._watch.seen != name and name != "valid/loss"
-        if unseen and event.status == "finished":
-            plugin.warn(f"{name!r} was never recorded, so checkpoints were ranked by train/loss")
+        self._watch.end(run, event)
 
 
 def _after(minutes: float | None) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from tracker import Run, hookimpl, plugin
-from tracker.events import Alert, Mode, Score
+from tracker.events import Alert, End, Mode, Score
 from tracker.plugin import Boundary, Watch
 
 
@@ -14,7 +14,7 @@ class EarlyStop:
 
     class Options(plugin.Options):
         watch: str | None = Field(None, description="Metric to watch: the run's goal.")
-        mode: Mode | None = Field(None, description="Which way is better: the goal's, else min.")
+        mode: Mode | None = Field(None, description="Which way is better: min or max.")
         patience: int = Field(5, ge=1, description="Evaluations without improvement that end it.")
 
     def __init__(self, options: Options) -> None:
@@ -50,3 +50,7 @@ class EarlyStop:
             message = f"stopping early: {score.name} has not improved in {self._misses} evaluations"
             run.emit(Alert(kind="early_stop", message=message, level="info"))
             run.request_stop()
+
+    @hookimpl
+    def on_run_end(self, run: Run, event: End) -> None:
+        self._watch.end(run, event)

@@ -15,7 +15,7 @@ from torch import nn
 import tracker
 from support.jobs import Crash, crash_at, points, train
 from tracker import checkpoints
-from tracker.errors import CheckpointError, LogError
+from tracker.errors import CheckpointError, LogError, UsageError
 
 
 class Holder:
@@ -83,6 +83,28 @@ def test_what_is_kept_and_how_it_is_named(run_dir):
     assert not any(file.is_symlink() for file in files)
     with pytest.raises(CheckpointError, match=r"no checkpoint 'worst'; it has step 1 \(best\)"):
         checkpoints.find(run_dir, "worst")
+
+
+def test_the_direction_comes_from_a_plain_name_and_is_never_guessed(run_dir, tmp_path, caplog):
+    plugins = [{"checkpoint": {"watch": "valid/top1_acc"}}, {"early_stop": {"watch": "val_loss"}}]
+    evaluate(run_dir, [0.6, 0.9, 0.7], plugins, name="top1_acc")
+    assert tracker.load(run_dir).best.value == 0.9
+    assert "'val_loss' was never recorded" in caplog.text
+    with pytest.raises(UsageError, match="lower or a higher 'valid/score'"):
+        tracker.start(tmp_path / "unclear", plugins=[{"checkpoint": {"watch": "valid/score"}}])
+
+
+def test_a_config_that_does_not_fit_the_weights_is_not_kept(run_dir):
+    def attach(width):
+        with tracker.start(
+            run_dir, config={"width": width}, resume=True, plugins=["checkpoint"]
+        ) as run:
+            run.attach(model=nn.Linear(width, 1))
+
+    attach(2)
+    with pytest.raises(CheckpointError, match="does not fit"):
+        attach(3)
+    assert tracker.load(run_dir).config == {"width": 2}
 
 
 def test_the_timer_saves_between_routine_boundaries(run_dir):

@@ -10,6 +10,7 @@ from tracker._checkpoints.index import best_of, not_found
 from tracker._checkpoints.saver import Saver
 from tracker._core.bus import Callbacks
 from tracker._core.config import normalise
+from tracker._core.direction import direction
 from tracker._core.plugins import Plugin
 from tracker._core.text import encodable, warn
 from tracker._log.liveness import RunLock
@@ -26,7 +27,7 @@ from tracker._run.repeats import Repeats
 from tracker._run.session import Session, Settings
 from tracker._run.source import Source
 from tracker._run.values import merged, number, weight, whole
-from tracker.errors import TrackerError, UsageError
+from tracker.errors import CheckpointError, TrackerError, UsageError
 from tracker.events import (
     Alert,
     Artifact,
@@ -71,6 +72,7 @@ class Run:
         self.world_size: int = ranks.size
         self._plan, self._settings, self._ranks, self._saver = plan, settings, ranks, saver
         self._facts = writer.facts
+        self._earlier_config = Config(values=self._facts.config, later=self._facts.later_config)
         self._inherited = set(self._facts.config)
         self._doubts: set[str] = set()
         self._media_failed = False
@@ -317,18 +319,24 @@ class Run:
 
     def attach(self, **objects: Any) -> None:
         """Saves these in checkpoints, and restores them now if the run is resuming from one."""
-        self._attached.add(objects)
+        try:
+            self._attached.add(objects)
+        except CheckpointError:
+            # The weights still belong to the earlier config, not to the one that does not fit them.
+            if self.resumed and self.step == self._plan.step:
+                self._recorder.emit(self._earlier_config)
+                self._write_config_file()
+            raise
         self._decisions.expect_saves(self._loop)
         new, old = self._attached.parameters(), self._facts.parameters
         if new and (old is None or (old.trainable, old.total) != (new.trainable, new.total)):
             self._recorder.emit(new)
             self._write_config_file()
 
-    def set_goal(self, name: str, mode: Mode = "min") -> None:
+    def set_goal(self, name: str, mode: Mode | None = None) -> None:
         """Has the checkpointer and early stop watch ``name`` in place of ``valid/loss``."""
-        if mode not in ("min", "max"):
-            raise UsageError(f"mode is {mode!r}; choose from: 'min', 'max'")
-        self.emit(Goal(name=_name("name", name), mode=mode))
+        name = _name("name", name)
+        self.emit(Goal(name=name, mode=direction(name, mode)))
 
     def decide_at(self, *, every: int | None = None, after: Iterable[str] = ()) -> None:
         """For callbacks: asks for a boundary every so many steps, or after a name is recorded."""
