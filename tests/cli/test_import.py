@@ -118,9 +118,7 @@ def test_restarts_give_what_tensorboard_shows(tmp_path, into, bring):
     for name, purge in [("plain", None), ("nested/purged", 4)]:
         write_curve(SummaryWriter, logs / name, range(8), filename_suffix=".1")
         write_curve(SummaryWriter, logs / name, [100, 200], tag="seen", filename_suffix=".2")
-        write_curve(
-            SummaryWriter, logs / name, [4, 5, 5], 10, filename_suffix=".3", purge_step=purge
-        )
+        write_curve(SummaryWriter, logs / name, [4, 5], 10, filename_suffix=".3", purge_step=purge)
     bring("tensorboard", logs)
     expected = {
         "loss": [(0, 0), (1, 1), (2, 2), (3, 3), (4, 14), (5, 15)],
@@ -130,6 +128,36 @@ def test_restarts_give_what_tensorboard_shows(tmp_path, into, bring):
     with tensorboard.serve(logs) as server:
         for name in ("plain", "nested/purged"):
             assert server.settled_scalars(expected, name) == expected
+
+
+def test_a_repeated_step_is_kept_and_a_restart_is_counted(writer, tmp_path, into, bring, caplog):
+    with writer(str(tmp_path / "logs")) as out:
+        for value in range(5):
+            out.add_scalar("unstepped", value)
+        for value in range(12):
+            out.add_scalar("by_epoch", value, value % 4)
+    bring("tensorboard", tmp_path / "logs")
+    assert points(into / "logs") == {
+        "unstepped": [(0, value) for value in range(5)],
+        "by_epoch": [(0, 8), (1, 9), (2, 10), (3, 11)],
+    }
+    (alert,) = of_type(into / "logs", "alert")
+    assert "dropped 8 points (8 of 'by_epoch')" in alert.message
+    assert alert.message in caplog.text
+
+
+@pytest.mark.parametrize("run_name", [".", None])
+@pytest.mark.parametrize("step", [None, 2])
+def test_a_score_never_wipes_a_curve(tmp_path, into, bring, caplog, run_name, step):
+    from torch.utils.tensorboard import SummaryWriter
+
+    write_curve(SummaryWriter, tmp_path / "logs", range(5))
+    with SummaryWriter(tmp_path / "logs") as out:
+        out.add_hparams({"lr": 0.5}, {"loss": 9, "top": 1}, run_name=run_name, global_step=step)
+    bring("tensorboard", tmp_path / "logs")
+    assert points(into / "logs") == {"loss": [(s, s) for s in range(5)], "top": [(step or 0, 1)]}
+    assert tracker.load(into / "logs").config == {"lr": 0.5}
+    assert "1 add_hparams score (1 of 'loss')" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -180,6 +208,7 @@ def test_a_repeat_changes_nothing_and_no_run_is_overwritten(writer, tmp_path, in
         ("tensorboard", "missing", "does not exist"),
         ("tensorboard", ".", "no runs"),
         ("mlflow", "missing.db", "not an MLflow store"),
+        ("mlflow", ".", r"^\. holds no MLflow runs.*give its tracking URI"),
         ("mlflow", "other.db", "not an MLflow store"),
         ("mlflow", "localhost:5000", "not an MLflow tracking URI"),
     ],

@@ -82,6 +82,13 @@ def _opened(source: str) -> Iterator[Store]:
         os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
         source = path.absolute().as_uri()
     elif os.path.isdir(path):
+        if not os.path.exists(path / "mlflow.db"):
+            beside = path.absolute().parent / "mlflow.db"
+            known = beside if os.path.isfile(beside) else "its tracking URI or mlflow.db file"
+            raise UsageError(
+                f"{source} holds no MLflow runs. A store with a database keeps only artifacts in "
+                f"its mlruns folder; give {known}"
+            )
         path /= "mlflow.db"
     local = "://" not in source and (os.path.exists(source) or path.suffix == ".db")
     address = Address.of_database(path) if local else Address.parse(source)

@@ -1,7 +1,8 @@
 """Reads TensorBoard folders as events, for ``tracker import tensorboard``.
 
 Restarts are resolved as TensorBoard's default loader does it: for each tag, a point at step s
-drops the earlier points at s and later. A first pass finds the survivors and a second one emits
+drops the earlier points at s and later. A step that merely repeats within one file is no restart,
+nor is a score given to ``add_hparams``. A first pass finds the survivors and a second one emits
 them, so that only a few numbers per point are ever held.
 """
 
@@ -13,7 +14,7 @@ import re
 import struct
 import tempfile
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -39,6 +40,7 @@ _HEADER = struct.Struct("<QI")
 # Where a header may begin: a length that is not 0 and fits in 32 bits.
 _MAYBE_HEADER = re.compile(rb"(?s)(?=(?!\0{4}).{4}\0{4}.{4})")
 _CLOCK_NAME = re.compile(r"\d{9,}\.\d+")
+_MOST_NAMED = 20
 _KINDS = {"simple_value": "scalars", "image": "images", "histo": "histograms"}
 _NUMBERS = {
     types_pb2.DT_FLOAT: ("<f4", "float_val"),
@@ -77,7 +79,7 @@ def find_runs(source: str) -> Iterator[tuple[events.Start, Read]]:
                 attempt=1,
                 name=os.fsencode(name).decode(errors="replace"),
             )
-            yield start, partial(_read, files, extras.get(path, []), start)
+            yield start, partial(_read, files + extras.get(path, []), start)
 
 
 def _first_records(files: Sequence[Path]) -> list[Any]:
@@ -153,53 +155,84 @@ def _values(path: Path, kinds: dict[str, str], problems: list[str]) -> Iterator[
 
 
 def _survey(
-    files: Sequence[Path], extras: Sequence[Path], problems: list[str]
+    files: Sequence[Path], origin: str, problems: list[str]
 ) -> tuple[dict[Path, bytearray], dict[str, Any]]:
     """For each file, a flag per value that says whether it survives; and the hyperparameters."""
-    alive = {path: bytearray() for path in [*files, *extras]}
+    alive = {path: bytearray() for path in files}
     flags = list(alive.values())
     # By series, the step, file and number of each surviving point.
     series: dict[tuple[str, str], array[int]] = defaultdict(lambda: array("q"))
     config: dict[str, Any] = {}
     kinds: dict[str, str] = {}
+    restarted: Counter[str] = Counter()
+    unplaced: Counter[str] = Counter()
     for number, path in enumerate(alive):
+        scores: set[str] = set()  # add_hparams names its scores, and then writes each once
         for record, values in _values(path, kinds, problems):
             for kind, value in values:
-                points = series[kind, value.tag]
                 if kind == "hparams":
-                    config |= _hyperparameters(value)
-                # The scores given to add_hparams have no step, and must not erase a curve.
-                if kind == "hparams" or (number >= len(files) and points):
+                    settings, named = _hyperparameters(value)
+                    config |= settings
+                    scores |= named
                     alive[path].append(False)
                     continue
-                while points and points[-3] >= record.step:
+                points = series[kind, value.tag]
+                is_score = value.tag in scores
+                scores.discard(value.tag)
+                if is_score and points and points[-3] >= record.step:
+                    unplaced[value.tag] += 1
+                    alive[path].append(False)
+                    continue
+                repeats = bool(points) and (points[-3], points[-2]) == (record.step, number)
+                while not repeats and points and points[-3] >= record.step:
                     flags[points[-2]][points[-1]] = False
                     del points[-3:]
+                    restarted[value.tag] += 1
                 points.extend((record.step, number, len(alive[path])))
                 alive[path].append(True)
+    if restarted:
+        problems.append(
+            f"{origin}: dropped {_counted(restarted, 'point')}. The step went back, which counts "
+            "as a restart, as in TensorBoard; to keep every point, log with a step that only rises"
+        )
+    if unplaced:
+        problems.append(
+            f"{origin}: left out {_counted(unplaced, 'add_hparams score')}, to keep the curve "
+            "of the same name"
+        )
     return alive, config
 
 
-def _hyperparameters(value: Any) -> dict[str, Any]:
-    config = {}
+def _counted(counts: Counter[str], noun: str) -> str:
+    each = _some([f"{count:,} of {tag!r}" for tag, count in counts.most_common()])
+    return f"{counts.total():,} {noun}{'s' * (counts.total() != 1)} ({each})"
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED:,} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more
+
+
+def _hyperparameters(value: Any) -> tuple[dict[str, Any], set[str]]:
+    """The settings, and the tags of the scores."""
+    config, scores = {}, set()
     with suppress(DecodeError):
         data = hparams_pb2.HParamsPluginData.FromString(value.metadata.plugin_data.content)
+        scores = {metric.name.tag for metric in data.experiment.metric_infos}
         for name, setting in sorted(data.session_start_info.hparams.items()):
             kind = setting.WhichOneof("kind")
             plain = kind in ("number_value", "string_value", "bool_value")
             item = getattr(setting, kind) if plain else None
             whole = isinstance(item, float) and item.is_integer() and abs(item) < 2**53
             config[name] = int(item or 0) if whole else item  # the format has only floats
-    return config
+    return config, scores
 
 
-def _read(
-    files: Sequence[Path], extras: Sequence[Path], start: events.Start, keep: Keep
-) -> Iterator[events.Event]:
+def _read(files: Sequence[Path], start: events.Start, keep: Keep) -> Iterator[events.Event]:
     problems: list[str] = []
-    alive, config = _survey(files, extras, problems)
-    yield events.Config(time=start.time, values=config)
     origin = os.fsencode(files[0].parent).decode(errors="replace")
+    alive, config = _survey(files, origin, problems)
+    yield events.Config(time=start.time, values=config)
     yield events.Tags(time=start.time, tags={"imported.from": origin})
     kinds: dict[str, str] = {}
     left_out = set()
@@ -226,8 +259,7 @@ def _read(
             if scalars:
                 yield events.Metrics(**at, values=scalars)
     if left_out:
-        listed = ", ".join(sorted(left_out)[:10]) + (", ..." if len(left_out) > 10 else "")
-        problems.append(f"{origin} has values that cannot be imported: {listed}")
+        problems.append(f"{origin} has values that cannot be imported: {_some(sorted(left_out))}")
     for problem in problems:
         warn(problem)
         message = os.fsencode(problem).decode(errors="replace")
