@@ -1,15 +1,18 @@
 """The page in a real browser. Every test also fails on a console message or a stray request."""
 
+import json
 import math
 import re
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import expect
 
 from support.reports import MARKUP, add_image, append_points, make_run, serving
 from tracker import events
+from tracker._cli import cli
 from tracker._report.packing import build_report
 
 
@@ -108,6 +111,43 @@ def test_the_table_sorts_filters_and_selects(view):
     page.get_by_label("Show all listed runs").check()
     page.get_by_label("Show all listed runs").uncheck()
     expect(page.locator("#panel")).to_contain_text("Select runs")
+
+
+def test_the_filter_agrees_with_ls(browser, tmp_path):
+    configs = {
+        "a": {"lr": 0.1, "ver": "1.1", "sizes": [1, 2], "about": "big net", "cap": None},
+        "b": {"lr": 0.01, "ver": "1.10", "sizes": [3], "about": "small", "cap": 3},
+        "c": {"lr": 1, "ver": 1.1},
+    }
+    for name, config in configs.items():
+        make_run(tmp_path / "runs" / name, config, loss=[1]).end()
+    with viewing(browser, report_of(tmp_path / "runs"), offline=True) as view:
+        for text, names in {
+            "lr==0.1": "a",
+            "ver=1.1": "ac",
+            "ver=1.10": "bc",
+            "ver='1.1'": "a",
+            "ver>1": "abc",
+            "config.lr <= 1e-2": "b",
+            "cap!=3": "ac",
+            "cap=None": "a",
+            "sizes!=[1,2]": "bc",
+            "about~all": "b",
+            "about='big net'": "a",
+        }.items():
+            listed = CliRunner().invoke(cli, ["ls", str(tmp_path / "runs"), "--json", "-w", text])
+            assert [run["run"] for run in json.loads(listed.stdout)] == list(names), text
+            view.page.get_by_label("Filter runs").fill(text)
+            expect(view.rows).to_have_text(list(names))
+
+
+def test_news_is_listed_but_not_marked_as_an_alert(browser, tmp_path):
+    alerts = [events.Alert(step=1, kind="x", message=m, level=m) for m in ("info", "warning")]
+    make_run(tmp_path / "runs/a", loss=[1, 2]).add(*alerts).end()
+    with viewing(browser, report_of(tmp_path / "runs"), offline=True) as view:
+        assert view.drawn("loss", "chart.lines[0].marks.map(mark => mark.text)") == ["a: warning"]
+        view.tab("Events")
+        expect(view.page.locator("#panel")).to_contain_text("info")
 
 
 def test_curves_show_seeds_spikes_nans_and_marks(view):

@@ -53,11 +53,11 @@ def runs(tmp_path, monkeypatch):
 
 def test_ls_shows_what_differs(runs):
     header, *rows = (line.split() for line in invoke("ls", "-s", "best").stdout.splitlines())
-    assert " ".join(header) == "run status step best valid/loss started time amp lr model.name tags"
+    assert " ".join(header) == "run status step best valid/loss started time lr amp model.name tags"
     assert [row[:4] + row[6:10] for row in rows] == [
-        ["r2", "finished", "3", "0.2", "0:06", "true", "0.01", "ResNet"],
-        ["r10", "finished", "3", "0.3", "0:06", "false", "0.001", "vit"],
-        ["r1", "failed", "2", "-", "0:05", "-", "1", "vit"],
+        ["r2", "finished", "3", "0.2", "0:06", "0.01", "true", "ResNet"],
+        ["r10", "finished", "3", "0.3", "0:06", "0.001", "false", "vit"],
+        ["r1", "failed", "2", "-", "0:05", "1", "-", "vit"],
     ]
 
 
@@ -91,6 +91,54 @@ def test_ls_shows_what_differs(runs):
 )
 def test_ls_filters_and_sorts(runs, arguments, expected):
     assert listed(*arguments) == expected
+
+
+def test_an_odd_run_and_long_tags_do_not_crowd_the_listing(tmp_path):
+    for index in range(4):
+        config = {"width": index, "dir": f"out/{index}"}
+        HandmadeRun(tmp_path / f"r{index}").add(Config(values=config))
+    odd = Config(values=dict.fromkeys("abcdefghij", 1))
+    HandmadeRun(tmp_path / "odd").add(odd, Tags(tags={"from": "x" * 300}))
+    lines = invoke("ls", tmp_path).stdout.splitlines()
+    assert lines[0].split()[-3:] == ["time", "width", "tags"]
+    assert max(map(len, lines)) < 100
+    assert "x" * 300 in invoke("ls", tmp_path, "-c", "from").stdout
+
+
+@pytest.mark.parametrize("name", ["val_loss", "val/loss", "eval_loss", "eval/loss"])
+def test_other_trainers_validation_losses_rank_runs(tmp_path, name):
+    for run, train, valid in ("a", 1, 9), ("b", 2, 3):
+        HandmadeRun(tmp_path / run).add(Metrics(values={"loss": train, name: valid})).end()
+    assert listed(tmp_path, "-s", "best", "-w", f"goal={name}") == "b a"
+
+
+@pytest.mark.parametrize("parent", ["runs", "runs/sweep"])
+def test_a_listed_name_stands_for_its_run(tmp_path, monkeypatch, parent):
+    monkeypatch.chdir(tmp_path)
+    HandmadeRun(tmp_path / parent / "nan").log([1], inner=0).end()
+    assert listed() == listed("nan") == "nan"
+    for command in "show", "compare", "watch", "export":
+        assert "inner" in invoke(command, "nan").stdout
+    assert "1 run" in invoke("report", "nan").stdout
+    HandmadeRun(tmp_path / "nan").log([1], outer=0).end()
+    assert "outer" in invoke("show", "nan").stdout
+
+
+def test_a_linked_log_is_named_and_hides_no_runs(runs):
+    (runs / "log").symlink_to(runs / "r1" / "log")
+    assert listed() == "r1 r10 r2"
+    assert "log is a link" in invoke("ls").stderr
+
+
+def test_the_outputs_name_chooses_the_format(runs, tmp_path):
+    for name in "p.json", "p.NDJSON", "p.jsonl":
+        invoke("export", "r2", "-o", name)
+        assert [strict(line)["step"] for line in (tmp_path / name).read_text().split()] == [1, 2, 3]
+    assert "give --format" in invoke("export", "r2", "-o", "p.tsv", code=2).stderr
+    assert not (tmp_path / "p.tsv").exists()
+    for arguments in ["p.tsv", "--format", "csv"], ["plain"]:
+        invoke("export", "r2", "-o", *arguments)
+        assert (tmp_path / arguments[0]).read_text().startswith("run,name,")
 
 
 def test_the_best_of_a_rising_goal_comes_first(tmp_path):

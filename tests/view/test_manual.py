@@ -7,7 +7,9 @@ from pathlib import Path
 from click.testing import CliRunner
 
 import tracker
+from support.handmade import HandmadeRun
 from tracker._cli import cli
+from tracker.events import SystemSample
 
 MANUAL = Path(__file__).parents[2] / "docs" / "viewing.md"
 
@@ -31,3 +33,10 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
         assert "lr" in result.stdout or "--output" in arguments
     exec(blocks("python")[0], {})
     assert capsys.readouterr().out.endswith("1 0.5\n")
+
+
+def test_the_example_gets_system_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    HandmadeRun(tmp_path / "runs/lr0").add(SystemSample(values={"cpu": 5.0})).log([1], loss=0)
+    exec(blocks("python")[1], names := {"tracker": tracker})
+    assert names["system"]["cpu"].tolist() == [5.0]

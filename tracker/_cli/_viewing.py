@@ -1,8 +1,9 @@
 """What the commands that show runs share."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +12,30 @@ from tracker._cli._common import say
 if TYPE_CHECKING:
     from tracker._view.fields import Row
 
+
+class _RunOrName(click.Path):
+    """A folder, or else a name that a bare ``tracker ls`` lists."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not os.path.isdir(os.path.expanduser(value)) and os.path.isdir("runs"):
+            value = _under_runs(Path(value)) or value
+        return super().convert(value, param, ctx)
+
+
+def _under_runs(name: Path) -> Path | None:
+    from tracker._view.discover import find_runs, labels
+
+    if name.is_absolute():
+        return None
+    if os.path.isdir(folder := "runs" / name):
+        return folder
+    # A listing leaves out the folders that all its runs share.
+    runs = find_runs(["runs"], lambda _: None)
+    return dict(zip(labels(runs), runs, strict=True)).get(str(name))
+
+
+RUN = _RunOrName(file_okay=False, path_type=Path)
+runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metavar="RUN...")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON.")
 metric_option = click.option(
     "-m",

@@ -2,8 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import runs_argument
-from tracker._cli._viewing import caution, json_option, metric_option, readable_rows
+from tracker._cli._viewing import caution, json_option, metric_option, readable_rows, runs_argument
 
 
 @click.command("compare")

@@ -6,10 +6,11 @@ from typing import BinaryIO
 
 import click
 
-from tracker._cli._common import for_each_run, runs_argument
-from tracker._cli._viewing import caution, metric_option
+from tracker._cli._common import for_each_run
+from tracker._cli._viewing import caution, metric_option, runs_argument
 
 _FORMATS = ("csv", "jsonl", "parquet")
+_BY_SUFFIX = {f".{name}": name for name in _FORMATS} | {".json": "jsonl", ".ndjson": "jsonl"}
 
 
 @click.command("export")
@@ -40,8 +41,7 @@ def command(
     from tracker._view.summary import summarise
 
     output = None if output == Path("-") else output
-    ending = output.suffix[1:].lower() if output else ""
-    format_ = format_ or (ending if ending in _FORMATS else "csv")
+    format_ = format_ or _format_for(output)
     if format_ == "parquet" and not output and sys.stdout.isatty():
         raise click.UsageError("Parquet is not text; name a file with --output")
 
@@ -63,6 +63,17 @@ def command(
         failed |= not _succeeds(labels, export)
     if failed:
         raise click.exceptions.Exit(1)
+
+
+def _format_for(output: Path | None) -> str:
+    if not output or not output.suffix:
+        return "csv"
+    if format_ := _BY_SUFFIX.get(output.suffix.lower()):
+        return format_
+    raise click.UsageError(
+        f"cannot tell a format from {output.suffix!r}; end the name in one of "
+        f"{', '.join(_BY_SUFFIX)}, or give --format {'|'.join(_FORMATS)}"
+    )
 
 
 def _succeeds(runs: Iterable[Path], work: Callable[[Path], None]) -> bool:

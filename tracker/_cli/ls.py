@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN, say
-from tracker._cli._viewing import caution, default_folder, json_option, readable_rows
+from tracker._cli._common import say
+from tracker._cli._viewing import RUN, caution, default_folder, json_option, readable_rows
 
 _STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensitive=False)
 

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import runs_argument, say
+from tracker._cli._common import say
+from tracker._cli._viewing import runs_argument
 
 _MOST_OMISSIONS = 5
 

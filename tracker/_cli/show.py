@@ -2,8 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN
-from tracker._cli._viewing import caution, json_option, metric_option, one_run
+from tracker._cli._viewing import RUN, caution, json_option, metric_option, one_run
 
 
 @click.command("show")

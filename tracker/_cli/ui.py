@@ -3,7 +3,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN, say
+from tracker._cli._common import say
+from tracker._cli._viewing import RUN
 
 
 @click.command("ui")

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN
-from tracker._cli._viewing import json_option, metric_option, one_run
+from tracker._cli._viewing import RUN, json_option, metric_option, one_run
 
 
 @click.command("watch")

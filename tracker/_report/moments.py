@@ -40,7 +40,8 @@ def moment(event: events.Event, on_disk: Container[str], best: str) -> Moment | 
             return Moment(*when, "checkpoint", text, mark)
         case events.Alert():
             text = paragraph(event.message, 600)
-            return Moment(*when, line(event.kind, 60), text, "alert", event.level)
+            mark = "" if event.level == "info" else "alert"
+            return Moment(*when, line(event.kind, 60), text, mark, event.level)
         case events.ClientFailure():
             text = line(f"{event.client}, {event.kind}: {event.message}")
             return Moment(*when, "client left out", text, level="error")

@@ -7,13 +7,12 @@ from typing import Any
 
 from tracker._report.plain import digest, line, setting, settings
 from tracker._report.seeds import experiment, identity, seed_groups, shared_stem
-from tracker._view.configs import config_differences
+from tracker._view.configs import config_differences, telling_keys
 from tracker._view.summary import Summary
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
 _FILTER_KEYS = 60
-_FEW_KEYS = 4
 _METRIC_COLUMNS = 3
 _SHARED_KEYS = 500
 _TAGS = 20
@@ -61,13 +60,8 @@ def overview(
     split = [experiment(summary) for summary in summaries]
     configs = [tried | seeds for tried, seeds in split]
     differing = config_differences(configs)
-    varied = [
-        key for key, values in differing.items() if len(set(map(setting, values.values()))) > 1
-    ]
-    lacking = sorted(differing.keys() - varied)
-    # One run from another script would otherwise turn every key of the others into a column.
-    columns = (varied + lacking if len(lacking) <= _FEW_KEYS else varied)[:_CONFIG_COLUMNS]
-    keys = (varied + lacking)[:_FILTER_KEYS]
+    telling, others = telling_keys(differing)
+    columns, keys = telling[:_CONFIG_COLUMNS], (telling + others)[:_FILTER_KEYS]
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
     metrics = _metric_columns(summaries)
 
@@ -91,7 +85,7 @@ def overview(
         "shared": settings(islice(shared.items(), _SHARED_KEYS), _CELL),
         "groups": _named_groups(groups, names, [tried for tried, _ in split]),
         "problems": faults[:_PROBLEMS],
-        "omissions": _omissions(runs, rows, len(faults), len(varied)),
+        "omissions": _omissions(runs, rows, len(faults), len(telling)),
     }
 
 

@@ -4,43 +4,22 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tracker._core.config import flatten
+from tracker._view.configs import key_words, names_own_folder
 from tracker._view.summary import Summary
 
 _SEED_WORDS = frozenset({"seed", "seeds"})
-#: Keys that say where a run goes, whatever their value: the folder may have been renamed since.
-_OUTPUT_KEY = re.compile(
-    r"dir|(.*\.)?(run_name|(run|out|output|log|logging|save|default_root)_?dir)"
-)
-_FOLDER_WORDS = frozenset({"dir", "directory", "folder", "out", "output", "path"})
-
-
-def _words(key: str) -> list[str]:
-    """Of the last part of a dotted key, so ``data.randomSeed`` gives ``random`` and ``seed``."""
-    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition(".")[2])]
 
 
 def is_seed(key: str) -> bool:
-    words = _words(key)
+    words = key_words(key)
     return bool(_SEED_WORDS.intersection(words[-1:])) or words in (
         ["seed", "everything"],
         ["seed", "value"],
         ["random", "state"],
     )
-
-
-def names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
-    """A vaguer key needs the folder's name in its value, which alone is not enough.
-
-    ``optimizer: adam`` is a real setting even in a folder called ``adam``.
-    """
-    if _OUTPUT_KEY.fullmatch(key):
-        return True
-    about_folder = key in ("name", "run") or bool(_FOLDER_WORDS.intersection(_words(key)[-1:]))
-    return about_folder and isinstance(value, str) and run_dir.name in PurePosixPath(value).parts
 
 
 def experiment(summary: Summary) -> tuple[dict[str, Any], dict[str, Any]]:

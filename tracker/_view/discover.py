@@ -31,6 +31,8 @@ def find_runs(
             if is_run(folder):
                 found.setdefault(real + folder[len(top) :], folder)
                 continue
+            if os.path.islink(log := os.path.join(folder, LOG_DIR)):
+                on_problem(f"{log} is a link, and links are not followed; a run needs the folder")
             try:
                 pending += sorted(_subfolders(folder), reverse=True)
             except FileNotFoundError:
@@ -58,6 +60,8 @@ def require_runs(
 def is_run(folder: str | os.PathLike[str]) -> bool:
     """Whether it holds a log. One that is unreadable counts, so that readers name the fault."""
     log = os.path.join(folder, LOG_DIR)
+    if os.path.islink(log):
+        return False
     try:
         return any(map(ATTEMPT_FILE.fullmatch, os.listdir(log)))
     except PermissionError:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,7 @@ def load_metrics(paths: _Paths = "runs", names: str | Iterable[str] = ()) -> pd.
         for rows in stretches:
             codes = [name_codes.setdefault(name, len(name_codes)) for name in rows.names]
             own = np.full(len(rows.steps), len(labels), np.int32)
-            arrays = own, np.array(codes, np.int32)[rows.name_ids], *rows[2:]
+            arrays: list[Any] = [own, np.array(codes, np.int32)[rows.name_ids], *rows[2:]]
             for column, array in zip(COLUMNS, arrays, strict=True):
                 parts[column].append(array)
         labels += [label] if stretches else []

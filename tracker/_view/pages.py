@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from tracker._view.configs import config_differences
+from tracker._view.configs import config_differences, names_own_folder, telling_keys
 from tracker._view.fields import ABSENT, STATISTICS, TIME_FIELDS, Row
 from tracker._view.summary import Summary
 from tracker._view.terminal import (
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 MOST_METRICS = 40
 _MOST_CONFIG_COLUMNS = 8
+#: Tags and values that nobody asked for are cut even in a pipe, which often ends on a screen.
+_WIDEST_EXTRA = 32
 _MOST_PLOTS = 6
 _MOST_ALERTS = 10
 _SPARKLINE = 20
@@ -51,13 +53,18 @@ def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     goals = {row.summary.goal.name for row in rows if row.summary.best}
     needed = ["run", "status", "step", "best", *(["goal"] if len(goals) > 1 else []), *asked]
     needed = list(dict.fromkeys(needed))
-    keys = list(config_differences([row.config for row in rows]))[:_MOST_CONFIG_COLUMNS]
+    configs = [
+        {k: v for k, v in row.config.items() if not names_own_folder(k, v, row.summary.dir)}
+        for row in rows
+    ]
+    keys = telling_keys(config_differences(configs))[0][:_MOST_CONFIG_COLUMNS]
     extra = ["started", "seconds", *(f"config.{key}" for key in keys)]
     extra += ["tags"] if any(row.summary.tags for row in rows) else []
     fields = list(dict.fromkeys(needed + extra))
     titles = {"seconds": "time", "best": f"best {goals.pop()}" if len(goals) == 1 else "best"}
     header = [titles.get(field, field.removeprefix("config.")) for field in fields]
-    body = [[_cell(row, field) for field in fields] for row in rows]
+    widths = {field: None if field in needed else _WIDEST_EXTRA for field in fields}
+    body = [[fit(_cell(row, field), width) for field, width in widths.items()] for row in rows]
     right = {index for index, field in enumerate(fields) if field.partition(".")[0] in _NUMERIC}
     return table([header, *body], right=right, status=1, optional=len(fields) - len(needed))
 

@@ -22,13 +22,18 @@ from tracker.events import Goal, Mode, Model, Parent, Status
 
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
-_VERSION = 1
+_VERSION = 2
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
 #: Up to this size a log is read sooner than NumPy is imported.
 _SHORT_BYTES = 2**18
-_USUAL_GOALS = ("valid/loss", "train/loss", "loss")
+#: Validation before training. Transformers' ``train_loss`` is one closing mean of its ``loss``.
+_USUAL_GOALS = (
+    *("valid/loss", "val/loss", "eval/loss", "validation/loss"),
+    *("valid_loss", "val_loss", "eval_loss", "validation_loss", "val_loss_epoch"),
+    *("train/loss", "loss", "train_loss", "train_loss_epoch"),
+)
 
 
 class Target(Model):

@@ -63,25 +63,42 @@ const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefin
 /** Config values arrive as text. Those that read as numbers sort and compare as numbers. */
 const asValue = (text) => (typeof text === "string" && text.trim() && !Number.isNaN(Number(text)) ? Number(text) : text);
 
-/** Whether a run passes every term: a word found anywhere, or `key=value` with = != < <= > >=. */
+const unquoted = (text) => text.replace(/^(["'])(.*)\1$/, "$2");
+
+/** What a lower-case value means, so that `1e-3` equals `0.001`, and `[1,2]` equals `[1, 2]`. */
+function meaning(text) {
+  if (text.startsWith("[")) return text.replaceAll(" ", "");
+  return text === "none" ? "null" : asValue(text.replace(/^([-+]?)inf(inity)?$/, "$1Infinity"));
+}
+
+/** As in `tracker ls --where`. A value in quotes is text, and equals only the same text. */
+function satisfies(value, operator, written) {
+  const [text, wanted] = [unquoted(value), unquoted(written)];
+  if (operator === "~") return text.includes(wanted);
+  const [a, b] = [meaning(text), wanted === written ? meaning(wanted) : wanted];
+  if (!"<>".includes(operator[0])) return (text === value ? a === b : text === wanted) === (operator !== "!=");
+  const [left, right] = typeof b === "string" && text !== value ? [text, wanted] : [a, b];
+  return typeof left === typeof right && { "<": left < right, "<=": left <= right, ">": left > right, ">=": left >= right }[operator];
+}
+
+/** Whether a run passes every term: a word found anywhere, or a condition such as `key<=value`. */
 function runFilter(text, shared) {
-  const terms = text.toLowerCase().replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean);
+  const terms = text.toLowerCase().replace(/\s*([=!<>]=|[=<>~])\s*/g, "$1").match(/(?:"[^"]*"|'[^']*'|\[[^\]]*\]|\S)+/g) ?? [];
+  const under = (prefix, values) => Object.entries(values).map(([key, value]) => [`${prefix}.${key}`, value]);
   return (run) => {
     const fields = [
-      ["name", run.name], ["status", run.status], ["step", run.step], ["best", run.best?.value],
-      ...[run.tags, run.config, run.last, shared].flatMap(Object.entries),
+      ["name", run.name], ["run", run.name], ["status", run.status], ["step", run.step],
+      ["best", run.best?.value], ["best_step", run.best?.step], ["goal", run.best?.name], ["seconds", run.seconds],
+      ...under("tag", run.tags).map(([key, value]) => [key, `"${value}"`]),
+      ...under("config", run.config), ...under("config", shared), ...under("last", run.last),
     ].filter(([, value]) => value != null).map(([key, value]) => [key.toLowerCase(), String(value).toLowerCase()]);
     const words = [run.name, run.status, ...Object.entries(run.tags).flat(), ...Object.values(run.config)];
     const anywhere = words.join(" ").toLowerCase();
     return terms.every((term) => {
-      const [, key, operator, wanted] = term.match(/^([^<>=!]+)(<=|>=|!=|=|<|>)(.+)$/) ?? [];
+      const [, key, operator, written] = term.match(/^([^<>=!~]+)([=!<>]=|[=<>~])(.+)$/) ?? [];
       const found = fields.filter(([name]) => name === key || name.endsWith(`.${key}`));
-      if (!found.length) return anywhere.includes(term);
-      return found.some(([, value]) => {
-        const [a, b] = [asValue(value), asValue(wanted)];
-        if (operator.endsWith("=") && a === b) return operator !== "!=";
-        return operator === "!=" || (typeof a === typeof b && { "<": a < b, ">": a > b }[operator[0]]);
-      });
+      if (!found.length) return operator === "!=" || anywhere.includes(unquoted(term));
+      return found.some(([, value]) => satisfies(value, operator, written));
     });
   };
 }
