@@ -90,6 +90,44 @@ def test_the_stop_is_taken_at_the_next_boundary(run_dir):
     assert alerts(run_dir)[-1].message == "run finished: train loss was nan at step 6"
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "watched"),
+    [
+        *((name, {}, True) for name in ("train/loss", "train_loss_step", "Loss/val", "valLoss")),
+        ("auc", {}, True),
+        ("glossary", {}, False),
+        ("lossless", {}, False),
+        ("nll", {"metric": "nll"}, True),
+        ("val_loss", {"metric": "nll"}, False),
+    ],
+)
+def test_any_loss_or_the_goal_stops_a_plain_loop(run_dir, name, options, watched):
+    with start(run_dir, stop_on_non_finite=True, **options) as run:
+        run.set_goal("auc", "max")
+        for value in (1.0, math.nan, 1.0, 1.0):
+            run.log({"lr": 0.1, name: value})
+            if run.stopped:
+                break
+    assert run.step == (2 if watched else 4)
+    assert [a.message for a in alerts(run_dir)[:-1]] == [f"{name} was nan"] * watched
+
+
+def test_the_goal_is_watched_inside_its_pass(run_dir):
+    with start(run_dir) as run:
+        run.set_goal("valid/auc", "max")
+        for phase in ("train", "valid"):
+            for _ in run.steps(range(2), phase):
+                run.log(auc=math.nan)
+    assert alerts(run_dir)[0].message == "valid auc was nan"
+
+
+def test_divergence_follows_the_training_loss_under_a_usual_name(run_dir):
+    with start(run_dir) as run:
+        for value in [1.0] * 50 + [3.0] * 50:
+            run.log(val_loss=9.0, train_loss_step=value)
+    assert alerts(run_dir)[0].message == "train_loss_step has risen to 3 from a best of 1"
+
+
 def divergences(values):
     detector = Divergence(2.0)
     return [step for step, value in enumerate(values, 1) if detector.add(value)]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 from urllib.parse import urlsplit
@@ -24,6 +26,9 @@ __all__ = ["Alerts"]
 _ENVIRONMENT = "TRACKER_WEBHOOK_URL"
 _Level = Literal["info", "warning", "error"]
 _KINDS = ("non_finite", "divergence", "stall", "data_wait", "end")
+#: The word, as in ``val_loss``, ``Loss/train`` and ``valLoss``, but not in ``glossary``.
+_LOSS = re.compile(r"((?<![a-zA-Z])(?i:loss)|Loss)(es)?(?![a-z])")
+_TRAINING_LOSSES = ("loss", "train/loss", "train_loss", "train_loss_step")
 
 
 class Alerts:
@@ -32,7 +37,10 @@ class Alerts:
     class Options(plugin.Options):
         model_config = ConfigDict(hide_input_in_errors=True)
 
-        metric: str = Field(default="loss", description="The name that the loss is logged under.")
+        metric: str | None = Field(
+            default=None,
+            description="The one name to watch. Default: the goal, and names with the word loss.",
+        )
         stop_on_non_finite: bool = Field(
             default=False, description="Stop at the first boundary after a NaN or infinite loss."
         )
@@ -62,8 +70,10 @@ class Alerts:
         self._watchdog: Watchdog | None = None
         self._webhook: Webhook | None = None
         self._last_raised: dict[str, float] = {}
-        #: The phases whose latest loss is not finite.
-        self._non_finite: set[str | None] = set()
+        #: Divergence follows one curve: the first of these to be logged.
+        self._curves: tuple[str, ...] = (options.metric,) if options.metric else _TRAINING_LOSSES
+        #: The phases and names whose latest value is not finite.
+        self._non_finite: set[tuple[str | None, str]] = set()
         self._first_non_finite = ""
 
     def state_dict(self) -> dict[str, Any]:
@@ -89,15 +99,21 @@ class Alerts:
     def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
         if self._watchdog:
             self._watchdog.active = True
-        loss = event.values.get(self._options.metric)
-        if loss is None or not event.n:
+        if not event.n:
             return
-        if not math.isfinite(loss):
-            self._saw_non_finite(run, phase, loss, event.step)
-            return
-        self._non_finite.discard(phase)
-        if self._divergence and phase in ("train", None) and (how := self._divergence.add(loss)):
-            self._raise(run, "divergence", f"{self._options.metric} {how}")
+        values = event.values
+        # One sum clears the usual call, without a look at any name.
+        if self._non_finite or not math.isfinite(sum(values.values())):
+            self._check_finite(run, phase, values, event.step)
+            if phase is None:  # no pass is running, so a boundary may never come
+                self.on_boundary(run)
+        if self._divergence and phase in ("train", None):
+            for name in self._curves:
+                if (loss := values.get(name)) is not None:
+                    self._curves = (name,)
+                    if math.isfinite(loss) and (how := self._divergence.add(loss)):
+                        self._raise(run, "divergence", f"{name} {how}")
+                    break
 
     @hookimpl
     def on_step(self, run: Run, progress: plugin.Progress) -> None:
@@ -112,9 +128,8 @@ class Alerts:
             if self._webhook and event.kind not in _KINDS:
                 self._webhook.send(event)
         elif isinstance(event, events.PassEnd) and event.ranks:
-            mean = event.means.get(self._options.metric, 0.0)
-            if not math.isfinite(mean):  # rank 0 may have seen nothing of it
-                self._saw_non_finite(run, event.phase, mean, event.step)
+            # Rank 0 may have seen nothing of what another rank logged.
+            self._check_finite(run, event.phase, event.means, event.step)
 
     @hookimpl
     def on_boundary(self, run: Run) -> None:
@@ -132,14 +147,23 @@ class Alerts:
         if self._webhook:
             self._webhook.close()
 
-    def _saw_non_finite(self, run: Run, phase: str | None, loss: float, step: int) -> None:
-        if phase in self._non_finite:
-            return
-        self._non_finite.add(phase)
-        name = f"{phase} {self._options.metric}" if phase else self._options.metric
-        message = f"{name} was {loss}"
-        self._first_non_finite = self._first_non_finite or f"{message} at step {step}"
-        self._raise(run, "non_finite", message, "error", step)
+    def _check_finite(
+        self, run: Run, phase: str | None, values: Mapping[str, float], step: int
+    ) -> None:
+        for name, value in values.items():
+            if math.isfinite(value):
+                self._non_finite.discard((phase, name))
+            elif (phase, name) not in self._non_finite and self._watches(run, phase, name):
+                self._non_finite.add((phase, name))
+                message = f"{phase} {name} was {value}" if phase else f"{name} was {value}"
+                self._first_non_finite = self._first_non_finite or f"{message} at step {step}"
+                self._raise(run, "non_finite", message, "error", step)
+
+    def _watches(self, run: Run, phase: str | None, name: str) -> bool:
+        names = (name, f"{phase}/{name}")
+        if self._options.metric:
+            return self._options.metric in names
+        return bool(_LOSS.search(name)) or run.goal.name in names
 
     def _raise(
         self, run: Run, kind: str, message: str, level: _Level = "warning", step: int | None = None
