@@ -182,6 +182,17 @@ def test_each_fault_fails_its_own_check(sink, checks, lesson):
     assert lesson in message
 
 
+def test_a_sinks_own_exception_comes_first_and_without_advice_on_read():
+    class Mistyped(Sound):
+        def wants(self, event):
+            return event.valeus
+
+    _, message = failed_checks(Mistyped)
+    assert message.splitlines()[2].startswith("[basics] It raised AttributeError")
+    assert "return event.valeus" in message
+    assert "``read``" not in message
+
+
 def test_a_reader_that_sees_nothing_cannot_pass():
     failed, message = failed_checks(Sound, lambda run_dir: [])
     assert failed == {"basics"}

@@ -56,7 +56,7 @@ def check_sink(
             continue
         with tempfile.TemporaryDirectory(prefix="tracker-contract-") as folder:
             if problem := _problem(check, _Bench(Path(folder).resolve(), make, read)):
-                failures.append(f"[{name}] {inspect.getdoc(check)}\n{problem}")
+                failures.append(f"[{name}] {problem}")
         if failures and check is _basics:
             break  # the other checks would only repeat it
     if failures:
@@ -82,15 +82,19 @@ class _Broken(Exception):
 
 
 def _problem(check: Callable[["_Bench"], None], bench: "_Bench") -> str:
+    lesson = inspect.getdoc(check)
     try:
         check(bench)
     except _Broken as broken:
-        return str(broken)
+        return f"{lesson}\n{broken}"
     except Exception as error:
         ours = str(Path(__file__).parent) + "/"
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
-        return f"It raised {describe(error)}\n{''.join(traceback.format_list(theirs[:3]))}".rstrip()
+        place = "".join(traceback.format_list(theirs[:3]))
+        if check is _basics:  # its lesson is about what `read` returns
+            lesson = "This was one calm delivery of an ordinary run."
+        return f"It raised {describe(error)}\n{place}{lesson}"
     finally:
         for run in bench.runs:
             run.release()
