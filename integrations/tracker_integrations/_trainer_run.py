@@ -21,6 +21,7 @@ import tracker
 from tracker import events
 from tracker.errors import LogError, ResumeError, UsageError
 from tracker.plugin import flatten, warn
+from tracker_integrations._changes import changes
 
 Resume = bool | Literal["auto"]
 
@@ -38,6 +39,7 @@ class _Open:
     training: bool
     #: By name, the latest step and value.
     latest: dict[str, tuple[int, Any]] = field(default_factory=dict)
+    stop_declined: bool = False
     earlier_error: object = field(default_factory=lambda: getattr(sys, "last_value", None))
 
 
@@ -73,6 +75,18 @@ class TrainerRun:
     def training(self) -> bool:
         return self._open is not None and self._open.training
 
+    def must_stop(self, world_size: int) -> bool:
+        """Whether the run was asked to stop and the trainer can. One rank alone would hang the rest."""
+        attempt = self._open
+        if attempt is None or not attempt.training or not attempt.run.stopped:
+            return False
+        if world_size > 1 and not attempt.stop_declined:
+            attempt.stop_declined = True
+            warn(
+                "the run was asked to stop, but cannot stop a trainer on several ranks; it goes on"
+            )
+        return world_size == 1
+
     def _record(self) -> tracker.Record | None:
         try:
             return tracker.load(self.dir)
@@ -98,20 +112,37 @@ class TrainerRun:
                 f"the run in {self.dir} is finished, and this training starts from the beginning; "
                 "use another folder, give the trainer a checkpoint, or pass resume=True to replace it"
             )
-        # A checkpoint shows that this is the same experiment. Without one, only the config can.
+        if record and step > 0 and state != _NOT_STARTED and self._resume is not True:
+            self._refuse_changes(record)
+        # Going back to the beginning loses the most, so there `start` compares every key.
         unproven = record and step == 0 and state != _NOT_STARTED and record.status != "finished"
         resume = self._resume if unproven else True
+        # A crash is expected to cost the steps after its checkpoint.
+        unexpected = not own_axis and (step == 0 or state == "finished")
+        replaced = _steps_after(record, step) if record and unexpected else 0
         run = self._start(self._whole_config(), resume, None if own_axis else step)
         self._hold(_Open(run, training=True))
         self.has_trained = True
         run.tag(**{_TAG: "unfinished"})
         if model is not None:
             run.emit(_parameters(model))
+        if replaced:
+            count = "1 step" if replaced == 1 else f"{replaced} steps"
+            warn(f"{self.dir} holds a run; this training replaces its {count} after step {step}")
         if record and state != _NOT_STARTED:
-            if step == 0 or state == "finished":
-                warn(f"{self.dir} holds a run; this training replaces its steps after {step}")
             _report_changes(record.config, run.config)
         return run
+
+    def _refuse_changes(self, record: tracker.Record) -> None:
+        configs = [event for event in record.events() if isinstance(event, events.Config)]
+        later = configs[-1].later if configs else []  # set in mid-run, so no launch has them yet
+        old = {key: value for key, value in record.config.items() if key not in later}
+        if found := list(changes(old, self._whole_config(), self._secret_keys)):
+            listed = "; ".join(found[:20]) + ("; ..." if len(found) > 20 else "")
+            raise ResumeError(
+                f"the config differs from that of the run in {self.dir} ({listed}); "
+                "pass resume=True to go on with the new one, or use another folder"
+            )
 
     @contextmanager
     def visit(self, *, stay: bool = False) -> Iterator[tracker.Run]:
@@ -141,18 +172,29 @@ class TrainerRun:
         with self.visit(stay=stay) as run:
             assert self._open is not None
             latest = self._open.latest
-            step = run.step if step is None else step
-            if not self.training:
-                step = max(step, run.step)
+            step = self._earliest(run, step)
             # Trainers repeat themselves: the epoch, for one, comes with every call.
             values = {k: v for k, v in values.items() if not _repeats(latest.get(k), step, v)}
-            if not self.training and any(k in latest and latest[k][0] >= step for k in values):
-                step += 1
-            latest.update((name, (step, value)) for name, value in values.items())
+            step = self.claim_step(values, step)
             run.log({k: v for k, v in values.items() if not isinstance(v, str)}, step=step)
             for name, value in values.items():
                 if isinstance(value, str):
                     run.log_text(name or "text", value, step=step)
+
+    def claim_step(self, values: Mapping[str, Any], step: int | None) -> int:
+        """Where these go in the open attempt. Outside a training they overwrite nothing."""
+        assert self._open is not None
+        latest = self._open.latest
+        step = self._earliest(self._open.run, step)
+        if not self.training and any(k in latest and latest[k][0] >= step for k in values):
+            step += 1
+        latest.update((name, (step, value)) for name, value in values.items())
+        return step
+
+    def _earliest(self, run: tracker.Run, step: int | None) -> int:
+        if step is None:
+            return run.step
+        return step if self.training else max(step, run.step)
 
     def update_config(self, values: Mapping[str, Any]) -> None:
         with self.visit() as run:
@@ -263,6 +305,11 @@ def _tail(record: tracker.Record | None) -> tuple[int, dict[str, tuple[int, Any]
         if isinstance(event, events.Text | events.Image | events.Histogram | events.Artifact):
             step = max(step, event.step)
     return step, latest
+
+
+def _steps_after(record: tracker.Record, step: int) -> int:
+    kinds = events.Metrics | events.Text | events.Image | events.Histogram | events.Artifact
+    return len({e.step for e in record.events() if e.step > step and isinstance(e, kinds)})
 
 
 def _without_bulk(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["TrackerLogger"]
 
 _OWN_AXIS = "tracker_own_step_axis"
+_TAKE_A_STEP = ("log", "log_text", "log_image", "log_histogram", "log_artifact")
 
 
 class TrackerLogger(Logger):
@@ -34,8 +35,8 @@ class TrackerLogger(Logger):
     Args:
         config: Recorded beside the model's hyperparameters.
         plugins: As in ``tracker.start``. None means tensorboard and stats.
-        resume: ``"auto"`` refuses to train from the beginning over a finished run, or over one with
-            another config. True replaces it. False refuses any earlier training.
+        resume: ``"auto"`` refuses a changed config, and to train from the beginning over a finished
+            run. True allows both. False refuses any earlier training.
         secret_keys: More config keys whose text is masked.
     """
 
@@ -125,7 +126,7 @@ class _Stage(Callback):
         self._batches: dict[str, list[Any]] | None = None
 
     @property
-    def _step(self) -> int:
+    def step(self) -> int:
         # What Lightning gives its loggers. `global_step` counts each optimizer's steps instead.
         return self._trainer.fit_loop.epoch_loop._batches_that_stepped
 
@@ -142,9 +143,17 @@ class _Stage(Callback):
             for name, value in leaves(metrics):
                 self._batches[name].append(value)
             return
-        step = self._step if step is None else step
-        self._own_axis |= step > self._step + 1
+        step = self.step if step is None else step
+        self._own_axis |= step > self.step + 1
         self._run.log(metrics, step, stay=self.evaluating)
+        self._heed_stop()
+
+    def _heed_stop(self) -> None:
+        if self._run.must_stop(self._trainer.world_size):
+            self._trainer.should_stop = True
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._heed_stop()
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer, pl_module)
@@ -158,7 +167,7 @@ class _Stage(Callback):
     def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.training:
             return
-        run = self._run.begin_training(self._step, pl_module, own_axis=self._own_axis)
+        run = self._run.begin_training(self.step, pl_module, own_axis=self._own_axis)
         keeper: Any = trainer.checkpoint_callback
         if getattr(keeper, "monitor", None):
             run.set_goal(keeper.monitor, keeper.mode)
@@ -197,14 +206,26 @@ class _Experiment:
         if name.startswith("_"):
             raise AttributeError(name)
 
-        def use(action: Any) -> Any:
-            stage = self._logger._stage
-            with self._logger._run.visit(stay=stage is not None and stage.evaluating) as run:
-                return action(getattr(run, name))
+        is_method = callable(getattr(tracker.Run, name, None))
 
-        if callable(getattr(tracker.Run, name, None)):
-            return lambda *args, **kwargs: use(lambda method: method(*args, **kwargs))
-        return use(lambda value: value)
+        def use(*args: Any, **kwargs: Any) -> Any:
+            stage, holder = self._logger._stage, self._logger._run
+            with holder.visit(stay=stage is not None and stage.evaluating) as run:
+                step = stage.step if stage else None
+                if holder.training and step is not None:
+                    run.log({}, step=step)  # the trainer may have logged nothing for a while
+                if name in _TAKE_A_STEP and kwargs.get("step") is None:
+                    names = _metric_names(*args, **kwargs) if name == "log" else []
+                    kwargs["step"] = holder.claim_step(dict.fromkeys(names), step)
+                found = getattr(run, name)
+                return found(*args, **kwargs) if is_method else found
+
+        return use if is_method else use()
+
+
+def _metric_names(metrics: object = None, /, *_: object, **values: object) -> list[str]:
+    """The names in a call of ``run.log``, which is left to refuse a bad one."""
+    return [*(metrics if isinstance(metrics, Mapping) else ()), *(values.keys() - {"step", "n"})]
 
 
 def _summary(values: list[Any]) -> Any:

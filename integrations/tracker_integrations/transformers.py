@@ -28,8 +28,8 @@ class TrackerCallback(TrainerCallback):
     Args:
         config: Recorded beside the training arguments and the model's config.
         plugins: As in ``tracker.start``. None means tensorboard and stats.
-        resume: ``"auto"`` refuses to train from the beginning over a finished run, or over one with
-            another config. True replaces it. False refuses any earlier training.
+        resume: ``"auto"`` refuses a changed config, and to train from the beginning over a finished
+            run. True allows both. False refuses any earlier training.
         secret_keys: More config keys whose text is masked.
     """
 
@@ -70,6 +70,8 @@ class TrackerCallback(TrainerCallback):
         # Resumed from its last step, a trainer does nothing and reports a mean loss of 0.
         if "train_loss" not in logs or state.global_step > self._first_step:
             self._log(args, state, kwargs.get("model"), logs)
+        if self._run.must_stop(args.world_size):
+            control.should_training_stop = True
 
     def on_predict(
         self,

@@ -1,5 +1,6 @@
 import argparse
 import csv
+import math
 import os
 import pickle
 import runpy
@@ -152,7 +153,7 @@ def test_a_fresh_training_replaces_a_finished_one_only_when_told_to(run_dir, cap
 
     fit(logger(run_dir, resume=True), Model(mark=2.0), max_epochs=1)
     assert curves(run_dir)["mark"] == [(step, 2.0) for step in range(4)]
-    assert "replaces its steps after 0" in caplog.text
+    assert "replaces its 11 steps after step 0" in caplog.text
 
 
 def test_a_finished_run_of_any_other_loop_is_safe_too(run_dir):
@@ -171,15 +172,66 @@ def test_the_same_trainer_can_train_on(run_dir):
     assert steps(run_dir, "loss") == list(range(8))
 
 
-def test_a_changed_config_is_refused_only_without_a_checkpoint(run_dir, caplog):
+def test_a_changed_config_is_refused_unless_resume_is_true(run_dir, caplog):
     crash(logger(run_dir), Model(crash_at=10, launched="monday"), callbacks=keeper())
     with pytest.raises(ResumeError, match=r"lr: 0.01 -> 0.02"):
         fit(logger(run_dir), Model(lr=0.02, launched="monday"))
     with pytest.raises(ResumeError, match="resume=False"):
         fit(logger(run_dir, resume=False), Model(), saved(run_dir, 8))
-    fit(logger(run_dir), Model(launched="tuesday"), saved(run_dir, 8))
+    with pytest.raises(ResumeError, match="launched: 'monday' -> 'tuesday'"):
+        fit(logger(run_dir), Model(launched="tuesday"), saved(run_dir, 8))
+    fit(logger(run_dir, resume=True), Model(launched="tuesday"), saved(run_dir, 8))
     assert tracker.load(run_dir).config["launched"] == "tuesday"
     assert "changed config: launched" in caplog.text
+
+
+def test_a_finished_run_goes_on_only_as_the_same_experiment(run_dir, caplog):
+    def log(key, decay=1):
+        odd = {"clip": math.inf, "uri": f"s3://u:{key}@b", "act": torch.nn.ReLU, "api_key": key}
+        return logger(run_dir, config=odd | {"opt": argparse.Namespace(decay=decay)})
+
+    fit(log("a"), Model(max_epochs=3, sizes=(1, 2)), callbacks=keeper())
+    before = all_bytes(run_dir)
+    with pytest.raises(ResumeError) as refusal:
+        fit(log("b", decay=2), Model(lr=0.5, sizes=(1, 3)), saved(run_dir, 12))
+    listed = str(refusal.value).rpartition("(")[2].partition(")")[0]
+    assert set(listed.split("; ")) == {"lr: 0.01 -> 0.5", "sizes[1]: 2 -> 3", "opt.decay: 1 -> 2"}
+    assert all_bytes(run_dir) == before
+
+    fit(log("b"), Model(max_epochs=4, sizes=(1, 2)), saved(run_dir, 12), max_epochs=4)
+    assert steps(run_dir, "loss") == list(range(16))
+    assert "replaces" not in caplog.text
+
+
+def test_experiment_logs_at_the_trainers_step(run_dir):
+    def mine(model):
+        model.logger.experiment.log({"mine": model.global_step})
+        model.logger.experiment.log_text("said", "hi")
+
+    log = logger(run_dir)
+    log.experiment.log({"x": 1})
+    log.experiment.log_text("before", "hi")
+    fit(log, Model(hook=mine), max_steps=6, log_every_n_steps=4)
+    log.experiment.log(mine=-1)
+    assert curves(run_dir)["x"] == [(0, 1)]
+    assert curves(run_dir)["mine"] == [*((step, step) for step in range(6)), (6, -1)]
+    assert [text.step for text in of_type(run_dir, "text")] == [0, *range(6)]
+
+
+def test_a_non_finite_loss_stops_the_trainer(run_dir):
+    log = logger(run_dir, plugins=[{"alerts": {"stop_on_non_finite": True}}])
+    job = fit(log, Model(lr=1e30))
+    # The first input is 0, the second step blows the weight up, and the third squares it.
+    assert job.global_step == 3
+    assert of_type(run_dir, "alert")[0].message == "loss was inf"
+
+
+def test_one_rank_of_several_does_not_stop_alone(run_dir, caplog):
+    holder = logger(run_dir)._run
+    holder.begin_training(0, None).request_stop()
+    assert [holder.must_stop(size) for size in (2, 2, 1)] == [False, False, True]
+    holder.end()
+    assert caplog.text.count("on several ranks") == 1
 
 
 def test_hyperparameters_are_masked_and_bulk_is_left_out(run_dir):

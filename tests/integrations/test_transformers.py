@@ -111,6 +111,26 @@ def test_a_finished_run_is_extended_but_not_replaced(run_dir, out):
     assert tracker.load(run_dir).config["max_steps"] == 6
 
 
+def test_a_resume_with_another_hyperparameter_needs_resume_true(run_dir, out, caplog):
+    trainer(out, callback(run_dir), max_steps=4).train()
+    longer = {"max_steps": 5, "learning_rate": 0.5}
+    with pytest.raises(ResumeError, match=r"\(learning_rate: 0.01 -> 0.5\)"):
+        trainer(out, callback(run_dir), **longer).train(resume_from_checkpoint=True)
+    assert tracker.load(run_dir).config["learning_rate"] == 0.01
+    trainer(out, callback(run_dir, resume=True), **longer).train(resume_from_checkpoint=True)
+    assert tracker.load(run_dir).config["learning_rate"] == 0.5
+    assert "replaces" not in caplog.text
+
+
+def test_a_non_finite_loss_stops_the_trainer(run_dir, out):
+    tracking = callback(run_dir, plugins=[{"alerts": {"stop_on_non_finite": True}}])
+    spoil = Hook(lambda step: next(job.model.parameters()).data.fill_(float("nan")))
+    job = trainer(out, tracking, spoil, logging_nan_inf_filter=False)
+    job.train()
+    assert job.state.global_step == 2
+    assert of_type(run_dir, "alert")[0].message == "loss was nan"
+
+
 def test_starting_over_after_a_crash_needs_the_same_experiment(run_dir, out, tmp_path):
     crash(out, callback(run_dir), run_name="monday")
     with pytest.raises(ResumeError, match=r"learning_rate: 0.01 -> 0.5"):
