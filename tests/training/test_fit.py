@@ -309,6 +309,20 @@ def test_a_score_function_sees_the_whole_set_and_picks_the_best(run_dir):
     assert [name for name in points(run_dir) if "score" in name] == ["valid/score"]
 
 
+def test_the_console_prints_the_scores(run_dir, capfd):
+    scores = iter([0.25, 0.75])
+    recipe = {"epochs": 1, "score": lambda *_: next(scores), "score_mode": "max"}
+    trained(run_dir, mlp(), blobs(4), blobs(4), test=blobs(4), plugins=["console"], **recipe)
+    lines = [line for line in capfd.readouterr().out.splitlines() if "  score" in line]
+    assert [line.split(" ", 2)[2] for line in lines] == ["valid  score 0.25", "test  score 0.75"]
+
+
+@pytest.mark.parametrize(("epochs", "warns"), [(0, False), (1, True), (2, False)])
+def test_a_warm_up_that_never_ends_is_warned_of(run_dir, caplog, epochs, warns):
+    trained(run_dir, mlp(), blobs(4), epochs=epochs, warmup_epochs=2)
+    assert ("warmup_epochs is 2 and epochs is" in caplog.text) == warns
+
+
 def test_a_value_of_the_step_can_be_the_score(run_dir):
     trained(
         run_dir,
@@ -432,6 +446,11 @@ def test_a_range_of_steps_is_traced(run_dir, steps, traced):
             "under 'output'",
         ),
         ({"recipe": Recipe(optimizer=lambda parameters, lr: None)}, "return a torch optimizer"),
+        (
+            {"recipe": Recipe(score=lambda *_: {"auc": 1}, score_mode="max")},
+            "score function <lambda> gave {'auc': 1}; return one number",
+        ),
+        ({"recipe": Recipe(score=lambda _, y: y, score_mode="max")}, r"values of shape \(4,\)"),
         ({"optimizer": "sgd"}, "set it in the recipe"),
         ({"scheduler": object()}, "needs the optimizer"),
     ],

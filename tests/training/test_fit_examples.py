@@ -60,5 +60,6 @@ def test_the_manuals_snippets_run(pytestconfig, monkeypatch, tmp_path):
     names = {"model": mlp(), "train": blobs(20), "valid": blobs(10, 1), "test": blobs(10, 2)}
     for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(snippet, names)
+    assert names["outputs"].shape == (10, 3)
     runs = {folder.name: tracker.load(folder).status for folder in (tmp_path / "runs").iterdir()}
     assert runs == dict.fromkeys(re.findall(r'start\("runs/([\w-]+)"', page), "finished")

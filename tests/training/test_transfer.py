@@ -102,6 +102,16 @@ def test_the_report(tmp_path):
     assert "1 missing (1.weight)" in alert.message
 
 
+def test_biases_alone_are_a_transfer_only_if_asked_for(tmp_path):
+    torch.save(mlp().state_dict(), path := tmp_path / "weights.pt")
+    wider = nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 3))
+    with pytest.raises(CheckpointError, match=r"no weight of more than one .*1 loaded \(2.bias"):
+        loaded(tmp_path / "all", wider, source=path)
+    assert not torch.equal(wider[2].bias, mlp()[2].bias)
+    loaded(tmp_path / "bias", wider, source=path, blocks=["2.bias"])
+    assert torch.equal(wider[2].bias, mlp()[2].bias)
+
+
 def test_a_later_start_goes_on_with_the_schedule(run_dir, source):
     transfer = {"source": source, "start_epoch": 3}
     recipe = {"epochs": 3, "batch_size": 2, "schedule": "step", "milestones": [1, 2], "lr": 1}

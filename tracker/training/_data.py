@@ -19,6 +19,7 @@ from torch.utils.data import (
 
 from tracker.errors import UsageError
 from tracker.training._devices import seed_all, to_device
+from tracker.training._labels import check_labels
 from tracker.training._recipe import Recipe
 
 #: The indices of one batch, and what seeds its augmentation in a worker.
@@ -26,6 +27,7 @@ _Job = tuple[Any, tuple[int, ...]]
 _ALIGNMENT = 64
 _GATHER_BYTES = 2**20
 _GATHER_BATCHES = 64
+_MOST_LABELS = 2**22
 
 
 class Piece(NamedTuple):
@@ -93,6 +95,13 @@ class _Fetcher(Dataset[Any]):
             and type(self._dataset) is TensorDataset
             and all(t.layout == torch.strided for t in self._dataset.tensors)
         )
+
+    def labels(self) -> Tensor | None:
+        if not self.sliced or len(self._dataset.tensors) != 2:
+            return None
+        labels: Tensor = self._dataset.tensors[1]
+        most = max(1, _MOST_LABELS // max(1, labels[0].numel()))
+        return labels[:most] if self._rows is None else labels[self._rows[:most]]
 
     def stream(self, jobs: Iterable[_Job]) -> Iterator[Any]:
         """The batches, loaded in this process."""
@@ -168,6 +177,13 @@ class Batches:
 
     def __len__(self) -> int:
         return self._length
+
+    def check_labels(self, name: str, logits: torch.Size, batch: Any = None) -> None:
+        """Checks the labels that can be had without loading samples, or else those of ``batch``."""
+        if (labels := self._fetcher.labels()) is not None:
+            check_labels(name, labels, logits)
+        elif batch is not None:
+            check_labels(name, batch[1], logits)
 
     def _pieces_of(self, samples: int) -> int:
         return min(self._recipe.accumulate, -(-samples // self._world_size))

@@ -139,6 +139,16 @@ def _use_predictions(
             run.log_artifact(path, f"predictions/{phase}-step-{run.step}.npz")
     if not callable(recipe.score):
         return {}
-    values = {f"{phase}/score": float(recipe.score(columns["output"], columns.get("target")))}
+    score = recipe.score(columns["output"], columns.get("target"))
+    try:
+        values = {f"{phase}/score": float(score)}
+    except (TypeError, ValueError, RuntimeError):
+        name = getattr(recipe.score, "__name__", type(recipe.score).__name__)
+        shape = getattr(score, "shape", None)
+        what = repr(score)[:80] if shape is None else f"values of shape {tuple(shape)}"
+        raise UsageError(
+            f"the score function {name} gave {what}; return one number, by which the best "
+            "checkpoint is chosen"
+        ) from None
     run.emit(Metrics(values=values))  # in mid-epoch, run.log would add it to the training means
     return values

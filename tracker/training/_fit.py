@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -21,7 +21,7 @@ from tracker.training._distributed import gathered, join_group, share_buffers
 from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._optimizers import keep_settings
 from tracker.training._recipe import Recipe
-from tracker.training._schedule import multiplier
+from tracker.training._schedule import check_warmup, multiplier
 from tracker.training._snapshot import best_weights, unchanged
 from tracker.training._task import class_count
 from tracker.training._tracing import Trace, drive
@@ -68,7 +68,7 @@ def fit(
         if optimizer is not None and scheduler is None and not callable(recipe.schedule):
             afterwards.enter_context(keep_settings(optimizer))
         training = _Training(run, model, batches, recipe, optimizer, scheduler)
-        training.loop(valid)
+        training.loop(valid, test)
         # A checkpoint from beyond the last epoch is a later call's: this one was scored before it.
         if test is not None and run.epoch <= max(recipe.epochs, training.first_epoch - 1):
             training.test(test)
@@ -136,6 +136,8 @@ class _Training:
         calls = _calls.setdefault(run, [])
         run.update_config({f"recipe_{len(calls) + 1}" if calls else "recipe": recipe})
         set_goal(run, recipe)
+        if run.rank == 0:
+            check_warmup(recipe, recipe.epochs, "epochs")
         if run.world_size > 1:
             join_group(device)
 
@@ -169,12 +171,12 @@ class _Training:
         calls.append(recipe.epochs)
         seed_all(recipe.seed, run.rank, len(calls))  # a resume puts the saved state in its place
 
-    def loop(self, valid: Any) -> None:
+    def loop(self, valid: Any, test: Any) -> None:
         run, recipe, batches, position = self._run, self._recipe, self._batches, self._position
         first, last = recipe.trace_steps or (0, 0)
         trace = Trace(run, f"steps-{first}-{last}", first, last)
         every = recipe.valid_every_steps
-        counts_classes = recipe.step is None and "classes" not in run.config
+        unchecked = recipe.step is None
         try:
             for epoch in run.epochs(
                 recipe.epochs, first=self.first_epoch, first_step=self._first_step
@@ -190,9 +192,9 @@ class _Training:
                         piece = piece._replace(last=run.update_due)
                     position.batches += 1
                     result = self._update.backward(to_device(batch, self._device), piece)
-                    if counts_classes:
-                        run.update_config({"classes": class_count(result.output)})
-                        counts_classes = False
+                    if unchecked:
+                        self._check_classes(batch, result.output, valid=valid, test=test)
+                        unchecked = False
                     if not piece.last:
                         continue
                     values, n = self._apply(epoch, piece)
@@ -210,6 +212,15 @@ class _Training:
             share_buffers(self._model)
         if recipe.epochs and not (position.epoch or position.restored) and run.rank == 0:
             plugin.warn(f"fit trained nothing: the run had stopped, at epoch {run.epoch}")
+
+    def _check_classes(self, batch: Any, logits: Tensor, **others: Any) -> None:
+        """Before the first update. Only the model's output tells what the labels must be."""
+        self._batches.check_labels("train", logits.shape, batch)
+        for name, dataset in others.items():
+            if dataset is not None:
+                Batches(dataset, self._recipe).check_labels(name, logits.shape)
+        if "classes" not in self._run.config:
+            self._run.update_config({"classes": class_count(logits)})
 
     def _apply(self, epoch: int, piece: Piece) -> tuple[dict[str, Any], Any]:
         recipe, per_epoch = self._recipe, self._batches.updates

@@ -2,11 +2,21 @@
 
 import math
 
+from tracker import plugin
 from tracker.training._recipe import Recipe
 
 
 def batch_scale(recipe: Recipe) -> float:
     return recipe.batch_size / 256 if recipe.linear_scaling else 1.0
+
+
+def check_warmup(recipe: Recipe, length: int, unit: str) -> None:
+    """Only a warning: a short trial of a long recipe does this on purpose."""
+    if recipe.warmup_epochs > length > 0:
+        plugin.warn(
+            f"warmup_epochs is {recipe.warmup_epochs:g} and {unit} is {length}, so the learning "
+            f"rate never reaches lr; lower warmup_epochs or raise {unit}"
+        )
 
 
 def multiplier(recipe: Recipe, update: int, per_epoch: int, epochs: int) -> float:

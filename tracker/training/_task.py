@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tracker.errors import UsageError
+from tracker.training._labels import check_labels
 
 
 class Result(NamedTuple):
@@ -63,7 +64,11 @@ def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
         hits = logits.argmax(1) == target.argmax(1)
     else:
         labels = (target.squeeze(1) if target.ndim == logits.ndim else target).long()
-        loss = functional.cross_entropy(logits, labels)
+        try:
+            loss = functional.cross_entropy(logits, labels)
+        except IndexError:
+            check_labels("a batch", target, logits.shape)
+            raise
         hits = logits.argmax(1) == labels
     return {"loss": loss, "accuracy": _share(hits), "output": logits, "target": target}
 

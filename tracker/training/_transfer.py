@@ -38,12 +38,25 @@ def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
         raise CheckpointError(
             f"nothing in {transfer.source} fits the model ({summary}); check the source and blocks"
         )
+    matrices = _matrices(model, fitting).intersection(wanted)
+    if matrices and matrices.isdisjoint(fitting):  # a bias may fit another model by chance
+        raise CheckpointError(
+            f"no weight of more than one dimension in {transfer.source} fits the model "
+            f"({summary}); check the source, or name the blocks that you want in blocks"
+        )
     model.load_state_dict(own | fitting)
     lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
     run.log_text("transfer", "\n".join(lines))
     whole = len(fitting) == len(wanted)
     message = f"transfer from {transfer.source}: {summary}"
     run.emit(Alert(kind="transfer", message=message, level="info" if whole else "warning"))
+
+
+def _matrices(model: nn.Module, fitting: Mapping[str, Any]) -> set[str]:
+    """A lazy parameter has the shape of what is loaded into it."""
+    parameters = model.named_parameters(remove_duplicate=False)
+    weights = {name: fitting.get(name, each) for name, each in parameters}
+    return {name for name, w in weights.items() if not nn.parameter.is_lazy(w) and w.ndim > 1}
 
 
 def _fits(offered: Any, own: Any) -> bool:

@@ -29,10 +29,14 @@ class LocalTraining:
     def updates(self, batches: Batches, epochs: Iterable[int], multiplier: float) -> Iterator[None]:
         """Trains, and yields after each update."""
         train_mode(self._model, self._recipe.freeze)
+        unchecked = self._recipe.step is None
         for epoch in epochs:
             for index, batch in enumerate(batches.training(epoch)):
                 piece = batches.piece(index)
-                self._update.backward(self._copy(batch), piece)
+                result = self._update.backward(self._copy(batch), piece)
+                if unchecked:
+                    batches.check_labels("its data", result.output.shape, batch)
+                    unchecked = False
                 if piece.last:
                     self._count(*self._update.apply(multiplier, self._adjust))
                     yield

@@ -5,11 +5,12 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tracker.training._recipe import Recipe
-from tracker.training._schedule import batch_scale, multiplier
+from tracker.training._schedule import batch_scale, check_warmup, multiplier
 
 
 class Rate:
     def __init__(self, model: nn.Module, recipe: Recipe, rounds: int) -> None:
+        check_warmup(recipe, rounds, "rounds")
         self._recipe, self._rounds = recipe, rounds
         self._base = recipe.lr * batch_scale(recipe)
         #: It trains nothing. Clients' optimizers last one round, so this one carries the rate, for
