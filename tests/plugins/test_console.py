@@ -249,6 +249,14 @@ def test_a_run_of_only_log_calls():
     ]
 
 
+def test_a_score_after_a_pass_is_printed_and_its_means_are_not_repeated():
+    loop = Loop()
+    loop.end(loop.begin("valid", 0), loss=1.0)
+    loop.record(events.Metrics(values={"valid/loss": 1.0, "valid/auc": 0.5, "weights/norm": 2.0}))
+    loop.record(events.Metrics(step=9, values={"valid/other": 1.0}))
+    assert loop.finish()[2:-1] == ["valid  auc 0.5"]
+
+
 def rank_line(*times):
     loop = Loop()
     ranks = [events.RankTime(steps=10, seconds=s, data_seconds=d) for s, d in times]
@@ -260,6 +268,7 @@ def test_rank_times_show_a_straggler():
     assert rank_line((1, 0), (1.1, 0)) == "0: 0.1000 (0.0000)  1: 0.1100 (0.0000)"
     assert rank_line((1, 0), (3, 0)).endswith(")  1: 0.3000 (0.0000) straggler")
     assert rank_line((3, 2), (3, 0)).startswith("0: 0.3000 (0.2000) straggler  1:")
+    assert rank_line((2, 0), (1, 0.5)).count("straggler") == 1
     large = rank_line(*[(1, 0)] * 40, (5, 0), *[(1, 0)] * 23)
     assert "40: 0.5000 (0.0000) straggler  median of 64: 0.1000" in large
     assert large.count(":") == 9

@@ -55,6 +55,7 @@ class Console:
         self._pace = Pace()
         self._stepping: Progress | None = None
         self._has_passes = False
+        self._ended: events.PassEnd | None = None
 
     def state_dict(self) -> dict[str, Any]:
         meters = [[phase, meters.state()] for phase, meters in self._meters.items()]
@@ -112,11 +113,15 @@ class Console:
             case events.PassEnd():
                 self._pace.end_pass(event)
                 self._meters.pop(event.phase, None)
-                self._stepping = None
+                self._stepping, self._ended = None, event
                 title = self._title(event.epoch, event.phase)
                 self._say(_text.finished_pass(title, event, self._options))
                 if ranks := _text.rank_times(event.ranks):
                     self._say(ranks)
+            case events.Metrics() if (ended := self._ended) and ended.step == event.step:
+                if scores := _scores(ended, event):
+                    title = self._title(ended.epoch, ended.phase)
+                    self._say(str(_text.Row(title, [], _text.mean_values(scores, self._options))))
             case events.EpochEnd():
                 self._pace.end_epoch(event)
                 times = [f"in {_text.span(event.seconds)}", self._elapsed()]
@@ -194,3 +199,10 @@ class Console:
     def _row_without_pass(self, step: int) -> _text.Row:
         times = [self._elapsed(), *_text.device_memory()]
         return _text.Row(f"step {step}", times, self._values(None))
+
+
+def _scores(ended: events.PassEnd, event: events.Metrics) -> dict[str, float]:
+    """What is recorded for a pass after its line was printed, such as a score of the whole set."""
+    prefix = f"{ended.phase}/"
+    own = {k.removeprefix(prefix): v for k, v in event.values.items() if k.startswith(prefix)}
+    return {name: value for name, value in own.items() if name not in ended.means}

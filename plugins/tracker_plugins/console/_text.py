@@ -121,10 +121,12 @@ def rank_times(ranks: Sequence[RankTime]) -> str:
     usual_step, usual_data = (sorted(times)[middle] for times in zip(*paces.values(), strict=True))
     # Gradient exchange makes all ranks wait for the slowest, so its data time may be the only sign.
     lag = {rank: max(step - usual_step, data - usual_data) for rank, (step, data) in paces.items()}
+    # One rank may lag in steps and another in data, and they cannot all hold each other up.
+    late = sorted(lag.values())[middle] + _STRAGGLING * usual_step
     shown = sorted(sorted(paces, key=lag.__getitem__, reverse=True)[:_MOST_RANKS])
     fields = [
         f"{rank}: {paces[rank][0]:.4f} ({paces[rank][1]:.4f})"
-        + (" straggler" if lag[rank] > _STRAGGLING * usual_step else "")
+        + (" straggler" if lag[rank] > late else "")
         for rank in shown
     ]
     if len(shown) < len(paces):
