@@ -15,3 +15,14 @@ def sites(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield write_sites(tmp_path, "site_model")
     sys.modules.pop("site_model", None)
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "secure"])
+def secure(request):
+    return request.param
+
+
+@pytest.fixture(params=[2, 6, 50])
+def count(request):
+    """A number of clients."""
+    return request.param

@@ -21,10 +21,7 @@ from tracker.errors import UsageError
 from tracker.events import ClientFailure, ClientResult
 from tracker.training.federated._messages import Answer, Pad, Refusal
 
-modes = pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 
-
-@modes
 def test_each_bad_client_is_named_and_the_round_goes_on(tmp_path, secure):
     def mute(name, *_):
         return Answer(Refusal("no_answer", "silence").failure) if name == "5" else None
@@ -46,7 +43,6 @@ def test_each_bad_client_is_named_and_the_round_goes_on(tmp_path, secure):
     assert torch.equal(flat(transport.model), flat(alone))
 
 
-@modes
 @pytest.mark.parametrize(
     ("change", "kind"),
     [

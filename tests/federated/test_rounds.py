@@ -30,9 +30,6 @@ from tracker.events import ClientFailure, ClientResult, EpochEnd, RoundEnd
 from tracker.training import Recipe, fit
 from tracker.training.federated import weighted_mean
 
-sizes = pytest.mark.parametrize("count", [2, 6, 50])
-modes = pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
-
 
 def descend(model, dataset, optimizer, steps=1):
     inputs, labels = dataset.tensors
@@ -53,8 +50,6 @@ def test_one_client_equals_fit(tmp_path):
     assert list(record.metric("train/loss").values) == pytest.approx(list(losses))
 
 
-@sizes
-@modes
 def test_a_full_batch_step_on_each_client_equals_a_central_one(run_dir, count, secure):
     clients, model, central = hospitals(count), network(), network()
     pooled = TensorDataset(*map(torch.cat, zip(*(each.tensors for each in clients), strict=True)))
@@ -64,7 +59,6 @@ def test_a_full_batch_step_on_each_client_equals_a_central_one(run_dir, count, s
     assert (flat(model) - flat(central)).abs().max() < 2e-7
 
 
-@sizes
 @pytest.mark.parametrize("weighting", ["examples", "equal"])
 def test_a_round_copies_trains_afresh_averages_and_validates(run_dir, count, weighting):
     clients, valid, expected, losses = hospitals(count), blobs(20, seed=99), network(), []
@@ -89,8 +83,6 @@ def test_a_round_copies_trains_afresh_averages_and_validates(run_dir, count, wei
     assert ends == [("round_end", 1), ("epoch_end", 1), ("round_end", 2), ("epoch_end", 2)]
 
 
-@sizes
-@modes
 @pytest.mark.parametrize(
     ("high", "weighting", "mean", "rounded"),
     [(4, "examples", 3, 3), (5, "examples", 3.75, 4), (3, "equal", 1.5, 2)],
@@ -105,8 +97,6 @@ def test_buffers_are_averaged_and_integers_stay_integers(
     assert model.count.item() == rounded
 
 
-@sizes
-@modes
 def test_the_loss_is_weighted_and_a_failure_is_an_event(run_dir, count, secure):
     clients = [constant(1.0, 10), constant(0.5, 30)] * (count // 2) + [Broken(torch.zeros(5))]
     record = train(run_dir, Probe(), clients, IMPRINT, secure=secure)
@@ -118,8 +108,6 @@ def test_the_loss_is_weighted_and_a_failure_is_an_event(run_dir, count, secure):
     assert (end.clients, end.failed, end.examples, end.secure) == (count, 1, 20 * count, secure)
 
 
-@sizes
-@modes
 def test_zero_total_weight_leaves_the_model_unchanged(run_dir, count, secure):
     model = network()
     record = train(run_dir, model, [blobs(0)] * count, min_clients=0, secure=secure)
@@ -130,8 +118,6 @@ def test_zero_total_weight_leaves_the_model_unchanged(run_dir, count, secure):
     assert weighted_mean({"w": torch.ones(1)}, weightless)["w"].item() == 1
 
 
-@sizes
-@modes
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_non_finite_update_is_left_out_and_reported(run_dir, count, secure, bad):
     model, clients = Probe(), [constant(bad, 9), *[constant(0, 1), constant(4, 3)] * (count // 2)]
@@ -143,8 +129,6 @@ def test_a_non_finite_update_is_left_out_and_reported(run_dir, count, secure, ba
     assert "running_mean" in failure.message
 
 
-@sizes
-@modes
 def test_too_few_clients_end_the_run_with_a_message(run_dir, count, secure):
     model, clients = network(), [*hospitals(count - 1), Broken(torch.zeros(5))]
     with pytest.raises(ClientError, match=f"needs {count} and 1 failed.*'{count - 1}'") as caught:
@@ -157,6 +141,34 @@ def test_too_few_clients_end_the_run_with_a_message(run_dir, count, secure):
     assert not events(record, ClientResult)
 
 
+@pytest.mark.parametrize(
+    ("secure", "good", "ending"),
+    [
+        (False, 0, "to resume"),
+        (False, 1, "or lower min_clients to 1"),
+        (True, 0, "to resume"),
+        (True, 1, "never sums fewer than 2"),
+        (True, 2, "or lower min_clients to 2"),
+    ],
+)
+def test_lowering_min_clients_is_advised_only_where_it_helps(run_dir, secure, good, ending):
+    clients = [*hospitals(good), *[Broken(torch.zeros(5))] * (3 - good)]
+    with pytest.raises(ClientError, match=f"{ending}$"):
+        train(run_dir, network(), clients, min_clients=3, secure=secure)
+
+
+def test_a_client_with_senseless_labels_is_left_out(run_dir):
+    clients = [TensorDataset(torch.ones(2, 4), torch.tensor(y)) for y in ([0, 1], [1, 2])]
+    [failure] = events(train(run_dir, nn.Linear(4, 1), clients), ClientFailure)
+    assert failure.client == "1"
+    assert "has the labels 1, 2" in failure.message
+
+
+def test_a_warm_up_beyond_the_rounds_is_warned_of(run_dir, caplog):
+    train(run_dir, network(), hospitals(2), Recipe(warmup_epochs=3, device="cpu"), rounds=2)
+    assert "warmup_epochs is 3 and rounds is 2" in caplog.text
+
+
 class Clock:
     """Stands in for ``perf_counter``, so that times are exact on a loaded machine."""
 
@@ -166,7 +178,6 @@ class Clock:
         return self.now
 
 
-@sizes
 @pytest.mark.parametrize("remote", [False, True], ids=["in turn", "at once"])
 def test_times_and_bytes_are_recorded_and_waiting_is_neither(run_dir, monkeypatch, count, remote):
     clock = Clock()
@@ -224,8 +235,6 @@ def test_a_client_that_outlasts_the_timeout_is_left_out(run_dir, monkeypatch):
     assert model.running_mean.item() == 2
 
 
-@sizes
-@modes
 def test_sampling_draws_other_clients_each_round_and_only_they_count(run_dir, count, secure):
     model, clients = Probe(), [constant(index, 1) for index in range(count + 1)]
     record = train(run_dir, model, clients, IMPRINT, rounds=6, clients_per_round=2, secure=secure)
@@ -269,7 +278,6 @@ def test_a_rule_that_reads_one_update_still_accounts_for_every_client(run_dir):
     assert [(e.clients, e.failed) for e in events(record, RoundEnd)] == [(2, 1)]
 
 
-@modes
 def test_frozen_blocks_masks_and_tied_weights_survive(run_dir, secure):
     def build():
         model = network(nn.BatchNorm1d(8), nn.Linear(8, 8), nn.Linear(8, 8))
@@ -290,7 +298,6 @@ def test_frozen_blocks_masks_and_tied_weights_survive(run_dir, secure):
 
 
 @pytest.mark.gpu
-@modes
 def test_cuda_gives_the_cpu_result_and_times_its_copies(tmp_path, secure):
     on_cpu, on_gpu = network(nn.BatchNorm1d(8)), network(nn.BatchNorm1d(8))
     train(tmp_path / "cpu", on_cpu, hospitals(6), secure=secure)

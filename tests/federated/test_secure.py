@@ -39,7 +39,6 @@ from tracker.training.federated._messages import (
 )
 from tracker.training.federated._weights import copy_of, layout_of
 
-sizes = pytest.mark.parametrize("count", [2, 6, 50])
 SILENCE = Answer(Refusal("no_answer", "it did not answer").failure)
 
 
@@ -57,7 +56,6 @@ def secure_mean(values, shares, precision=32):
     return total.reveal(lock, precision)[0]["w"]
 
 
-@sizes
 def test_it_is_within_1e_7_of_the_plain_mean(tmp_path, count):
     plain, secure = network(nn.BatchNorm1d(8)), network(nn.BatchNorm1d(8))
     train(tmp_path / "plain", plain.double(), doubles(count))
@@ -111,14 +109,12 @@ def test_the_mask_is_x25519_then_hkdf_then_aes_ctr():
     assert np.array_equal(upload.words.numpy(), 2**31 - np.frombuffer(stream, "<i8"))
 
 
-@sizes
 def test_precision_can_be_set(run_dir, count):
     model = Probe()
     train(run_dir, model, [constant(0.7, 1)] * count, IMPRINT, secure=True, precision=8)
     assert model.running_mean.item() == count * round(0.7 / count * 256) / 256
 
 
-@sizes
 def test_a_value_out_of_range_is_refused_and_fits_at_a_lower_precision(tmp_path, count):
     model, clients = Probe(), [constant(2**32, 1), *[constant(2, 1)] * count]
     record = train(tmp_path / "32", model, clients, IMPRINT, secure=True)
@@ -140,7 +136,6 @@ def looks_uniform(words):
     return min(*levels, stats.kstest(words.view(np.uint64) / 2.0**64, "uniform").pvalue) > 1e-9
 
 
-@sizes
 def test_an_upload_is_uniform_and_new_each_time_while_the_result_is_identical(tmp_path, count):
     runs = []
     for name in ("first", "second"):
@@ -155,7 +150,6 @@ def test_an_upload_is_uniform_and_new_each_time_while_the_result_is_identical(tm
     assert not looks_uniform((flat(runs[0].model) * 2**32).long().numpy())
 
 
-@sizes
 def test_a_dropout_redoes_the_exchange_and_its_late_answer_reveals_nothing(run_dir, count):
     def late(name, request, _):
         return SILENCE if name == "1" and request.type == "train" else None
@@ -247,7 +241,6 @@ def test_a_bad_key_fails_its_owner_and_not_its_peers(run_dir, key):
     assert [each.client for each in events(transport.serve(run_dir), ClientFailure)] == ["2"]
 
 
-@sizes
 @pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 @pytest.mark.parametrize("asked", [None, True])
 def test_across_hosts_client_metrics_are_off_unless_asked_for(run_dir, count, secure, asked):

@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 
 from tracker import Run
 from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
+from tracker.training.federated._costs import summed
 
 _RECORD = "tracker"
 _MOST_VALUES = 1000
@@ -168,7 +169,7 @@ class _TrackedGrid:
             run.emit(ClientFailure(client=self._name(node), kind=kind, message=message))
         for part in self._parts.values():
             costs = _plus(costs, bytes_up=part.costs.bytes_up, bytes_down=part.costs.bytes_down)
-        self._total = _plus(self._total, **dict(costs))
+        self._total = summed([self._total, costs])
         run.emit(
             RoundEnd(
                 clients=len(answered),
@@ -190,4 +191,4 @@ def _size(content: RecordDict) -> int:
 
 
 def _plus(costs: Costs, **amounts: float) -> Costs:
-    return costs.model_copy(update={k: getattr(costs, k) + more for k, more in amounts.items()})
+    return summed([costs, Costs.model_validate(amounts)])

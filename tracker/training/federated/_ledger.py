@@ -1,18 +1,11 @@
 """The account of one round: who took part, who failed, and where the time and the bytes went."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
 
 from tracker.events import ClientFailure, ClientResult, Costs
+from tracker.training.federated._costs import summed
 from tracker.training.federated._messages import Answer, Failure, Spent, Update
 from tracker.training.federated._weights import size_of
-
-
-def summed(costs: Iterable[Costs]) -> Costs:
-    total: Counter[str] = Counter()
-    for each in costs:
-        total.update(each.model_dump())
-    return Costs.model_validate(dict(total))
 
 
 class Ledger:

@@ -44,8 +44,9 @@ class Round:
         self._layout = layout_of(self.current)
         self.ledger = Ledger(transport.remote)
         self.means: dict[str, float] = {}
-        #: The fewest updates that may be aggregated.
-        self.needed = max(options.min_clients, 2 if options.secure else 1)
+        #: The fewest updates that can be aggregated, and the fewest that may be.
+        self.fewest = 2 if options.secure else 1
+        self.needed = max(options.min_clients, self.fewest)
 
     def play(self, names: Sequence[str], rule: Rule | None) -> Weights | None:
         """The next global weights, or None if too few clients gave an update."""

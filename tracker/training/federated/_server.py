@@ -20,7 +20,7 @@ from tracker.training._snapshot import best_weights
 from tracker.training._tracing import Trace
 from tracker.training._transfer import carry_curve, load_weights
 from tracker.training.federated import _weights
-from tracker.training.federated._ledger import summed
+from tracker.training.federated._costs import summed
 from tracker.training.federated._messages import TrainRequest, Transport, Weights
 from tracker.training.federated._rate import Rate
 from tracker.training.federated._round import Round
@@ -149,8 +149,9 @@ class _Server:
         round_ = Round(self._transport, options, request, weights)
         ledger = round_.ledger
         ledger.shared_seconds += perf_counter() - began
+        drawn = self._drawn(number)
         try:
-            result = round_.play(self._drawn(number), self._rule)
+            result = round_.play(drawn, self._rule)
         finally:
             _weights.load(model, weights)  # clients in this process have trained in it
         if result is not None:
@@ -162,7 +163,7 @@ class _Server:
         for event in ledger.client_events(not self._transport.remote if shown is None else shown):
             run.emit(event)
         if result is None and options.min_clients:
-            raise ClientError(_too_few(number, round_)) from ledger.first_error
+            raise ClientError(_too_few(number, round_, len(drawn))) from ledger.first_error
         examples = sum(update.examples for update in ledger.updates.values())
         run.log(round_.means, n=examples)
         self._account.unvalidated = RoundEnd(
@@ -205,12 +206,16 @@ class _Server:
             self._evaluate(dataset, "test")
 
 
-def _too_few(number: int, round_: Round) -> str:
+def _too_few(number: int, round_: Round, drawn: int) -> str:
     failures = round_.ledger.failures
     named = [f"client {name!r}: {each.reason}" for name, each in failures.items()]
     more = f"; and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
+    left, other = drawn - len(failures), ""
+    if left >= round_.fewest:
+        other = f", or lower min_clients to {left}"
+    elif left:
+        other = f"; secure aggregation never sums fewer than {round_.fewest}"
     return (
         f"too few clients in round {number}: it needs {round_.needed} and {len(failures)} failed "
-        f"({'; '.join(named[:_MOST_NAMED])}{more}). Mend them and run again to resume, "
-        "or lower min_clients"
+        f"({'; '.join(named[:_MOST_NAMED])}{more}). Mend them and run again to resume{other}"
     )
