@@ -139,6 +139,7 @@ def test_breast_cancer():
     record = tracker.load("runs/c")
     assert record.metric("valid/accuracy").values[-1] > 0.9
     assert record.config["class_names"] == ["malignant", "benign"]
+    assert record.config["data_found"] == "456 train, 113 valid"  # a fifth of 212 and of 357
     with pytest.raises(UsageError, match=r"shape \(30,\); use mlp or linear"):
         loaded(text, "model=cnn").check()
     with pytest.raises(UsageError, match="augment takes pictures"):

@@ -282,3 +282,10 @@ def test_any_value_in_any_section_loads_or_is_refused_with_a_line(key, value):
         loaded(json.dumps({"data": "digits", "model": "cnn", "plugins": [], key: value}))
     except UsageError as error:
         assert str(error).startswith("c.yaml:1: ")
+
+
+def test_the_template_says_that_summaries_copies_images():
+    text = template(Path("c.yaml"), Path())
+    assert "Copies a few input images into the run and its sinks" in text
+    Path("c.yaml").write_text(text.replace("- summaries  ", "- summaries: {images: 0}"))
+    assert load("c.yaml")._plugins["summaries"]["images"] == 0

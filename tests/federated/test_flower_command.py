@@ -7,6 +7,7 @@ from flwr.cli.build import build_fab_from_disk
 
 from tracker._cli import cli
 from tracker.errors import UsageError
+from tracker.training._config import load
 
 
 def write(*arguments):
@@ -32,9 +33,30 @@ def test_it_writes_over_its_own_app_and_no_other_folder(sites):
     out = sites.parent / "app"
     write(sites, "--out", out)
     assert "flwr run" in write(sites, "recipe.lr=0.5", "--out", out).output
-    assert "recipe.lr=0.5" in (out / "tracker_flower_app.py").read_text()
+    assert load(out / "sites.yaml").recipe.lr == 0.5
     with pytest.raises(UsageError, match="holds other files"):
         write(sites, "--out", sites.parent)
+
+
+def test_the_apps_yaml_holds_the_overrides(sites):
+    out = sites.parent / "app"
+    overrides = ["federated.secure=true", "run=a: b #c", "recipe.betas=[0.8, 9e-1]"]
+    overrides += ["recipe.step=regression", "plugins.stats=off", "recipe.transfer='no'"]
+    write(sites, *overrides, "--out", out)
+    assert "\n  secure: true\n" in (out / "sites.yaml").read_text()
+    written, meant = load(out / "sites.yaml"), load(sites, overrides)
+    for part in ("dir", "recipe", "federated", "_plugins"):
+        assert getattr(written, part) == getattr(meant, part)
+
+
+def test_without_data_the_model_must_be_told_its_shape(sites):
+    arguments = [sites, "data=null", "model=linear", "--out", sites.parent / "app"]
+    with pytest.raises(UsageError, match=r"model\.input_shape=.* model\.classes="):
+        write(*arguments)
+    assert not (sites.parent / "app").exists()
+    write(*arguments, "model.input_shape=[4]", "model.classes=3")
+    server = load(sites.parent / "app/sites.yaml")
+    assert server.model(server.data()).head.weight.shape == (3, 4)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 from tracker._core.config import MASK, SECRET_KEYS, mask_command, normalise
 from tracker.errors import UsageError
 from tracker.training._config import _yaml, load
+from tracker.training._config._loading import overridden
 
 _MODULE = "tracker_flower_app"
 _OURS = ("tracker", "tracker_plugins", "tracker_integrations")
@@ -59,8 +60,15 @@ def write_app(
 ) -> list[str]:
     """Returns the names of the files that nodes receive."""
     modules, path = set(sys.modules), set(sys.path)
-    if load(config, overrides).federated is None:
+    experiment = load(config, overrides)
+    if experiment.federated is None:
         raise UsageError(f"{config} has no federated section; add one, such as federated.clients=2")
+    if needed := experiment.needed_from_data():
+        examples = (f"model.{k}={'[3,64,64]' if k == 'input_shape' else 2}" for k in needed)
+        raise UsageError(
+            f"without a data section the server cannot tell the model's {' and '.join(needed)}; "
+            f"give what the sites' data has, as in {' '.join(examples)}"
+        )
     config = config.expanduser()
     _refuse_secrets(config, overrides)
     folders = [config.parent, Path.cwd(), *map(Path, set(sys.path) - path)]
@@ -68,12 +76,12 @@ def write_app(
 
     # Its stem is the default name of the run. Flower would read other signs as a pattern.
     stem = re.sub(r"[^\w-]+", "-", config.stem)
-    files = {f"{stem}.yaml": config.read_bytes()}
+    files = {f"{stem}.yaml": _reviewable(config, overrides)}
     for each in code:
         each = each.absolute()
         for file in sorted(each.rglob("*.py")) if each.is_dir() else [each]:
             files[file.relative_to(each.parent).as_posix()] = file.read_bytes()
-    app = _APP.format(config=f"{stem}.yaml", overrides=[*overrides, "root=."])
+    app = _APP.format(config=f"{stem}.yaml", overrides=["root=."])
     files[f"{_MODULE}.py"] = app.encode()
     name = "-".join(["tracker", *re.findall(r"[a-z0-9]+", stem.lower())])[:32].rstrip("-")
     listed = json.dumps([f"/{each}" for each in files], ensure_ascii=False)
@@ -84,6 +92,14 @@ def write_app(
         (out / relative).parent.mkdir(parents=True, exist_ok=True)
         (out / relative).write_bytes(content)
     return list(files)
+
+
+def _reviewable(config: Path, overrides: Sequence[str]) -> bytes:
+    """A site reads the app's YAML to see what will run, so the overrides belong in it."""
+    if not overrides:
+        return config.read_bytes()
+    heading = f"# Written by `tracker flower`, with these applied: {json.dumps(list(overrides))}"
+    return f"{heading}{_yaml.written(overridden(config, overrides))}\n".encode()
 
 
 def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Path]:

@@ -13,7 +13,7 @@ from tracker.errors import ResumeError, UsageError
 @click.option(
     "--resume/--no-resume",
     default=None,
-    help="Go on even with a finished run or a changed config; or refuse any run that is there.",
+    help="Go on even with a finished run or changed config or data; or refuse any run that is there.",
 )
 @click.option(
     "--rewind-to", type=click.IntRange(min=0), metavar="STEP", help="Go back to a checkpoint first."
@@ -48,18 +48,20 @@ def command(
         raise UsageError("a federated run takes one process; leave out --nproc and torchrun")
 
     if check:
-        experiment.check()
+        say(experiment.check())
         say(f"{config} is fine. It trains in {experiment.dir}.")
     elif nproc and nproc > 1:
-        experiment.check()  # so that a fault is told once, and not by every rank
+        experiment.check(quiet=True)  # so that a fault is told once, and not by every rank
         flags = [] if resume is None else ["--resume" if resume else "--no-resume"]
         flags += [] if rewind_to is None else [f"--rewind-to={rewind_to}"]
         arguments = [f"--launcher={os.getpid()}", *flags, os.path.abspath(config), *overrides]
         raise click.exceptions.Exit(launch(nproc, ["train", *arguments]))
     else:
         try:
-            experiment.train(resume="auto" if resume is None else resume, rewind_to=rewind_to)
+            experiment.train(say, resume="auto" if resume is None else resume, rewind_to=rewind_to)
         except ResumeError as error:
             message = str(error).replace("another folder", "another folder (run=FOLDER)")
+            if "data_found" in message:
+                message = message.replace("the config differs", "the data or the config differs")
             message = message.replace("resume=True", "--resume")
             raise ResumeError(message.replace("resume=False", "--no-resume")) from None

@@ -1,8 +1,11 @@
 """The built-in data. Each function's keyword arguments are its options in a config."""
 
+import hashlib
+import math
 import os
 import zipfile
 import zlib
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -13,7 +16,8 @@ from pydantic import Field
 from torch.utils.data import TensorDataset
 
 from tracker.errors import UsageError
-from tracker.training._config._images import SPLIT_NAMES, ImageFiles, scan
+from tracker.training._config._folder_split import split_pictures
+from tracker.training._config._images import SPLIT_NAMES, ImageFiles, check_images, scan
 
 _Share = Annotated[float, Field(ge=0, lt=1)]
 _Seed = Annotated[int, Field(ge=0)]
@@ -31,6 +35,11 @@ class Data(NamedTuple):
     #: How many classes there are, and their names in the order of their labels, if known.
     classes: int | None = None
     class_names: list[str] | None = None
+    #: Changes when the files do, wherever they are kept.
+    fingerprint: str = ""
+    #: Images in formats that are not read, as in "5 .dcm".
+    left_out: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 def digits(*, valid: _Share = 0.2, test: _Share = 0.0, seed: _Seed = 0) -> Data:
@@ -54,24 +63,36 @@ def folder(
     path: Path,
     size: Annotated[int, Field(ge=1, le=8192)] = 64,
     grayscale: bool = False,
+    range: tuple[float, float] | None = None,
     classes: list[str] | None = None,
     check: bool = True,
     valid: _Share = 0.2,
     test: _Share = 0.0,
     seed: _Seed = 0,
 ) -> Data:
-    names, files = scan(path, classes)
-    listed = {
-        split: (np.array([file for file, _ in pairs], object), np.array([y for _, y in pairs]))
-        for split, pairs in files.items()
-    }
-    datasets = {
-        split: ImageFiles(paths.tolist(), labels.tolist(), size, 1 if grayscale else 3)
-        for split, (paths, labels) in _split(listed, valid, test, seed).items()
-    }
+    if range and not 0 < range[1] - range[0] < math.inf:
+        raise UsageError(f"range is {list(range)}; give a low number and then a higher one")
+    names, files, left_out = scan(path, classes)
+    fingerprint = _digest({k: [(p.label, p.name) for p in each] for k, each in files.items()})
+    shares = _shares(files, valid, test)
+    taken, broken = split_pictures(files["train"], shares, seed)
+    _refuse_empty([split for split in shares if not taken[split]])
+    files |= taken
+
+    warnings = []
+    if left_out:
+        warnings.append(f"{path} has {left_out} that cannot be read; convert to PNG or TIFF")
+    if broken:
+        warnings.append(
+            f"{path} has too few subfolders of {', '.join(names[label] for label in broken)} to "
+            "keep each on one side of the split; if they are patients, the scores will be too "
+            "good: make train and valid folders"
+        )
     if check and os.environ.get("LOCAL_RANK", "0") == "0":  # once on each machine
-        ImageFiles.check([file for each in datasets.values() for file in each.paths])
-    return Data(datasets["train"], datasets.get("valid"), datasets.get("test"), len(names), names)
+        warnings += check_images([p.path for each in files.values() for p in each], range)
+    sets = {k: ImageFiles(each, size, 1 if grayscale else 3, range) for k, each in files.items()}
+    data = Data(sets["train"], sets.get("valid"), sets.get("test"), len(names), names)
+    return data._replace(fingerprint=fingerprint, left_out=left_out, warnings=tuple(warnings))
 
 
 def npz(
@@ -96,7 +117,14 @@ def npz(
             parts = {split: (x, _numbered(y, names, path)) for split, (x, y) in parts.items()}
         count = len(names) if names else int(every.max()) + 1
     parts = _split(parts, valid, test, seed, stratified=count is not None)
-    return _in_memory(_standardized(parts) if standardize else parts, count, names)
+    data = _in_memory(_standardized(parts) if standardize else parts, count, names)
+    with zipfile.ZipFile(path) as file:
+        checksums = sorted((member.filename, member.CRC) for member in file.infolist())
+    return data._replace(fingerprint=_digest(checksums))
+
+
+def _digest(listing: object) -> str:
+    return hashlib.sha256(ascii(listing).encode()).hexdigest()[:12]
 
 
 def _read_npz(path: Path) -> dict[str, _Arrays]:
@@ -179,11 +207,7 @@ def _split(
     parts: dict[str, _Arrays], valid: float, test: float, seed: int, *, stratified: bool = True
 ) -> dict[str, _Arrays]:
     """Takes the splits that the data lacks from its training examples, the same share of each class."""
-    shares = {
-        k: share for k, share in (("test", test), ("valid", valid)) if share and k not in parts
-    }
-    if sum(shares.values()) >= 1:
-        raise UsageError(f"valid ({valid}) and test ({test}) leave nothing to train on; lower them")
+    shares = _shares(parts, valid, test)
     x, y = parts["train"]
     groups = y if stratified else np.zeros(len(y))
     order = np.random.default_rng(seed).permutation(len(y))
@@ -195,9 +219,21 @@ def _split(
             count = min(max(1, round(share * len(members))), len(members) - taken - 1)
             goes_to[members[taken : taken + count]] = split
             taken += count
-    if empty := [split for split in shares if split not in goes_to]:
-        raise UsageError(f"there are too few examples for a {empty[0]} split; set {empty[0]}: 0")
+    _refuse_empty([split for split in shares if split not in goes_to])
     return parts | {k: (x[goes_to == k], y[goes_to == k]) for k in ("train", *shares)}
+
+
+def _shares(present: Container[str], valid: float, test: float) -> dict[str, float]:
+    asked = {"test": test, "valid": valid}
+    shares = {split: share for split, share in asked.items() if share and split not in present}
+    if sum(shares.values()) >= 1:
+        raise UsageError(f"valid ({valid}) and test ({test}) leave nothing to train on; lower them")
+    return shares
+
+
+def _refuse_empty(empty: list[str]) -> None:
+    if empty:
+        raise UsageError(f"there are too few examples for a {empty[0]} split; set {empty[0]}: 0")
 
 
 def _standardized(parts: dict[str, _Arrays]) -> dict[str, _Arrays]:

@@ -43,6 +43,21 @@ def _datasets(data: Data) -> list[Any]:
     return [each for each in data[:3] if each is not None and len(each)]
 
 
+def _counts(data: Data) -> list[str]:
+    splits = zip(("train", "valid", "test"), data[:3], strict=True)
+    return [f"{len(dataset)} {split}" for split, dataset in splits if dataset is not None]
+
+
+def summary(data: Data) -> str:
+    line = ", ".join(_counts(data) + ([f"{data.classes} classes"] if data.classes else []))
+    return f"{line}; left out {data.left_out}" if data.left_out else line
+
+
+def identity(data: Data) -> str:
+    """What a resume compares, to notice that the data has changed."""
+    return ", ".join(_counts(data) + ([f"files {data.fingerprint}"] if data.fingerprint else []))
+
+
 def _example(data: Data, part: int) -> torch.Tensor | None:
     """The input (0) or the target (1) of the first sample, if that is a pair of arrays."""
     sample = next((dataset[0] for dataset in _datasets(data)), None)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import tracker
 from tracker.errors import UsageError
+from tracker.plugin import warn
 from tracker.training._config._calls import Call, Places, blamed_on
 from tracker.training._config._steps import regression
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 #: What a model's function is told about the data, if it has a parameter of that name.
 SUPPLIED = ("input_shape", "classes", "num_classes")
+#: What a client's folder of images takes from the top-level one, unless it has its own.
+_INHERITED = ("size", "grayscale", "range", "classes")
 _AUGMENT = "_tracker_augment"
 
 
@@ -45,12 +48,17 @@ class Experiment:
     _places: Places
     _tree: Node
 
-    def train(self, **options: Any) -> None:
-        """Trains in ``dir``, from where the run there left off. The options are ``tracker.start``'s."""
+    def train(self, say: Callable[[str], None] | None = None, **options: Any) -> None:
+        """Trains in ``dir``, from where the run there left off.
+
+        ``say`` is told what the data holds. The options are ``tracker.start``'s.
+        """
         from tracker.training.federated._section import run_section
 
         data, clients, model = self._prepared()
-        with self.start(data, **options) as run:
+        with self.start(data, clients, **options) as run:
+            if say and run.rank == 0:
+                say(_summary(data, clients))
             if hasattr(augment := getattr(model, _AUGMENT, None), "state_dict"):
                 run.attach(augment=augment)  # where the summaries look for it
             common = (data.train, data.valid, self.recipe)
@@ -62,11 +70,21 @@ class Experiment:
             load, rule = attrgetter("train"), self.aggregate
             run_section(run, section, model, *common, load=load, aggregate=rule, test=data.test)
 
-    def check(self) -> None:
-        """Builds the data and the model, for the errors that only they can show."""
-        self._prepared()
+    def check(self, *, quiet: bool = False) -> str:
+        """Builds the data and the model, for the errors that only they can show.
 
-    def data(self, client: str | None = None) -> Data:
+        Returns what the data holds, in a line. ``quiet`` leaves out the warnings.
+        """
+        data, clients, _ = self._prepared(quiet=quiet)
+        return _summary(data, clients)
+
+    def needed_from_data(self) -> list[str]:
+        """The model's options that the config must give because it has no ``data`` section."""
+        known = {} if self._data else self._model.parameters
+        needed = [name for name in SUPPLIED if name in known and name not in self._model.options]
+        return [name for name in needed if known[name].default is known[name].empty]
+
+    def data(self, client: str | None = None, *, quiet: bool = False) -> Data:
         """The ``data`` section, whose datasets are all None without one, or a client's own data."""
         from tracker.training._config._data import Data
         from tracker.training._config._datasets import as_data
@@ -87,6 +105,9 @@ class Experiment:
                     )
             if client is not None and "valid" not in call.options:
                 supplied["valid"] = 0.0  # a client trains on all that it has
+            if self._data and call.name == self._data.name == "folder":
+                shared = self._data.options.items()
+                supplied |= {k: v for k, v in shared if k in _INHERITED and k not in call.options}
             if call.name == "npz" and self.recipe.step is regression:
                 supplied["continuous"] = True
         seed_all(self.recipe.seed)  # so that a random split is the same on every rank and rerun
@@ -96,11 +117,14 @@ class Experiment:
         if call.built_in and data.classes is None and self.recipe.step is None:
             raise call.node.error("these targets are not classes; set recipe.step to regression")
         by_name = call.built_in and "classes" in call.parameters and data.class_names
-        if client is not None and by_name and not call.options.get("classes"):
+        if client is not None and by_name and not (call.options | supplied).get("classes"):
             raise call.node.error(
                 "list the classes of all clients here, as classes: [a, b], so that each numbers "
                 "them alike"
             )
+        if not quiet and os.environ.get("LOCAL_RANK", "0") == "0":
+            for warning in data.warnings:
+                warn(warning)
         return data
 
     def model(self, data: Data) -> nn.Module:
@@ -133,8 +157,12 @@ class Experiment:
             model.register_forward_pre_hook(_augment_input)
         return model
 
-    def start(self, data: Data, **options: Any) -> tracker.Run:
+    def start(
+        self, data: Data, clients: Mapping[str, Data] | None = None, **options: Any
+    ) -> tracker.Run:
         """Opens the run, with a config that ``load`` can read back from its config.yaml."""
+        from tracker.training._config._datasets import identity
+
         config: dict[str, Any] = {}
         if self._places.used:
             config["root"] = os.path.relpath(self._places.root.resolve(), self.dir.resolve())
@@ -150,14 +178,16 @@ class Experiment:
         config |= {
             key: getattr(data, key) for key in ("classes", "class_names") if getattr(data, key)
         }
+        if found := _in_a_line(identity, data, clients or {}):
+            config["data_found"] = found
         return tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
 
-    def _prepared(self) -> tuple[Data, dict[str, Data], nn.Module]:
+    def _prepared(self, *, quiet: bool = False) -> tuple[Data, dict[str, Data], nn.Module]:
         from tracker.training._blocks import check_blocks
         from tracker.training._devices import choose_device
 
-        data = self.data()
-        clients = {name: self.data(name) for name in self._sources}
+        data = self.data(quiet=quiet)
+        clients = {name: self.data(name, quiet=quiet) for name in self._sources}
         sources = [each for each in (data, *clients.values()) if each.train is not None]
         for name, own in clients.items():
             if own.class_names != sources[0].class_names and own.class_names:
@@ -165,6 +195,7 @@ class Experiment:
                     f"these classes are not those of the other data ({sources[0].class_names}); "
                     "give all the same classes"
                 )
+        self._compare_shapes(data, clients)
         model = self.model(max(sources, key=lambda each: each.classes or 0))
         with self._blamed_on("freeze"):
             check_blocks(model, self.recipe.freeze, "freeze")
@@ -180,9 +211,39 @@ class Experiment:
                     raise UsageError(f"there is no {transfer.source}; name a run or a weights file")
         return data, clients, model
 
+    def _compare_shapes(self, data: Data, clients: dict[str, Data]) -> None:
+        from tracker.training._config._datasets import input_shape
+
+        if not clients:
+            return
+        with blamed_on(self._tree, "reading an example"):
+            first, expected = "data", input_shape(data)
+        for name, own in clients.items():
+            node = self._sources[name].node
+            with blamed_on(node, "reading an example"):
+                shape = input_shape(own)
+            if expected is None:
+                first, expected = name, shape
+            elif shape not in (None, expected):
+                raise node.error(
+                    f"the examples of {name} have the shape {shape}, and those of {first} "
+                    f"{expected}; make them alike (for images, the same size and grayscale)"
+                )
+
     def _blamed_on(self, key: str) -> Any:
         recipe = self._tree.children().get("recipe", self._tree)
         return blamed_on(recipe.children().get(key, recipe), f"recipe.{key}")
+
+
+def _summary(data: Data, clients: Mapping[str, Data]) -> str:
+    from tracker.training._config._datasets import summary
+
+    return _in_a_line(summary, data, clients)
+
+
+def _in_a_line(describe: Callable[[Data], str], data: Data, clients: Mapping[str, Data]) -> str:
+    parts = [describe(data), *(f"{name}: {describe(own)}" for name, own in clients.items())]
+    return " | ".join(filter(None, parts))
 
 
 def _augment_input(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,12 +1,16 @@
 """A folder with a subfolder of images for each class."""
 
 import os
+import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 from torch.utils.data import Dataset
 
@@ -17,6 +21,11 @@ EXTENSIONS = (
     *(".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
     *(".heic", ".heif"),  # Pillow needs a plugin for these: better named than silently left out
 )
+#: Images that Pillow does not read. They are left out, and the user is told.
+_OTHER_FORMATS = (
+    *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".svs", ".ndpi"),
+    *(".czi", ".nd2", ".npy", ".exr", ".fits", ".jxl", ".svg", ".dng", ".cr2", ".nef"),
+)
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation"), "valid"),
@@ -25,14 +34,28 @@ SPLIT_NAMES = {
 # What file managers, archivers and file servers leave behind, besides dotfiles.
 _STRAY = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 _MOST_NAMED = 5
+_PAGES = "only the first page is used; save each page as a file of its own"
+_DARK = "16-bit values stay below 4096 and come out nearly black; for 12 bits set range: [0, 4095]"
+_CLIPPED = "most values are outside the range, and are cut to it"
+
+#: The values of a 16-bit, 32-bit or float image that become 0 and 1.
+Range = tuple[float, float] | None
+
+
+class Picture(NamedTuple):
+    path: str
+    label: int
+    #: Its path inside its class's folder, spelt the same on every machine.
+    name: str
 
 
 class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
     """Square pictures with values from 0 to 1, decoded when they are asked for."""
 
-    def __init__(self, paths: list[str], targets: list[int], size: int, channels: int) -> None:
-        self.paths, self.targets = paths, targets
-        self._size, self._channels = size, channels
+    def __init__(self, pictures: list[Picture], size: int, channels: int, span: Range) -> None:
+        self.paths = [picture.path for picture in pictures]
+        self.targets = [picture.label for picture in pictures]
+        self._size, self._channels, self._span = size, channels, span
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -40,27 +63,53 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         path = self.paths[index]
         try:
-            return _decode(path, self._size, self._channels), self.targets[index]
+            pixels, _ = _decode(path, self._size, self._channels, self._span)
         except Exception as error:  # decoders raise all sorts
-            raise UsageError(f"{_unreadable(path, error)}; replace or remove it") from None
+            raise UsageError(f"{_unreadable(path, error)}; {_cure(error, 'it')}") from None
+        return pixels, self.targets[index]
 
-    @staticmethod
-    def check(paths: Sequence[str]) -> None:
-        """Decodes every file, so that a bad one stops the run now and not in mid-epoch."""
 
-        def fault(path: str) -> str | None:
-            try:
-                _decode(path, 1, 1)
-            except Exception as error:
-                return _unreadable(path, error)
-            return None
+class _OutOfRangeError(ValueError):
+    pass
 
-        with ThreadPoolExecutor() as pool:
-            faults = [found for found in pool.map(fault, paths) if found]
-        if faults:
-            more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
-            them = "it" if len(faults) == 1 else "them"
-            raise UsageError(f"{'; '.join(faults[:_MOST_NAMED])}{more}; replace or remove {them}")
+
+def check_images(paths: Sequence[str], span: Range) -> list[str]:
+    """Decodes every file, so that a bad one stops the run now and not in mid-epoch.
+
+    Returns a warning for each kind of doubt.
+    """
+
+    def examine(path: str) -> list[str] | Exception:
+        try:
+            return _decode(path, 1, 1, span)[1]
+        except Exception as error:
+            return error.with_traceback(None)  # which would keep the pixels alive
+
+    faults: list[tuple[str, Exception]] = []
+    doubted: dict[str, list[str]] = {}
+    with ThreadPoolExecutor() as pool:
+        for path, found in zip(paths, pool.map(examine, paths), strict=True):
+            if isinstance(found, Exception):
+                faults.append((path, found))
+            else:
+                for doubt in found:
+                    doubted.setdefault(doubt, []).append(path)
+    if faults:
+        named = [_unreadable(*fault) for fault in faults[:_MOST_NAMED]]
+        more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
+        them = "it" if len(faults) == 1 else "them"
+        cures = dict.fromkeys(_cure(error, them) for _, error in faults)
+        raise UsageError(f"{'; '.join(named)}{more}; {', or '.join(cures)}")
+    return [
+        f"in {first}{f' and {len(others)} more' if others else ''}, {doubt}"
+        for doubt, (first, *others) in doubted.items()
+    ]
+
+
+def _cure(error: Exception, them: str) -> str:
+    if isinstance(error, _OutOfRangeError):
+        return "set range: [low, high] to the values that should be black and white"
+    return f"replace or remove {them}"
 
 
 def _unreadable(path: str, error: Exception) -> str:
@@ -68,14 +117,20 @@ def _unreadable(path: str, error: Exception) -> str:
     return f"cannot read the image {path} ({cause})"
 
 
-def _decode(path: str, size: int, channels: int) -> torch.Tensor:
+def _decode(path: str, size: int, channels: int, span: Range) -> tuple[torch.Tensor, list[str]]:
+    """The pixels, and any doubts that they show what the file holds."""
     with Image.open(path) as opened:
+        # A camera's MPO file is one photo with its previews.
+        paged = opened.format != "MPO" and getattr(opened, "is_animated", False)
         opened.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a lower scale
         image = ImageOps.exif_transpose(opened)
+    doubts = [_PAGES] if paged else []
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion to 8 bits clips rather than scales.
-        full = 1 if image.mode == "F" else 65535
-        image = Image.fromarray(np.asarray(image, np.float32))
+        full, values = 1, np.asarray(image, np.float32)
+        low, high = span or (0, 1 if image.mode == "F" else 65535)
+        doubts += _check_values(values, low, high, chosen=span is not None)
+        image = Image.fromarray(((values - low) / (high - low)).clip(0, 1))
     else:
         full = 255
         if image.has_transparency_data:
@@ -84,30 +139,50 @@ def _decode(path: str, size: int, channels: int) -> torch.Tensor:
         image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
     image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.atleast_3d(np.asarray(image, np.float32)) / np.float32(full))
-    return pixels.clamp_(0, 1).permute(2, 0, 1).expand(channels, -1, -1).contiguous()
+    return pixels.clamp_(0, 1).permute(2, 0, 1).expand(channels, -1, -1).contiguous(), doubts
 
 
-def scan(root: Path, given: list[str] | None) -> tuple[list[str], dict[str, list[tuple[str, int]]]]:
-    """The class names, and each split's files with their labels, in an order that never varies."""
+def _check_values(
+    values: NDArray[np.float32], low: float, high: float, *, chosen: bool
+) -> list[str]:
+    if not np.isfinite(values).all():
+        raise ValueError("it has NaN or inf pixels")
+    outside = np.mean((values < low) | (values > high))
+    # A chosen range may be a window, which in a CT slice rightly leaves out all the air.
+    if outside == 1 or (outside > 0.5 and not chosen):
+        raise _OutOfRangeError(
+            f"its values run from {values.min():g} to {values.max():g}, "
+            f"mostly outside {low:g} to {high:g}"
+        )
+    if outside > 0.5:
+        return [_CLIPPED]
+    return [_DARK] if not chosen and high > 1 and 0 < values.max() < 4096 else []
+
+
+def scan(root: Path, given: list[str] | None) -> tuple[list[str], dict[str, list[Picture]], str]:
+    """The class names; each split's pictures, in an order that never varies; what was left out."""
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder; give one with a subfolder of images per class")
-    found = {split: _by_class(folder) for split, folder in _splits(root).items()}
+    others: Counter[str] = Counter()
+    found = {split: _by_class(folder, others) for split, folder in _splits(root).items()}
+    left_out = ", ".join(f"{count} {extension}" for extension, count in sorted(others.items()))
     classes = given or list(found["train"])
     if len(classes) < 2 or not found["train"]:
         raise UsageError(
             f"{root} has {'one class' if found['train'] else 'no subfolder with images'}; it needs "
             "a subfolder of images for each class, at least two"
+            + (f" ({left_out} cannot be read; convert to PNG or TIFF)" if others else "")
         )
     labels = {name: label for label, name in enumerate(classes)}
     loosely = {name.casefold(): label for name, label in labels.items()}
-    files: dict[str, list[tuple[str, int]]] = {}
+    files: dict[str, list[Picture]] = {}
     for split, by_class in found.items():
         for name, paths in by_class.items():
             if (label := labels.get(name, loosely.get(name.casefold()))) is None:
                 cure = "add it to classes" if given else "give it training images"
                 raise UsageError(f"{root} has {split} images of {name!r}; {cure} or remove them")
-            files.setdefault(split, []).extend((path, label) for path in paths)
-    return classes, files
+            files.setdefault(split, []).extend(Picture(p, label, n) for n, p in paths)
+    return classes, files, left_out
 
 
 def _splits(root: Path) -> dict[str, Path]:
@@ -123,8 +198,8 @@ def _splits(root: Path) -> dict[str, Path]:
     return splits
 
 
-def _by_class(folder: Path) -> dict[str, list[str]]:
-    classes = {each.name: sorted(_images_in(each)) for each in _subfolders(folder)}
+def _by_class(folder: Path, others: Counter[str]) -> dict[str, list[tuple[str, str]]]:
+    classes = {each.name: sorted(_images_in(each, others)) for each in _subfolders(folder)}
     return {name: paths for name, paths in classes.items() if paths}
 
 
@@ -132,15 +207,21 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(each for each in folder.iterdir() if each.is_dir() and not _is_stray(each.name))
 
 
-def _images_in(folder: Path) -> Iterator[str]:
+def _images_in(folder: Path, others: Counter[str]) -> Iterator[tuple[str, str]]:
+    """Each image's name and path. Images of other formats are counted in ``others``."""
+
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not _is_stray(name)]
-        for name in names:
-            if name.lower().endswith(EXTENSIONS) and not _is_stray(name):
-                yield os.path.join(parent, name)
+        inside = Path(parent).relative_to(folder).parts
+        for name in (name for name in names if not _is_stray(name)):
+            if name.lower().endswith(EXTENSIONS):
+                relative = unicodedata.normalize("NFC", "/".join([*inside, name]))
+                yield relative, os.path.join(parent, name)
+            else:
+                others.update(filter(name.lower().endswith, _OTHER_FORMATS))
 
 
 def _is_stray(name: str) -> bool:

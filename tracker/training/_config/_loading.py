@@ -21,7 +21,7 @@ DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", 
 MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
 AUGMENTATIONS = {"jitter": "_augment:Jitter"}
 #: What a run adds to its own config.yaml. They are findings, not settings.
-_FINDINGS = ("classes", "class_names", "trainable_parameters")
+_FINDINGS = ("classes", "class_names", "data_found", "trainable_parameters")
 _MASK = "***"
 
 _Section = dict[str, Any]
@@ -47,16 +47,7 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
     Raises ``UsageError``, with the file, the line and the cure.
     """
     file = expanded(path)
-    tree = _yaml.read(file)
-    if tree.value is None:
-        raise tree.error("the config is empty; `tracker init` writes one to start from")
-    if not isinstance(tree.value, dict):
-        raise tree.error("a config is made of `key: value` lines; `tracker init` writes one")
-    _expand(tree)
-    for override in overrides:
-        _override(tree, override)
-        _expand(tree)
-    _refuse_masked(tree, "")
+    tree = overridden(file, overrides)
     sections: dict[str, Node] = tree.value
 
     root = sections["root"].spelling or str(sections["root"].value) if "root" in sections else "."
@@ -87,6 +78,21 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
         _places=places,
         _tree=tree,
     )
+
+
+def overridden(file: Path, overrides: Iterable[str]) -> Node:
+    """The config in its long form, with the overrides applied. It is not checked yet."""
+    tree = _yaml.read(file)
+    if tree.value is None:
+        raise tree.error("the config is empty; `tracker init` writes one to start from")
+    if not isinstance(tree.value, dict):
+        raise tree.error("a config is made of `key: value` lines; `tracker init` writes one")
+    _expand(tree)
+    for override in overrides:
+        _override(tree, override)
+        _expand(tree)
+    _refuse_masked(tree, "")
+    return tree
 
 
 def _default_folder(file: Path) -> Path:
@@ -129,6 +135,9 @@ def _expand(tree: Node) -> None:
         if node and isinstance(text := node.value, str):
             is_path = ":" not in text and any(sign in text for sign in "/.")
             _nest(node, "path" if is_path else "name")
+    transfer = _find(tree, "recipe", "transfer")
+    if transfer and isinstance(transfer.value, str):
+        _nest(transfer, "source")
     step = _find(tree, "recipe", "step")
     if step and isinstance(step.value, str):
         step.value = STEPS.get(folded(step.value), step.value)

@@ -44,7 +44,8 @@ plugins:                        # `tracker plugins` lists them all, with their o
   - tensorboard
   - stats
   - checkpoint                  # Without it, a rerun starts from the beginning.
-  - summaries
+  - summaries                   # Copies a few input images into the run and its sinks.
+  #                               For private data, write it as summaries: {{images: 0}}
   - plots
   # - mlflow
   # - early_stop: {{patience: 5}}
@@ -61,7 +62,8 @@ _FOLDER = """\
   name: folder
   path: {path}
   # size: 64                    # Pictures are scaled and cropped to a square of this side.
-  # grayscale: false"""
+  # grayscale: false
+  # range: null                 # [low, high]: black and white in 16-bit and float images."""
 _NPZ = """\
   name: npz
   path: {path}

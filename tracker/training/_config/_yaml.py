@@ -103,6 +103,26 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
         raise UsageError(f"{builder.at(line)}: this is not YAML ({problem}); {cure}") from None
 
 
+def written(node: Node, indent: str = "") -> str:
+    """YAML that reads back as this node. A section begins with a line break."""
+    if node.children():
+        lines = []
+        for key, child in node.value.items() if isinstance(node.value, dict) else ():
+            lines.append(f"\n{indent}{_written_text(key)}:{written(child, indent + '  ')}")
+        for child in node.value if isinstance(node.value, list) else ():
+            lines.append(f"\n{indent}-{written(child, indent + '  ')}")
+        return "".join(lines)
+    if isinstance(node.value, str):
+        return f" {_written_text(node.spelling or node.value, quoted=not node.spelling)}"
+    spelling = None if isinstance(node.value, dict | list) else node.spelling
+    return f" {spelling or json.dumps(node.value)}"
+
+
+def _written_text(text: str, *, quoted: bool = False) -> str:
+    plain = not quoted and re.fullmatch(r"[\w./][-\w./]*", text)
+    return text if plain else json.dumps(text, ensure_ascii=False)
+
+
 class _Builder:
     """Works from the parser's events, so that it can stop the moment a limit is passed."""
 
