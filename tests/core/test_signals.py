@@ -38,6 +38,12 @@ def test_workers_that_cannot_be_shielded_do_not_cost_the_checkpoint(run_dir):
     assert (exit_code(job), last_step(run_dir)) == (143, 7)
 
 
+def test_a_worker_ends_with_a_trainer_that_is_killed_as_it_starts(run_dir):
+    job = launch(jobs.killed_while_workers_start, run_dir)
+    assert exit_code(job) == -signal.SIGKILL
+    wait_for(lambda: not members(job.pid), timeout=30)
+
+
 def test_a_repeated_sigterm_still_saves(run_dir):
     job = launch(jobs.signalled, run_dir, signal.SIGTERM, times=2)
     assert (exit_code(job), last_step(run_dir)) == (143, 7)

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 import warnings
+from contextlib import ExitStack
 
 import numpy as np
 import torch
@@ -74,7 +75,9 @@ def train(
         for x, y in run.steps(valid, "valid"):
             run.log(loss=(model(x) - y).square().mean(), n=len(y))
 
-    with tracker.start(run_dir, plugins=plugins, **options) as run:
+    with tracker.start(run_dir, plugins=plugins, **options) as run, ExitStack() as afterwards:
+        # Left to the garbage collector, a stateful loader waits 5 s for each worker.
+        afterwards.callback(setattr, batches, "_iterator", None)
         run.attach(model=model, optimizer=optimizer, schedule=schedule)
         if ballast:  # floats that make a save last
             run.attach(ballast=nn.ParameterList([torch.zeros(ballast)]))
@@ -136,3 +139,13 @@ def signalled(run_dir, number, *, step=7, times=1, handler=None, hide_loader=Fal
     if hide_loader:
         options["wrap"] = lambda loader: (batch for batch in loader)
     train(run_dir, plugins=["checkpoint", "stats"], during=during, **options)
+
+
+def killed_while_workers_start(run_dir):
+    trainer = os.getpid()
+
+    def kill_trainer(worker):
+        os.kill(trainer, signal.SIGKILL)
+        time.sleep(0.2)
+
+    train(run_dir, loader={"workers": 1, "worker_init_fn": kill_trainer})

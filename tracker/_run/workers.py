@@ -19,6 +19,7 @@ from tracker._run.signals import SIGNALS
 class _Shield:
     init: Callable[[int], None] | None
     trainer: int
+    is_its_child: bool
 
     def __call__(self, worker: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
@@ -28,21 +29,24 @@ class _Shield:
 
     def _obey_trainer(self) -> None:
         # The trainer's own SIGTERM is how torch and multiprocessing shut a worker down.
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self.trainer:
-            pass
+        # torch's own watch on its parent misses one that is killed while the worker starts.
+        while not self.is_its_child or os.getppid() == self.trainer:
+            sent = signal.sigtimedwait([signal.SIGTERM], 1.0)
+            if sent and sent.si_pid == self.trainer:
+                break
         os._exit(0)
 
 
 @contextmanager
 def shielded(loader: Any) -> Iterator[None]:
     """Workers that start in this block outlive signals from anyone but this process."""
-    if not hasattr(signal, "sigwaitinfo"):  # macOS
+    if not hasattr(signal, "sigtimedwait"):  # macOS
         yield
         return
     context = loader.multiprocessing_context or multiprocessing
     method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     init = loader.worker_init_fn
-    loader.worker_init_fn = _Shield(init, os.getpid())
+    loader.worker_init_fn = _Shield(init, os.getpid(), method != "forkserver")
     # The inherited mask covers their start-up. A fork server would pass it on to everyone for good.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else SIGNALS)
     try:
