@@ -83,7 +83,7 @@ class Saver:
         tensors: list[Any] = []
         for name, state in objects.items():
             pack(state, tensors.append, name)
-        self._snapshot.reserve(tensor.detach() for tensor in tensors)
+        self._snapshot.reserve(tensors)
 
     def save(
         self,

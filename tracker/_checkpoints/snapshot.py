@@ -79,7 +79,7 @@ class Snapshot:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return dense and not tensor.is_quantized
 
 
