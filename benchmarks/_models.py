@@ -92,7 +92,7 @@ class _Recipe(NamedTuple):
 #: At full size, and at toy size.
 _RECIPES = {
     "wide MLP": (
-        _Recipe(lambda: _mlp(256, 400, 400, 10), (256,), 128),
+        _Recipe(lambda: _mlp(256, 480, 480, 10), (256,), 128),
         _Recipe(lambda: _mlp(8, 8, 10), (8,), 2),
     ),
     "small MLP": (

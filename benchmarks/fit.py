@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from benchmarks._models import Workload
 
 _EPOCHS = 2
+_TURN = 20
 #: Ours also gives the seconds that it spent in ``fit`` itself.
 _Training = Callable[[], float | None]
 #: Imports what it needs, which is not timed, and returns the training, which is.
@@ -105,6 +106,44 @@ def train(folder: Path, name: str, steps: int, toy: bool) -> dict[str, float]:
     return {"ms": 1e3 * whole / steps, "inside": 1e3 * (inside or whole) / steps}
 
 
+def take_turns(folder: Path, steps: int, toy: bool) -> dict[str, float]:
+    """``fit``, pausing for as many untracked steps: a drift in the machine's speed hits both."""
+    import itertools
+
+    import torch
+    from torch.utils.data import TensorDataset
+
+    import tracker
+    from benchmarks._loops import loss_alone, updater, warm_up
+    from benchmarks._models import Batches, workload
+    from tracker.training import Recipe, fit
+
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    ours, theirs = (workload("wide MLP", steps // _EPOCHS, toy=toy) for _ in range(2))
+    warm_up(ours)
+    update = updater(theirs.model, loss_alone)
+    batches = itertools.chain.from_iterable(Batches(theirs) for _ in range(_EPOCHS))
+    turn, untracked = min(_TURN, steps), []
+
+    class Turns:
+        @tracker.hookimpl
+        def on_step(self, run: tracker.Run) -> None:
+            if run.step % turn == 0:
+                began = time.perf_counter()
+                for batch in itertools.islice(batches, turn):
+                    update(batch)
+                untracked.append(time.perf_counter() - began)
+
+    plugins = ["console", "tensorboard", "stats", "checkpoint", Turns()]
+    recipe = Recipe(epochs=_EPOCHS, batch_size=ours.batch_size, device="cpu")
+    with tracker.start(folder / "run", plugins=plugins) as run:
+        began = time.perf_counter()
+        fit(run, ours.model, TensorDataset(ours.inputs, ours.targets), recipe=recipe)
+        whole = time.perf_counter() - began
+    return {"fit": 1e3 * (whole - sum(untracked)) / steps, "bare": 1e3 * sum(untracked) / steps}
+
+
 def measure(bench: Bench) -> Results:
     """A training step."""
     sizes = {"steps": bench.size(1000, 10), "toy": bench.quick}
@@ -123,3 +162,6 @@ def measure(bench: Bench) -> Results:
     yield Figure(whole, ours, "ms", None, bare, "no tracking")
     for name, theirs in times.items():
         yield Figure(whole, ours, "ms", Target("<", 1), theirs, name)
+    turns = bench.rounds(3, {"turns": Job(take_turns, sizes)})["turns"]
+    label = "fit, taking turns in one process"
+    yield Figure(label, turns["fit"], "ms", Target("≤", 1.05), turns["bare"], "no tracking")

@@ -77,7 +77,8 @@ def test_a_process_that_fails_gives_its_error_and_no_figure(tmp_path):
 
 def test_fit_runs_at_toy_size(tmp_path):
     labels = [figure.label for figure in fit.measure(InProcess(tmp_path, quick=True))]
-    assert labels == ["A hand-written loop, no tracking", "fit", "fit, with start and finish"]
+    ours = ["fit", "fit, with start and finish", "fit, taking turns in one process"]
+    assert labels == ["A hand-written loop, no tracking", *ours]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the benchmark itself runs")
