@@ -189,6 +189,55 @@ def test_going_on_with_a_finished_run_keeps_the_curve_that_its_opening_lines_beg
     assert points(run_dir)["score"] == [(step, step) for step in range(4)]
 
 
+def by_hand(run_dir, crash_step=None):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with contextlib.suppress(Crash), tracker.start(run_dir, plugins=EVERY_STEP) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for _ in run.epochs(2):
+            for x in run.steps(torch.arange(10.0).reshape(5, 2)):
+                if run.step == crash_step:
+                    raise Crash
+                model(x).sum().backward()
+                if run.batch % 3 == 2:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
+    return model.weight.tolist()
+
+
+@pytest.mark.parametrize("step", [2, 3, 4, 6, 8])
+def test_gradients_accumulated_by_hand_are_resumed(tmp_path, step):
+    by_hand(tmp_path / "cut", step)
+    last = torch.load(tmp_path / "cut" / tracker.checkpoints.find(tmp_path / "cut").path)
+    assert bool(last["ranks"][0]["gradients"]) == (step != 4)
+    assert by_hand(tmp_path / "cut") == by_hand(tmp_path / "whole")
+
+
+def test_habits_that_a_resume_defeats_are_named(run_dir, caplog):
+    def script(lr, steps, crash):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+        with tracker.start(run_dir, config={"lr": lr}, plugins=EVERY_STEP, resume=True) as run:
+            run.attach(optimizer=optimizer)
+            losses = []
+            for own_step, loss in enumerate(run.steps(range(steps))):
+                losses.append(loss)
+                run.log(loss=loss, step=own_step)
+            run.log(mean=sum(losses) / len(losses))
+            if crash:
+                raise Crash
+
+    with pytest.raises(Crash):
+        script(0.1, 3, crash=True)
+    assert not caplog.text
+    with pytest.raises(ZeroDivisionError):
+        script(0.5, 3, crash=False)
+    assert "back to the learning rate 0.1" in caplog.text
+    assert "run.last_pass" in caplog.text
+    script(0.5, 4, crash=False)
+    assert "a counter of your own" in caplog.text
+
+
 def test_the_last_pass_is_known_again_after_a_resume(run_dir):
     seen = []
     for crash_epoch in (2, None):

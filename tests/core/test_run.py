@@ -137,6 +137,16 @@ def test_a_plain_loop_can_set_the_step_and_see_a_stop(run_dir):
     assert points(run_dir) == {"a": [(7, 1)]}
 
 
+def test_near_misses_are_pointed_out_once(run_dir, caplog):
+    with start(run_dir) as run:
+        for _ in range(2):
+            for _ in run.epochs(2):
+                list(run.steps([0], "training"))
+                list(run.steps([0], "val"))
+    hints = ["only 'train' does", "call it 'valid'", "n is the run's total"]
+    assert [caplog.text.count(hint) for hint in hints] == [1, 1, 1]
+
+
 def test_every_kind_of_number(run_dir):
     values = {
         "int": 3,
@@ -287,10 +297,16 @@ def test_an_exception_is_stored_and_propagates_unchanged(run_dir):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("pass", "finished"), ("1 / 0", "failed"), ("raise KeyboardInterrupt", "killed")],
+    [
+        ("pass", "finished"),
+        ("1 / 0", "failed"),
+        ("raise KeyboardInterrupt", "killed"),
+        ("[sys.exit(1) for _ in run.epochs(2)]", "killed"),
+    ],
 )
 def test_a_run_that_is_never_finished_ends_with_its_process(run_dir, ending, status):
-    python(f"import sys, tracker; tracker.start(sys.argv[1], plugins=[]); {ending}", run_dir)
+    opening = "import sys, tracker; run = tracker.start(sys.argv[1], plugins=[])"
+    python(f"{opening}; {ending}", run_dir)
     assert [end.status for end in of_type(run_dir, events.End)] == [status]
 
 

@@ -76,6 +76,9 @@ class Saver:
 
         return Snapshot()
 
+    def release_memory(self) -> None:
+        vars(self).pop("_snapshot", None)
+
     def reserve(self, objects: Mapping[str, Any]) -> None:
         """Gets the memory for saving such state ready, without holding the loop."""
         from tracker._checkpoints.codec import pack

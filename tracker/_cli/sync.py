@@ -51,9 +51,11 @@ def _rebuild(recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
     kept = {key: value for key, value in recorded.options.items() if key in trusted}
     sink = build_sink(recorded.name, kept | given)
     if recorded.destination and not sink.sink_info().destination and given.keys() <= trusted:
+        fields = type(sink.options).model_fields if sink.options else {}
+        flags = " ".join(f"-o {sink.name}.{key}=..." for key in fields if key not in trusted)
         raise UsageError(
             f"{recorded.name} was set to deliver to {recorded.destination}, and an address is never "
-            f"taken from a run folder; give it with -o {recorded.name}.OPTION=VALUE (see `tracker "
-            f"plugins {recorded.name}`) or in the sink's environment variable"
+            f"taken from a run folder; give it with {flags or '-o'}, or in the sink's environment "
+            "variable"
         )
     return sink

@@ -28,7 +28,8 @@ def hooks_of(plugin: Plugin) -> dict[str, Hook]:
     try:
         manager.register(plugin.instance, plugin.name)
     except pluggy.PluginValidationError as error:
-        raise UsageError(" ".join(str(error).split())) from None
+        problem = " ".join(str(error).split())
+        raise UsageError(f"{problem}; tracker.hooks lists each hook's arguments") from None
     hooks = {}
     for caller in manager.get_hookcallers(plugin.instance) or []:
         implementation = caller.get_hookimpls()[0]

@@ -125,10 +125,12 @@ class Follower:
                     text = value if isinstance(value, str) else json.dumps(value)
                     words += ["-o", f"{sink.name}.{key}={text}"]
         names = ", ".join(sink.name for sink in behind)
-        secret = f", with your credentials for {MASK}," if MASK in "".join(words) else ""
+        how = f", with your credentials for {MASK}," if MASK in "".join(words) else ""
+        unnamed = any(sink.sink_info().destination and not sink.given for sink in behind)
+        how += ", from this same environment," if unnamed and not how else ""
         warn(
             f"{names} did not get every event. The log has them all; "
-            f"send the rest{secret} with: {shlex.join(words)}"
+            f"send the rest{how} with: {shlex.join(words)}"
         )
 
 

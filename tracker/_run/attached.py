@@ -4,12 +4,16 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tracker._run.gradients import Gradients, is_optimizer
 from tracker.errors import UsageError
 from tracker.events import Parameters
 
 
 class Attached:
-    def __init__(self, saved: Mapping[str, Any] | None, doubt: Callable[[str], None]) -> None:
+    def __init__(
+        self, saved: Mapping[str, Any] | None, gradients: Gradients, doubt: Callable[[str], None]
+    ) -> None:
+        self.gradients = gradients
         self.objects: dict[str, Any] = {}
         self._saved = dict(saved or {})
         self._expected = set(saved) if saved is not None else None
@@ -40,6 +44,8 @@ class Attached:
                     )
             elif self._expected is not None and name not in self._expected and not self._settled:
                 self._doubt(f"the checkpoint holds no {name!r}")
+            if is_optimizer(item) and self.objects.get(name) is not item:
+                self.gradients.follow(name, item)
             self.objects[name] = item
 
     def settle(self) -> None:

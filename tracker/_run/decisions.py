@@ -60,7 +60,8 @@ class Decisions:
 
     def expect_saves(self, loop: "Loop") -> None:
         """Called at ``attach``, and after the first step, when the optimizer has made its state."""
-        if self._ranks.rank == 0 and self._recorder.callbacks.has_essential:  # a checkpointer
+        has_checkpointer = self._recorder.callbacks.has_essential
+        if self._ranks.rank == 0 and has_checkpointer and self._attached.objects:
             self._saver.reserve(self._attached.states(but=loop.training_data))
 
     def due(self, step: int | None) -> bool:

@@ -78,7 +78,7 @@ class Loop:
         #: There is something that the final checkpoint does not have yet.
         self._progressed = saved is None or saved["kind"] != "end"
 
-        self._target = saved
+        self._target, self._resumed = saved, saved is not None
         self._source_state = saved["source"] if saved else None
         self._generators = rng.Generators(saved["generators"] if saved else ())
         if saved:
@@ -91,6 +91,20 @@ class Loop:
         """Whether a boundary is on its way."""
         in_epoch = self._in_epoch and not self._epoch_left
         return in_epoch or any(each.training and not each.left for each in self._open)
+
+    @property
+    def left_open(self) -> bool:
+        """Whether a ``break``, or an exit that we could not see, is the last that happened."""
+        return self._in_epoch or any(each.training for each in self._open)
+
+    @property
+    def only_skipped(self) -> bool:
+        """Whether training passes have gone by since a resume with no step in them."""
+        return self._resumed and self._unstepped and self._passes_done > 0 and not self._open
+
+    @property
+    def batch(self) -> int:
+        return self._training[1].done - 1 if self._training else -1
 
     @property
     def training_data(self) -> object:
@@ -111,6 +125,8 @@ class Loop:
             if self._place() >= target["place"] and target["kind"] != "step":
                 self._arrive()
         self._enter()
+        if self._epoch_rng is not None and 0 < n <= self._epochs_done:
+            recorder.hints.no_epochs_left(n, self._epochs_done)
         while self._epochs_done < n and (self._target or not self._decisions.stopped):
             self._begin_epoch(n)
             epoch = self.epoch
@@ -291,7 +307,7 @@ class Loop:
             if not recorder.repeats.muted:
                 with recorder.lock:
                     recorder.callbacks.call("on_step", self._run, progress)
-            if training and self._unstepped and self._attached.objects:
+            if training and self._unstepped:
                 self._unstepped = False
                 decisions.expect_saves(self)
             if decides and decisions.due(recorder.step):
@@ -358,6 +374,7 @@ class Loop:
         target, self._target = self._target, None
         self._recorder.step, self.last_pass = target["step"], _last_pass(target)
         self._attached.settle()
+        self._attached.gradients.restore(target["gradients"])
         self._generators.restore()
         rng.restore(target["rng"])
         self._enter()
@@ -398,6 +415,7 @@ class Loop:
             "pass": pass_state,
             "last_pass": self.last_pass.model_dump() if self.last_pass else None,
             "source": source.state(mid_pass=mid_pass) if source else self._source_state,
+            "gradients": {} if kind == "end" else self._attached.gradients.pending(),
             "rng": rng.capture(),
             "generators": self._generators.state(),
             "epoch_rng": self._epoch_rng if in_epoch else None,

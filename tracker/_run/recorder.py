@@ -9,6 +9,7 @@ from tracker._core.bus import Callbacks
 from tracker._log.format import encode
 from tracker._log.writer import LogWriter
 from tracker._run.fifo import Fifo
+from tracker._run.hints import Hints
 from tracker._run.passes import Pass
 from tracker._run.repeats import Repeats
 from tracker._run.values import check_names
@@ -44,7 +45,8 @@ class Recorder:
         self.callbacks = callbacks
         self.repeats = repeats
         self.fifo: Fifo[_Call | Event] = Fifo()
-        self.step = step
+        self.hints = Hints(run.rank)
+        self.step = self._resumed_at = step
         #: ``run.log`` counts its calls until ``step=`` is used; passes take over from both.
         self.counts_calls = True
         self.passes_count = False
@@ -78,6 +80,8 @@ class Recorder:
                 step = self.step = self.step + (self.counts_calls and self.current is None)
             elif not self.passes_count:
                 self.step, self.counts_calls = max(self.step, step), False
+            elif 0 <= step < self._resumed_at and during is not None and during.training:
+                self.hints.own_counter()
             if not values:
                 return
             for name in self.watched:

@@ -19,6 +19,8 @@ from tracker._run import media
 from tracker._run.attached import Attached
 from tracker._run.config_file import write_config
 from tracker._run.decisions import Decisions
+from tracker._run.gradients import Gradients
+from tracker._run.hints import rates
 from tracker._run.loop import Loop, PassPlan
 from tracker._run.plan import Plan, check_config
 from tracker._run.ranks import Ranks
@@ -82,7 +84,9 @@ class Run:
         repeats = Repeats(plan.supersedes, saved["repeats"] if saved else None, finished_step)
         self._recorder = recorder = Recorder(self, writer, callbacks, repeats, plan.step)
         saver.announce = recorder.mail.append
-        self._attached = attached = Attached(saved["objects"] if saved else None, self._doubt)
+        self._attached = attached = Attached(
+            saved["objects"] if saved else None, Gradients(lambda: recorder.step), self._doubt
+        )
         self._session = session = Session(
             self, settings, recorder, ranks, saver, lock, self._can_checkpoint, self._complete
         )
@@ -134,6 +138,11 @@ class Run:
     def epoch(self) -> int:
         """The epoch that is under way, or else the last one done."""
         return self._loop.epoch
+
+    @property
+    def batch(self) -> int:
+        """The batch's index in the training pass, from 0. Unlike ``enumerate``, it resumes too."""
+        return self._loop.batch
 
     @property
     def update_due(self) -> bool:
@@ -201,6 +210,7 @@ class Run:
             None if until is None else whole("until", until, 0),
             sync,
         )
+        self._recorder.hints.phase(phase, self.goal.name)
         return self._loop.steps(Source(iterable), plan)
 
     # Recording
@@ -319,6 +329,7 @@ class Run:
 
     def attach(self, **objects: Any) -> None:
         """Saves these in checkpoints, and restores them now if the run is resuming from one."""
+        rates_given = rates(objects)
         try:
             self._attached.add(objects)
         except CheckpointError:
@@ -327,6 +338,8 @@ class Run:
                 self._recorder.emit(self._earlier_config)
                 self._write_config_file()
             raise
+        if self.resumed and self._earlier_config.values != self._facts.config:
+            self._recorder.hints.rates_restored(rates_given, rates(objects))
         self._decisions.expect_saves(self._loop)
         new, old = self._attached.parameters(), self._facts.parameters
         if new and (old is None or (old.trainable, old.total) != (new.trainable, new.total)):

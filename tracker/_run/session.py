@@ -116,6 +116,8 @@ class Session:
     def leave(self, error: BaseException | None) -> None:
         """``finish``, or the end of ``with``. A signal that met no boundary takes effect here."""
         was_open = not self._ending
+        if was_open and isinstance(error, Exception) and self._run._loop.only_skipped:
+            self._recorder.hints.failed_after_empty_pass()
         self.end(error)
         if was_open and error is None and (number := self.listener.received):
             raise self.listener.exit or exit_for(number)
@@ -191,6 +193,7 @@ class Session:
         writer = self._recorder.writer
         end = writer.position
         writer.close()
+        self._saver.release_memory()
         _open.remove(self)
         if self._lock:
             self._lock.release()
@@ -203,7 +206,10 @@ class Session:
     def _end_at_exit(self) -> None:
         uncaught = getattr(sys, "last_value", None)
         interactive = hasattr(sys, "ps1")
-        self.end(None if interactive or uncaught is self._earlier_error else uncaught)
+        error = None if interactive or uncaught is self._earlier_error else uncaught
+        # sys.exit leaves no trace, and "finished" would make the rerun refuse to go on.
+        unsure = error is None and not self.listener.received and self._run._loop.left_open
+        self.end(error, abandoned="the process exited in mid-loop" if unsure else "")
 
 
 def take_over(run_dir: Path) -> None:
