@@ -27,7 +27,8 @@ def browser():
         filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
     )
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
+        required = os.environ.get("TRACKER_TESTS_NEED_BROWSER")
+        (pytest.fail if required else pytest.skip)("needs chromium on PATH")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=30_000)
