@@ -113,7 +113,7 @@ class SinkHooks:
 
     @_hookspec
     def on_events(self, events: Sequence[Event]) -> None:
-        """The same as ``on_event``, for up to a few thousand events at once."""
+        """The same as ``on_event``, for many events at once: as a rule, up to a few thousand."""
 
     @_hookspec
     def on_flush(self) -> None:

@@ -41,9 +41,11 @@ import os, sys, time, tracker
 run = tracker.start(sys.argv[1], plugins=["stats"])
 for step in run.steps(range(250)):
     run.log(loss=step)
-if sys.argv[2:] and os.fork() == 0:
+if not sys.argv[2:]:
+    print("ready", flush=True)
+elif os.fork() == 0:
+    print("ready", flush=True)
     time.sleep(600)
-print("ready", flush=True)
 input()
 run.log(late=1)
 run.finish()

@@ -6,7 +6,8 @@ import tracker
 from support.jobs import Crash, points
 from support.processes import wait_for
 from tracker import hookimpl
-from tracker._core.plugins import resolve
+from tracker._core.plugins import Plugin, resolve
+from tracker._delivery.delivery import Delivery
 from tracker.errors import UsageError
 from tracker.plugin import Retry
 
@@ -149,6 +150,29 @@ def test_a_sink_is_reset_only_if_it_was_given_abandoned_events(run_dir, kind, st
     with tracker.start(run_dir, plugins=[sink], step=step) as run:
         run.log(loss=9)
     assert (sink.steps, sink.resets) == (steps, resets)
+
+
+def test_a_sink_with_a_large_state_gets_fewer_and_larger_batches(tmp_path):
+    class Counting(Collector):
+        def __init__(self, ballast):
+            super().__init__()
+            self.ballast, self.flushes = ballast, 0
+
+        def state_dict(self):
+            return "x" * self.ballast
+
+        @hookimpl
+        def on_flush(self):
+            self.flushes += 1
+
+    with tracker.start(tmp_path, plugins=[]) as run:
+        for _ in range(30):
+            run.log({"x" * 100_000: 1})
+    light, heavy = Counting(0), Counting(200_000)
+    for sink in (light, heavy):
+        Delivery(tmp_path, Plugin("counting", sink)).catch_up(from_start=True, patience=0)
+        assert sink.steps == list(range(1, 31))
+    assert heavy.flushes * 2 < light.flushes
 
 
 def test_events_that_were_seen_but_never_flushed_count_as_given(run_dir):

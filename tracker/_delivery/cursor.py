@@ -30,8 +30,11 @@ class Cursor(BaseModel):
     mourned: int = 0
     state: Any = None
 
-    def save(self, path: Path) -> None:
-        write_atomically(path, self.model_dump_json().encode(), durable=True)
+    def save(self, path: Path) -> int:
+        """Returns its size."""
+        data = self.model_dump_json().encode()
+        write_atomically(path, data, durable=True)
+        return len(data)
 
 
 def cursor_path(run_dir: Path, sink: SinkInfo) -> Path:

@@ -4,7 +4,7 @@ import errno
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from tracker.events import End, Event, Position
 from tracker.plugin import Retry, SinkContext
 
 POLL_SECONDS = 0.5
+_MOST_CHUNKS = 32
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 15.0
 _LONGEST_PAUSE_AT_END = 1.0
@@ -51,6 +52,7 @@ class Delivery:
         self._patience = float("inf")
         self._wake = threading.Event()
         self._warned = False
+        self._cursor_bytes = 0
         self._jitter = (
             random.Random()
         )  # never the global one: this may share a process with training
@@ -128,7 +130,7 @@ class Delivery:
             cursor.offered = cursor.done = min(cursor.done, history.end)
         if history.attempts[history.end.attempt].start:  # else its rewind is still to be read
             cursor.view = history.end
-        for position, events in history.batches(cursor.done):
+        for position, events in self._batches():
             if time.monotonic() > self._give_up_at:
                 raise DeliveryError(f"{self.name} ran out of time")
             if events:
@@ -139,6 +141,19 @@ class Delivery:
             if progress:
                 progress(_fraction(history, position))
         self._save()
+
+    def _batches(self) -> Iterator[tuple[Position, list[Event]]]:
+        """Larger for a sink with a large state, or saving that would outweigh the delivery."""
+        waiting: list[Event] = []
+        chunks, position = 0, self._cursor.done
+        for position, events in self._history.batches(self._cursor.done):
+            waiting += events
+            chunks += 1
+            if chunks >= min(_MOST_CHUNKS, 8 * self._cursor_bytes // CHUNK):
+                yield position, waiting
+                waiting, chunks = [], 0
+        if chunks:
+            yield position, waiting
 
     def _send(self, events: Sequence[Event]) -> None:
         self._call("on_events", events)
@@ -167,7 +182,7 @@ class Delivery:
 
     def _save(self) -> None:
         with suppress(OSError):  # without a cursor, the next delivery repeats more; that is all
-            self._cursor.save(self._path)
+            self._cursor_bytes = self._cursor.save(self._path)
 
     def _call(self, hook: str, *arguments: object) -> Any:
         return self._patiently(self._hooks[hook], *arguments) if hook in self._hooks else None

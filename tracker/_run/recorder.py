@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 STAND_IN = "train/loss"
 _QUIET_SECONDS = 0.2
-_FACTS_EVERY_BYTES = 2**18
+_FACTS_EVERY_BYTES = 2**20
 
 
 class _Call(NamedTuple):

@@ -88,6 +88,7 @@ class Session:
             now = time.monotonic()
             with suppress(Exception):  # whatever goes wrong here, the heartbeat must go on
                 recorder.tick()
+                recorder.tidy()
                 if self._follower:
                     self._follower.revive()
             if self._ranks.rank == 0 and (casualty := self._ranks.casualty()):
@@ -100,7 +101,6 @@ class Session:
             if now >= next_beat and self._lock:
                 next_beat = now + BEAT_SECONDS
                 self._lock.beat()
-                recorder.tidy()
 
     def _stamped(self, event: End) -> End:
         recorder = self._recorder
