@@ -26,7 +26,7 @@ def command() -> None:
     experiment = load(Path(__file__).with_name("demo.yaml"), [f"run={folder}"])
     # Training is over in seconds, while a slow machine may still be creating MLflow's database.
     embedded = os.environ.get("MLFLOW_TRACKING_URI", "").strip().partition(":")[0] in ("", "sqlite")
-    experiment.train(resume=False, **({"deadline": 300} if embedded else {}))
+    experiment.train(say, resume=False, deadline=300 if embedded else 30)
 
     accuracy = tracker.load(folder).metric("valid/accuracy").values[-1]
     say("")

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from tracker._core.text import warn
 from tracker._run.ranks import Ranks
@@ -33,7 +34,7 @@ def _store(timeout: float) -> tuple[Any, int, int]:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if not _stores:  # kept for good: rank 0 may be hosting it, and a later run needs it again
-        _stores.append(next(dist.rendezvous("env://", timeout=timedelta(seconds=timeout))))
+        _stores.append(next(rendezvous("env://", timeout=timedelta(seconds=timeout))))
     found: tuple[Any, int, int] = _stores[0]
     return found
 
@@ -43,9 +44,9 @@ class Star(Ranks):
         self._timeout = timeout
         store, self.rank, self.size = _store(timeout)
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"tracker/{restart}/{next(_stars)}", store)
+        store = dist.PrefixStore(f"tracker/{restart}/{next(_stars)}", store)  # type: ignore[attr-defined]
         self._roll_call(store)
-        self._group = dist.ProcessGroupGloo(store, self.rank, self.size, _FOREVER)
+        self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _FOREVER)
         self._peers = list(range(1, self.size)) if self.rank == 0 else [0]
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {
             peer: queue.SimpleQueue() for peer in self._peers
