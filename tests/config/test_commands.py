@@ -43,7 +43,10 @@ def test_from_a_folder_of_images_to_a_run_that_goes_on(here):
     written = Path("conf/my pets.yaml").read_text()
     assert "is there already" in here("init", "conf/my pets.yaml")[1]
     train = ["train", "conf/my pets.yaml", "data.size=8", "plugins=checkpoint"]
-    assert here(*train, "--check") == (0, "conf/my pets.yaml is fine. It trains in runs/my pets.\n")
+    assert here(*train, "--check") == (
+        0,
+        "16 train, 4 valid, 2 classes\nconf/my pets.yaml is fine. It trains in runs/my pets.\n",
+    )
     assert not Path("runs").exists()
 
     assert here(*train)[0] == 0
