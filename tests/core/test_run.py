@@ -360,8 +360,8 @@ with tracker.start(sys.argv[1]) as run:
         st.tuples(st.dictionaries(st.sampled_from("abc"), st.integers(-9, 9)), st.integers(0, 5)),
         max_size=6,
     ),
-    st.integers(1, 40),
-    st.integers(0, 100),
+    st.sampled_from([1, 2, 40, 900]),
+    st.integers(0, 2000),
 )
 def test_sums_match_the_definition_wherever_they_are_saved_and_restored(calls, repeats, cut):
     calls, sums = [call for call in calls for _ in range(repeats)], Sums()

@@ -9,6 +9,7 @@ import pickle
 import select
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from tracker._core.plugins import build, installed
@@ -27,6 +28,9 @@ def main() -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    with suppress(AttributeError, OSError):
+        # Linux: the same share of the CPU, but its threads do not push the trainer aside on waking.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     run_dir, trainer = Path(sys.argv[1]), int(sys.argv[2])
     if (order := read_order()) is None:
         return

@@ -1,14 +1,14 @@
 """Weighted sums by name, cheap enough for every step and the same to the bit after a resume."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter, mul
 from typing import Any
 
-_ROWS = 32
+_MOST_WAITING = 1500
 
 
 class Sums:
-    """Calls with the same names are summed by column, ``_ROWS`` at a time.
+    """Calls wait until they hold ``_MOST_WAITING`` values, and are then summed by column.
 
     Where a batch of rows ends affects the rounding, so ``state`` keeps the waiting rows as they are.
     """
@@ -17,12 +17,14 @@ class Sums:
         self._totals: dict[str, tuple[float, float]] = dict(state["totals"]) if state else {}
         self._rows: list[Mapping[str, float]] = list(state["rows"]) if state else []
         self._weights: list[float] = list(state["weights"]) if state else []
+        self._waiting = sum(map(len, self._rows))
 
     def add(self, values: Mapping[str, float], n: float) -> None:
         if n:  # a padded batch may well be NaN, and NaN times 0 is not 0
             self._rows.append(values)
             self._weights.append(n)
-            if len(self._rows) >= _ROWS:
+            self._waiting += len(values)
+            if self._waiting >= _MOST_WAITING:
                 self._fold()
 
     def totals(self) -> Mapping[str, tuple[float, float]]:
@@ -34,16 +36,32 @@ class Sums:
         return {"totals": dict(self._totals), "rows": self._rows[:], "weights": self._weights[:]}
 
     def _fold(self) -> None:
-        rows, weights, self._rows, self._weights = self._rows, self._weights, [], []
-        try:
-            if len(set(map(len, rows))) != 1:
-                raise KeyError
-            count = sum(weights)
-            columns = {name: map(itemgetter(name), rows) for name in rows[0]}
-            parts = [(name, sum(map(mul, col, weights)), count) for name, col in columns.items()]
-        except KeyError:  # the calls differ in their names
-            pairs = zip(rows, weights, strict=True)
-            parts = [(name, value * n, n) for row, n in pairs for name, value in row.items()]
+        rows, weights, waiting = self._rows, self._weights, self._waiting
+        self._rows, self._weights, self._waiting = [], [], 0
+        parts = _by_column(rows, weights, waiting) or _one_by_one(rows, weights)
         for name, total, count in parts:
             before = self._totals.get(name, (0.0, 0.0))
             self._totals[name] = (before[0] + total, before[1] + count)
+
+
+_Parts = Iterable[tuple[str, float, float]]
+
+
+def _by_column(rows: list[Mapping[str, float]], weights: list[float], size: int) -> _Parts | None:
+    """None unless all the calls have the same names."""
+    if not rows or len(rows) * len(rows[0]) != size:
+        return None
+    columns = {name: map(itemgetter(name), rows) for name in rows[0]}
+    first, count = weights[0], sum(weights)
+    try:
+        if weights.count(first) == len(weights):
+            return [(name, sum(column) * first, count) for name, column in columns.items()]
+        return [(name, sum(map(mul, column, weights)), count) for name, column in columns.items()]
+    except KeyError:
+        return None
+
+
+def _one_by_one(rows: list[Mapping[str, float]], weights: list[float]) -> _Parts:
+    for row, n in zip(rows, weights, strict=True):
+        for name, value in row.items():
+            yield name, value * n, n
