@@ -117,6 +117,15 @@ def test_ranks_stay_on_loopback_end_with_their_launcher_and_resume_under_torchru
     torch.testing.assert_close(*weights)
 
 
+def test_a_refusal_is_told_once_for_all_ranks():
+    Path("waiting.py").write_text(WAITING)
+    Path("c.yaml").write_text("data: waiting:data\nmodel: linear\nplugins: []\nrecipe: {epochs: 1}")
+    load("c.yaml").train()
+    done = cli("train", "c.yaml", "--nproc=2")
+    assert done.returncode == 1
+    assert (done.stderr.count("Error"), done.stderr.count("or --resume to go on")) == (1, 1)
+
+
 def test_the_demo(project):
     from mlflow import MlflowClient
 

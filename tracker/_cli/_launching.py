@@ -1,21 +1,54 @@
 """Starting the ranks of ``tracker train --nproc`` with torch's own launcher, on loopback."""
 
+import json
 import logging
 import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from tracker._cli._common import say
+import click
+
+from tracker._cli._common import complain, say
+from tracker.errors import TrackerError
 
 _LOOPBACK = "127.0.0.1"
+#: For the ranks: the launcher's process id, a colon, and the file in which it collects their errors.
+_LAUNCHER = "_TRACKER_LAUNCHER"
 
 
 def launch(nproc: int, arguments: Sequence[str]) -> int:
     """Runs ``tracker ARGUMENTS`` on each rank, and returns the exit code."""
+    with tempfile.NamedTemporaryFile("r", prefix="tracker-errors-") as errors:
+        os.environ[_LAUNCHER] = f"{os.getpid()}:{errors.name}"
+        code = _run_ranks(nproc, arguments)
+        for line in dict.fromkeys(errors):
+            complain(TrackerError(json.loads(line)))
+    return code
+
+
+@contextmanager
+def tied_to_launcher() -> Iterator[None]:
+    """In a rank that ``launch`` started: ends with the launcher, and has it tell each error once."""
+    launcher, _, errors = os.environ.pop(_LAUNCHER, "").partition(":")
+    if launcher:
+        _end_with(int(launcher))
+    try:
+        yield
+    except TrackerError as error:
+        if launcher != str(os.getppid()) or os.environ.get("TRACKER_DEBUG"):
+            raise
+        with open(errors, "ab", buffering=0) as file:
+            file.write(f"{json.dumps(str(error))}\n".encode())
+        raise click.exceptions.Exit(1) from None
+
+
+def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -44,7 +77,7 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
     # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
     program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
     settings = run.parse_args([*flags, *program])
-    if hasattr(settings, "signals_to_handle"):  # with an older torch, `end_with` does the job
+    if hasattr(settings, "signals_to_handle"):  # with an older torch, `_end_with` does the job
         settings.signals_to_handle += ",SIGUSR1"
     try:
         run.run(settings)
@@ -62,7 +95,7 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
     return 0
 
 
-def end_with(launcher: int) -> None:
+def _end_with(launcher: int) -> None:
     """A rank has a session of its own, so a killed launcher would leave it holding the run."""
 
     def watch() -> None:

@@ -19,7 +19,6 @@ from tracker.errors import ResumeError, UsageError
     "--rewind-to", type=click.IntRange(min=0), metavar="STEP", help="Go back to a checkpoint first."
 )
 @click.option("--check", is_flag=True, help="Check the config, data and model, and do not train.")
-@click.option("--launcher", type=int, hidden=True)
 def command(
     config: Path,
     overrides: tuple[str, ...],
@@ -27,18 +26,15 @@ def command(
     resume: bool | None,
     rewind_to: int | None,
     check: bool,
-    launcher: int | None,
 ) -> None:
     """Train as a YAML file says. Run it again to resume.
 
     KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
     """
     from tracker._cli._common import say
-    from tracker._cli._launching import end_with, launch
+    from tracker._cli._launching import launch, tied_to_launcher
     from tracker.training._config import load
 
-    if launcher:
-        end_with(launcher)
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if nproc and under_torchrun:
         raise UsageError("torchrun has started the processes already; leave out --nproc")
@@ -54,14 +50,20 @@ def command(
         experiment.check(quiet=True)  # so that a fault is told once, and not by every rank
         flags = [] if resume is None else ["--resume" if resume else "--no-resume"]
         flags += [] if rewind_to is None else [f"--rewind-to={rewind_to}"]
-        arguments = [f"--launcher={os.getpid()}", *flags, os.path.abspath(config), *overrides]
-        raise click.exceptions.Exit(launch(nproc, ["train", *arguments]))
+        arguments = ["train", *flags, os.path.abspath(config), *overrides]
+        raise click.exceptions.Exit(launch(nproc, arguments))
     else:
-        try:
-            experiment.train(say, resume="auto" if resume is None else resume, rewind_to=rewind_to)
-        except ResumeError as error:
-            message = str(error).replace("another folder", "another folder (run=FOLDER)")
-            if "data_found" in message:
-                message = message.replace("the config differs", "the data or the config differs")
-            message = message.replace("resume=True", "--resume")
-            raise ResumeError(message.replace("resume=False", "--no-resume")) from None
+        options = {"resume": "auto" if resume is None else resume, "rewind_to": rewind_to}
+        with tied_to_launcher():
+            try:
+                experiment.train(say, **options)
+            except ResumeError as error:
+                raise ResumeError(_in_flags(str(error))) from None
+
+
+def _in_flags(refusal: str) -> str:
+    """``tracker.start`` words its cures as Python arguments."""
+    if "data_found" in refusal:
+        refusal = refusal.replace("the config differs", "the data or the config differs")
+    refusal = refusal.replace("another folder", "another folder (run=FOLDER)")
+    return refusal.replace("resume=True", "--resume").replace("resume=False", "--no-resume")
