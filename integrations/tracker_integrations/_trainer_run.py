@@ -5,8 +5,6 @@ as a test, is a visit: an attempt that only adds to the end of the history.
 """
 
 import atexit
-import math
-import numbers
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,8 +18,9 @@ import torch
 import tracker
 from tracker import events
 from tracker.errors import LogError, ResumeError, UsageError
-from tracker.plugin import flatten, warn
-from tracker_integrations._changes import changes
+from tracker.plugin import warn
+from tracker_integrations._changes import refuse_changes, report_changes
+from tracker_integrations._values import leaves, repeats, without_bulk
 
 Resume = bool | Literal["auto"]
 
@@ -30,7 +29,6 @@ _PLUGINS = ("tensorboard", "stats")
 #: The run's status is that of its latest attempt, which may be a visit. This tag is the training's.
 _TAG = "training"
 _NOT_STARTED = "not started"
-_MOST_ITEMS = 10_000
 
 
 @dataclass
@@ -113,7 +111,7 @@ class TrainerRun:
                 "use another folder, give the trainer a checkpoint, or pass resume=True to replace it"
             )
         if record and step > 0 and state != _NOT_STARTED and self._resume is not True:
-            self._refuse_changes(record)
+            refuse_changes(record, self._whole_config(), self._secret_keys)
         # Going back to the beginning loses the most, so there `start` compares every key.
         unproven = record and step == 0 and state != _NOT_STARTED and record.status != "finished"
         resume = self._resume if unproven else True
@@ -130,19 +128,8 @@ class TrainerRun:
             count = "1 step" if replaced == 1 else f"{replaced} steps"
             warn(f"{self.dir} holds a run; this training replaces its {count} after step {step}")
         if record and state != _NOT_STARTED:
-            _report_changes(record.config, run.config)
+            report_changes(record.config, run.config)
         return run
-
-    def _refuse_changes(self, record: tracker.Record) -> None:
-        configs = [event for event in record.events() if isinstance(event, events.Config)]
-        later = configs[-1].later if configs else []  # set in mid-run, so no launch has them yet
-        old = {key: value for key, value in record.config.items() if key not in later}
-        if found := list(changes(old, self._whole_config(), self._secret_keys)):
-            listed = "; ".join(found[:20]) + ("; ..." if len(found) > 20 else "")
-            raise ResumeError(
-                f"the config differs from that of the run in {self.dir} ({listed}); "
-                "pass resume=True to go on with the new one, or use another folder"
-            )
 
     @contextmanager
     def visit(self, *, stay: bool = False) -> Iterator[tracker.Run]:
@@ -174,7 +161,7 @@ class TrainerRun:
             latest = self._open.latest
             step = self._earliest(run, step)
             # Trainers repeat themselves: the epoch, for one, comes with every call.
-            values = {k: v for k, v in values.items() if not _repeats(latest.get(k), step, v)}
+            values = {k: v for k, v in values.items() if not repeats(latest.get(k), step, v)}
             step = self.claim_step(values, step)
             run.log({k: v for k, v in values.items() if not isinstance(v, str)}, step=step)
             for name, value in values.items():
@@ -198,7 +185,7 @@ class TrainerRun:
 
     def update_config(self, values: Mapping[str, Any]) -> None:
         with self.visit() as run:
-            run.update_config(_without_bulk(values))
+            run.update_config(without_bulk(values))
 
     def end(self, error: BaseException | None = None) -> None:
         if self._open is None:
@@ -228,7 +215,7 @@ class TrainerRun:
                 self.end(error)
 
     def _whole_config(self) -> dict[str, Any]:
-        return _without_bulk(self.hyperparameters) | self._config
+        return without_bulk(self.hyperparameters) | self._config
 
     def _start(self, config: object, resume: Resume, step: int | None) -> tracker.Run:
         return tracker.start(
@@ -261,28 +248,6 @@ def _abandon_all() -> None:
         _holding[-1].end(KeyboardInterrupt())
 
 
-def leaves(logs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value as a float, a one-element tensor on a device, or text. Nested names get a slash."""
-    for key, value in logs.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{name}/")
-            continue
-        if hasattr(value, "shape") and hasattr(value, "item") and math.prod(value.shape) == 1:
-            if isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_complex():
-                yield name, value.detach()  # reading it would wait for the device
-                continue
-            value = value.item()
-        if value is not None:
-            yield name, float(value) if isinstance(value, numbers.Real) else str(value)
-
-
-def _repeats(latest: tuple[int, Any] | None, step: int, value: object) -> bool:
-    if latest is None or latest[0] != step or isinstance(value, torch.Tensor):
-        return False
-    return not isinstance(latest[1], torch.Tensor) and repr(latest[1]) == repr(value)  # NaN too
-
-
 def _listed(items: Any) -> list[Any]:
     return [items] if isinstance(items, str | Mapping) else list(items)
 
@@ -312,24 +277,7 @@ def _steps_after(record: tracker.Record, step: int) -> int:
     return len({e.step for e in record.events() if e.step > step and isinstance(e, kinds)})
 
 
-def _without_bulk(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainers collect every argument of a model, data too, and a config holds only 1 MiB."""
-    slim = dict(values)
-    for key, value in values.items():
-        shape = (len(value),) if isinstance(value, list | tuple | set | dict) else None
-        shape = getattr(value, "shape", shape)
-        if isinstance(shape, tuple) and math.prod(shape) > _MOST_ITEMS:
-            slim[key] = f"{type(value).__name__} of shape {tuple(shape)}"
-    return slim
-
-
 def _parameters(model: torch.nn.Module) -> events.Parameters:
     made = [each for each in model.parameters() if not torch.nn.parameter.is_lazy(each)]
     trainable = sum(each.numel() for each in made if each.requires_grad)
     return events.Parameters(trainable=trainable, total=sum(each.numel() for each in made))
-
-
-def _report_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    before, after = flatten(old), flatten(new)
-    if changed := sorted(key for key in before | after if before.get(key) != after.get(key)):
-        warn(f"the run goes on with a changed config: {', '.join(changed)}")

@@ -18,7 +18,8 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 
 import tracker
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import Resume, TrainerRun, leaves
+from tracker_integrations._trainer_run import Resume, TrainerRun
+from tracker_integrations._values import leaves
 
 if TYPE_CHECKING:
     from argparse import Namespace

@@ -190,12 +190,13 @@ def test_a_finished_run_goes_on_only_as_the_same_experiment(run_dir, caplog):
         odd = {"clip": math.inf, "uri": f"s3://u:{key}@b", "act": torch.nn.ReLU, "api_key": key}
         return logger(run_dir, config=odd | {"opt": argparse.Namespace(decay=decay)})
 
-    fit(log("a"), Model(max_epochs=3, sizes=(1, 2)), callbacks=keeper())
+    fit(log("a"), Model(max_epochs=3, sizes=(1, 2), cap=1), callbacks=keeper())
     before = all_bytes(run_dir)
     with pytest.raises(ResumeError) as refusal:
-        fit(log("b", decay=2), Model(lr=0.5, sizes=(1, 3)), saved(run_dir, 12))
+        fit(log("b", decay=2), Model(lr=0.5, sizes=(1, 3), cap=math.inf), saved(run_dir, 12))
     listed = str(refusal.value).rpartition("(")[2].partition(")")[0]
-    assert set(listed.split("; ")) == {"lr: 0.01 -> 0.5", "sizes[1]: 2 -> 3", "opt.decay: 1 -> 2"}
+    changed = {"lr: 0.01 -> 0.5", "sizes[1]: 2 -> 3", "opt.decay: 1 -> 2", "cap: 1 -> 'Infinity'"}
+    assert set(listed.split("; ")) == changed
     assert all_bytes(run_dir) == before
 
     fit(log("b"), Model(max_epochs=4, sizes=(1, 2)), saved(run_dir, 12), max_epochs=4)
