@@ -1,5 +1,6 @@
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +35,9 @@ def step(model, batch):
 
 def debug(model, batch):
     return {"size": len(batch[0])}
+
+def site(labels):
+    return TensorDataset(torch.ones(len(labels), 2), torch.tensor(labels, dtype=torch.long))
 
 def loader():
     return torch.utils.data.DataLoader([1])
@@ -117,6 +121,8 @@ def test_augmentation_is_for_training_only():
         ("recipe.freeze=body", "'body', which is not in the model"),
         ("recipe.device=cuda:99", "CUDA devices"),
         ("recipe.transfer.source=absent", "there is no absent"),
+        ("federated.clients=31", "cannot deal 30 examples to 31 clients"),
+        ("federated={clients: 2, secure: yes, aggregate: mine:step}", "accepts_mean"),
     ],
 )
 def test_faults_that_need_the_data_or_the_model_come_before_the_run(override, message):
@@ -125,9 +131,23 @@ def test_faults_that_need_the_data_or_the_model_come_before_the_run(override, me
     assert not Path("runs").exists()
 
 
-def test_a_module_that_is_not_named_is_not_on_the_path():
-    import sys
+def test_a_module_that_fails_as_it_is_imported_is_named_with_its_line():
+    Path("faulty.py").write_text("undefined")
+    with pytest.raises(UsageError, match=r"c\.yaml:3: recipe\.step .*raised NameError"):
+        loaded("data: digits\nmodel: linear\nrecipe: {step: faulty:step}")
 
+
+def test_the_model_fits_every_client_though_the_first_is_empty_and_the_next_lacks_a_class():
+    sites = {"a": [], "b": [0, 1], "c": [0, 3]}
+    clients = ", ".join(f"{k}: {{name: mine:site, labels: {v}}}" for k, v in sites.items())
+    text = f"model: linear\nfederated: {{rounds: 1, clients: {{{clients}}}}}\nplugins: [checkpoint]"
+    loaded(text).train()
+    assert tracker.checkpoints.read("runs/c")["model"]["head.weight"].shape == (4, 2)
+    failures = [e for e in tracker.load("runs/c").events() if e.type == "client_failure"]
+    assert [(each.client, each.kind) for each in failures] == [("a", "empty")]
+
+
+def test_a_module_that_is_not_named_is_not_on_the_path():
     before = list(sys.path)
     loaded("data: digits\nmodel: torch.nn:Identity")
     assert sys.path == before
@@ -189,7 +209,7 @@ plugins: [checkpoint]
 )
 def test_the_examples_learn(arguments):
     name, *overrides = arguments.split()
-    load(EXAMPLES / name)
+    load(EXAMPLES / name)  # with its own plugins
     load(EXAMPLES / name, [*overrides, "run=run", "plugins=[]"]).train()
     assert tracker.load("run").metric("valid/accuracy").values[-1] >= 0.95
 
@@ -209,12 +229,5 @@ def test_the_manuals_examples():
     assert losses[-1] < losses[0]
 
     exec(blocks("summaries.md", "python")[0], {})
-    assert list(tracker.load("runs/inside").metric("debug/confidence").steps) == [
-        10,
-        20,
-        30,
-        40,
-        50,
-        60,
-    ]
+    assert tracker.load("runs/inside").metric("debug/confidence").steps == list(range(10, 61, 10))
     assert Path("runs/inside/plots/learning_curve.png").exists()

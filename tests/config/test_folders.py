@@ -101,6 +101,13 @@ def test_patients_stay_on_one_side():
     assert not folder(valid=0).warnings
 
 
+def test_linked_patients_are_read_and_a_link_in_a_circle_is_not():
+    save("p/a/0.png"), save("p/b/0.png"), save("archive/7/0.png")
+    Path("p/a/7").symlink_to("../../archive/7")
+    Path("archive/7/back").symlink_to("../../p/a")
+    assert folder(valid=0).train.paths == ["p/a/0.png", "p/a/7/0.png", "p/b/0.png"]
+
+
 def test_range_scales_deep_images_alone():
     save("p/a/ct.tif", [[-1000, 0], [500, 3000]], "f4"), save("p/b/0.png", [[51]])
     with pytest.raises(UsageError, match=r"ct\.tif \(its values run from -1000 to 3000.*set range"):

@@ -103,6 +103,7 @@ def test_what_is_meant_as_text_keeps_its_spelling():
         ),
         ("recipy: {}", 3, "did you mean 'recipe'?"),
         ("epochs: 3", 3, "as recipe.epochs"),
+        ("classes: [a, b]", 3, "'classes' is not a key of the config"),
         ("recipe:\n  transfer:\n    source: a\n    blocs: b", 6, "did you mean 'blocks'?"),
         ("recipe:\n  transfer:\n    blocks: b", 4, "recipe.transfer.source is missing"),
         ("recipe:\n  lr: 1\n  lr: 2", 5, "given twice, first at c.yaml:4"),

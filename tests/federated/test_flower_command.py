@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 from flwr.cli.build import build_fab_from_disk
 
+from support.trainers import all_bytes
 from tracker._cli import cli
 from tracker.errors import UsageError
 from tracker.training._config import load
@@ -66,6 +67,7 @@ def test_without_data_the_model_must_be_told_its_shape(sites):
         ("federated.round=3", "did you mean 'rounds'"),
         ("federated.min_clients=3", "a round has 2 clients"),
         ("plugins.mlflow.uri=https://ann:hunter2@127.0.0.1", "every node receives the app"),
+        ("plugins.alerts={webhook: 'http://127.0.0.1/hunter2'}", "every node receives the app"),
     ],
 )
 def test_a_bad_config_writes_nothing(sites, override, message):
@@ -78,4 +80,6 @@ def test_a_secret_in_the_file_is_not_sent_to_the_nodes(sites):
     plugins = "[{mlflow: {uri: 'https://ann:hunter2@127.0.0.1'}}]"
     sites.write_text(sites.read_text().replace("[checkpoint, stats]", plugins))
     with pytest.raises(UsageError, match="every node receives the app"):
-        write(sites, "plugins=[]", "--out", sites.parent / "app")
+        write(sites, "--out", sites.parent / "app")
+    write(sites, "plugins=[]", "--out", sites.parent / "app")
+    assert b"hunter2" not in all_bytes(sites.parent / "app")

@@ -9,6 +9,7 @@ import torch
 from flwr.app import Array, Error, Message, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 import tracker
 from support.federation import events
@@ -144,6 +145,18 @@ def test_a_node_with_bad_data_is_named_and_its_paths_stay_with_it(
     assert words in failure.message
     assert "jane-doe" not in failure.message
     assert ("jane-doe" in capfd.readouterr().err) == (arrays is None)
+
+
+def test_a_nodes_own_folder_keeps_the_spelling_of_its_classes(sites, run_dir):
+    for name in ("no", "yes"):
+        (sites.parent / "scans" / name).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(sites.parent / "scans" / name / "0.png")
+    sites.write_text(
+        "model: {name: linear, input_shape: [3, 2, 2], classes: 2}\nplugins: []\n"
+        "federated: {rounds: 1, clients: {north: {path: /absent, size: 2, classes: [no, yes]}}}"
+    )
+    run_app(sites, run_dir, [{"client": "north", "data": str(sites.parent / "scans")}])
+    assert [each.examples for each in events(tracker.load(run_dir), ClientResult)] == [2]
 
 
 def test_a_nodes_own_data_is_not_ignored_in_silence(sites, run_dir):

@@ -87,3 +87,4 @@ def test_a_plugin_that_stops_the_run_does_not_disturb_the_strategy(run_dir):
     weight, record = play(run_dir, link, plugins, rounds=4)
     assert weight == pytest.approx(4 * 0.625)
     assert [each.step for each in events(record, RoundEnd)] == [1, 2]
+    assert record.metric("valid/loss").steps == [1, 2]

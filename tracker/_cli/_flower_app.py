@@ -7,13 +7,14 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tracker._core.config import MASK, SECRET_KEYS, mask_command, normalise
+from tracker._core.config import MASK, normalise
 from tracker.errors import UsageError
 from tracker.training._config import _yaml, load
 from tracker.training._config._loading import overridden
 
 _MODULE = "tracker_flower_app"
 _OURS = ("tracker", "tracker_plugins", "tracker_integrations")
+_HEADING = "# Written by `tracker flower`, with its KEY=VALUE arguments applied."
 
 _PROJECT = """\
 [project]
@@ -48,10 +49,9 @@ from pathlib import Path
 from tracker_integrations.flower import client_app, server_app
 
 CONFIG = Path(__file__).with_name({config!r})
-OVERRIDES = {overrides!r}
 
-server = server_app(CONFIG, OVERRIDES)
-client = client_app(CONFIG, OVERRIDES)
+server = server_app(CONFIG)
+client = client_app(CONFIG)
 '''
 
 
@@ -70,18 +70,25 @@ def write_app(
             f"give what the sites' data has, as in {' '.join(examples)}"
         )
     config = config.expanduser()
-    _refuse_secrets(config, overrides)
+    tree = overridden(config, overrides)
+    if MASK in json.dumps(normalise(tree.plain())):
+        raise UsageError(
+            f"{config} or an argument holds a password, token or webhook, and every node receives "
+            "the app; give it through the SuperLink's environment instead"
+        )
+    # A site reads the app's YAML to see what will run, so the overrides belong in it.
+    text = f"{_HEADING}{_yaml.written(tree)}\n".encode() if overrides else config.read_bytes()
     folders = [config.parent, Path.cwd(), *map(Path, set(sys.path) - path)]
     code = [*_local_modules(set(sys.modules) - modules, folders), *included]
 
     # Its stem is the default name of the run. Flower would read other signs as a pattern.
     stem = re.sub(r"[^\w-]+", "-", config.stem)
-    files = {f"{stem}.yaml": _reviewable(config, overrides)}
+    files = {f"{stem}.yaml": text}
     for each in code:
         each = each.absolute()
         for file in sorted(each.rglob("*.py")) if each.is_dir() else [each]:
             files[file.relative_to(each.parent).as_posix()] = file.read_bytes()
-    app = _APP.format(config=f"{stem}.yaml", overrides=["root=."])
+    app = _APP.format(config=f"{stem}.yaml")
     files[f"{_MODULE}.py"] = app.encode()
     name = "-".join(["tracker", *re.findall(r"[a-z0-9]+", stem.lower())])[:32].rstrip("-")
     listed = json.dumps([f"/{each}" for each in files], ensure_ascii=False)
@@ -94,14 +101,6 @@ def write_app(
     return list(files)
 
 
-def _reviewable(config: Path, overrides: Sequence[str]) -> bytes:
-    """A site reads the app's YAML to see what will run, so the overrides belong in it."""
-    if not overrides:
-        return config.read_bytes()
-    heading = f"# Written by `tracker flower`, with these applied: {json.dumps(list(overrides))}"
-    return f"{heading}{_yaml.written(overridden(config, overrides))}\n".encode()
-
-
 def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Path]:
     """The user's own modules and packages among those that loading the config imported."""
     homes, found = {folder.resolve() for folder in folders}, []
@@ -112,18 +111,6 @@ def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Pat
         places = vars(module).get("__path__") or [vars(module).get("__file__")]
         found += [Path(each) for each in places if each and Path(each).parent.resolve() in homes]
     return found
-
-
-def _refuse_secrets(config: Path, overrides: Sequence[str]) -> None:
-    shown = [
-        normalise(_yaml.read(config).plain(), SECRET_KEYS),
-        mask_command(overrides, SECRET_KEYS),
-    ]
-    if MASK in json.dumps(shown):
-        raise UsageError(
-            f"{config} or an argument holds a password, token or webhook, and every node receives "
-            "the app; give it through the SuperLink's environment instead"
-        )
 
 
 def _refuse_foreign(out: Path) -> None:

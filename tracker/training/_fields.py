@@ -1,4 +1,4 @@
-"""What the recipe's fields are made of, and how their faults are told."""
+"""What the fields of settings are made of, and how their faults are told."""
 
 import difflib
 import pkgutil
@@ -17,13 +17,17 @@ from pydantic import (
 
 from tracker.errors import UsageError
 
+_MOST_CHOICES = 60
+
 
 def nearest(word: str, words: Iterable[str]) -> str:
-    """The cure for a name that is not among ``words``."""
+    """The cure for a name that is not among ``words``: the closest one, and what there is."""
     known = list(words)
-    if close := difflib.get_close_matches(word.lower(), known, n=1):
-        return f"did you mean {close[0]!r}?"
-    return f"choose from: {', '.join(known[:60])}" + (", ..." if len(known) > 60 else "")
+    if not known:
+        return "it takes none"
+    close = difflib.get_close_matches(word[:100].lower(), known, n=1)
+    listed = ", ".join(known[:_MOST_CHOICES]) + (", ..." if len(known) > _MOST_CHOICES else "")
+    return (f"did you mean {close[0]!r}? " if close else "") + f"choose from: {listed}"
 
 
 def _imported(path: str) -> Any:
@@ -31,6 +35,8 @@ def _imported(path: str) -> Any:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot import {path!r} ({error}); write it as module:callable") from None
+    except Exception as error:  # the module is there, and its own code failed
+        raise ValueError(f"importing {path!r} raised {type(error).__name__}: {error}") from error
     if not callable(found):
         raise ValueError(f"{path!r} is a {type(found).__name__}; name a function or a class")
     return found

@@ -1,7 +1,6 @@
 """The ServerApp and ClientApp of a config. Flower starts a process per message, so imports wait."""
 
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -14,7 +13,7 @@ from tracker.errors import UsageError
 GREETING = "greeting"
 
 
-def server_app(config: Path, overrides: Sequence[str] = ()) -> ServerApp:
+def server_app(config: Path) -> ServerApp:
     """Plays the config's rounds over the connected nodes, and records them in its run folder."""
     app = ServerApp()
 
@@ -23,12 +22,12 @@ def server_app(config: Path, overrides: Sequence[str] = ()) -> ServerApp:
         from tracker_integrations.flower._hosts import serve_config
 
         resume = context.run_config.get("resume") is True
-        serve_config(grid, config, _all(overrides, context), resume)
+        serve_config(grid, config, _overrides(context), resume)
 
     return app
 
 
-def client_app(config: Path, overrides: Sequence[str] = ()) -> ClientApp:
+def client_app(config: Path) -> ClientApp:
     """Answers as the client that the node config names with ``client``, from its ``data``."""
     app = ClientApp()
 
@@ -42,15 +41,16 @@ def client_app(config: Path, overrides: Sequence[str] = ()) -> ClientApp:
         from tracker_integrations.flower._hosts import answer_config
 
         content = answer_config(
-            message.content, context, config, _all(overrides, context), _name(context)
+            message.content, context, config, _overrides(context), _name(context)
         )
         return Message(content, reply_to=message)
 
     return app
 
 
-def _all(overrides: Sequence[str], context: Context) -> list[str]:
-    return [*overrides, *shlex.split(str(context.run_config.get("overrides", "")))]
+def _overrides(context: Context) -> list[str]:
+    """The config's modules came with it in the app, wherever its ``root`` was."""
+    return ["root=.", *shlex.split(str(context.run_config.get("overrides", "")))]
 
 
 def _name(context: Context) -> str:

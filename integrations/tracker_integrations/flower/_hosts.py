@@ -1,12 +1,10 @@
 """What the server and a node each build from the config, to run ``federate``'s own code."""
 
-import json
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid
@@ -15,14 +13,14 @@ from torch import nn
 from tracker.errors import UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import frozen, plain
-from tracker.training._config import Experiment, load
-from tracker.training._config._data import Data
-from tracker.training._config._datasets import output_count
+from tracker.training._config import load
+from tracker.training._config._datasets import Data, output_count
+from tracker.training._config._experiment import Experiment
 from tracker.training.federated._client import Client
 from tracker.training.federated._messages import Refusal
-from tracker.training.federated._section import shares
 from tracker.training.federated._server import serve
 from tracker.training.federated._settings import Federation
+from tracker.training.federated._splits import dealt
 from tracker_integrations.flower import _wire
 from tracker_integrations.flower._transport import FlowerTransport
 
@@ -80,7 +78,7 @@ def answer_config(
     return _wire.pack(answer.reply, answer.tensors)
 
 
-def _section(experiment: Experiment) -> Federation[Any]:
+def _section(experiment: Experiment) -> Federation:
     if experiment.federated is None:
         raise UsageError("the config has no federated section; add one with its clients")
     return experiment.federated
@@ -99,10 +97,8 @@ def _own_data(
                 "list the clients by name",
             )
         whole = experiment.data()
-        own = shares(section, whole.train, experiment.recipe.seed)[section.names.index(name)]
+        own = dealt(section, whole.train, experiment.recipe.seed)[name]
         return Data(own, classes=output_count(whole), class_names=whole.class_names)
-    if chosen is None:
-        return experiment.data(name)
-    source = section.clients[name] | {"path": str(chosen)}
-    alone = json.dumps({"clients": {"own": source}}, ensure_ascii=False)
-    return load(config, [*overrides, f"federated={alone}"]).data("own")
+    if chosen is not None:
+        experiment = load(config, overrides, client_paths={name: str(chosen)})
+    return experiment.data(name)

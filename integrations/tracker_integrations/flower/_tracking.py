@@ -85,7 +85,7 @@ class _TrackedGrid:
         if training or (MessageType.EVALUATE in kinds and self._epoch is None):
             self._begin_round()
         replies = None
-        if kinds & {MessageType.TRAIN, MessageType.EVALUATE}:
+        if self._epoch is not None and kinds & {MessageType.TRAIN, MessageType.EVALUATE}:
             for _ in self._run.steps([None], "train" if training else "valid"):
                 replies = list(self._grid.send_and_receive(messages, timeout=timeout))
                 self._observe(messages, replies, training)

@@ -1,6 +1,5 @@
 """Training from a YAML file, for ``tracker train`` and the Flower apps."""
 
-from tracker.training._config._experiment import Experiment
 from tracker.training._config._loading import load
 
-__all__ = ["Experiment", "load"]
+__all__ = ["load"]

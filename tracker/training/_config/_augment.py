@@ -1,7 +1,7 @@
-"""The built-in augmentation. It works on whole batches, on the training device."""
+"""Augmentation of whole batches on the training device, and the built-in kind."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -10,6 +10,23 @@ from torch import Tensor, nn
 from tracker.errors import UsageError
 
 _Share = Annotated[float, Field(ge=0, lt=1)]
+_AUGMENT = "_tracker_augment"
+
+
+def add_augmentation(model: nn.Module, augment: Any) -> None:
+    """As a hook, it serves any step function and any loop."""
+    vars(model)[_AUGMENT] = augment  # past Module's setattr: it is none of the model's weights
+    model.register_forward_pre_hook(_augment_input)
+
+
+def augmentation_of(model: nn.Module) -> Any:
+    return vars(model).get(_AUGMENT)
+
+
+def _augment_input(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not model.training or not inputs:
+        return inputs
+    return (vars(model)[_AUGMENT](inputs[0]), *inputs[1:])
 
 
 class Jitter(nn.Module):
@@ -50,9 +67,8 @@ class Jitter(nn.Module):
             # The grid runs from -1 to 1 on both axes, whatever their lengths.
             aspect, reach = images.shape[2] / images.shape[3], 2 * self.shift
             matrix = [cos, -sin * aspect, drawn(reach), sin / aspect, cos, drawn(reach)]
-            with torch.autocast(
-                images.device.type, enabled=False
-            ):  # half a float cannot place a pixel
+            # Half a float cannot place a pixel.
+            with torch.autocast(images.device.type, enabled=False):
                 theta = torch.stack(matrix, dim=1).view(-1, 2, 3)
                 grid = nn.functional.affine_grid(theta, list(images.shape), align_corners=False)
                 moved = nn.functional.grid_sample(images.float(), grid, "bilinear", "border", False)

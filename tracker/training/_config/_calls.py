@@ -18,8 +18,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ConfigDict, Field, create_model
 
 from tracker.errors import TrackerError, UsageError
-from tracker.training._config._checking import checked, choose_from, folded, respell
+from tracker.training._config._checking import checked, folded, respell
 from tracker.training._config._yaml import Node
+from tracker.training._fields import nearest
 
 _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
@@ -81,7 +82,7 @@ def imported(node: Node, key: str) -> Callable[..., Any]:
     except AttributeError:
         names = [name for name, item in vars(module).items() if callable(item) and name[0] != "_"]
         home = getattr(module, "__file__", None) or module_name
-        raise node.error(f"{home} has no {attribute!r}; {choose_from(attribute, names)}") from None
+        raise node.error(f"{home} has no {attribute!r}; {nearest(attribute, names)}") from None
     if not callable(function):
         raise node.error(f"{reference} is a {type(function).__name__}; name a function or a class")
     return function
@@ -135,7 +136,7 @@ def call_of(
     elif ":" in name:
         function = imported(named, key)
     else:
-        cure = choose_from(name, [*built_in, "module:callable"])
+        cure = nearest(name, [*built_in, "module:callable"])
         if "folder" in built_in:
             cure += "; or a path, with a slash in it"
         raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {cure}")

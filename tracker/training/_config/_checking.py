@@ -1,6 +1,5 @@
 """Checking a node against a pydantic model, with errors that give the line and the cure."""
 
-import difflib
 import re
 import reprlib
 import unicodedata
@@ -12,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from tracker.errors import UsageError
 from tracker.training._config._yaml import Node
+from tracker.training._fields import nearest
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _WANTS_TEXT = ("string_type", "path_type", "literal_error")
@@ -23,13 +23,6 @@ _MOST_PROBLEMS = 5
 def folded(name: str) -> str:
     """``Batch-Size`` and ``batch size`` can only mean ``batch_size``."""
     return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
-
-
-def choose_from(wrong: str, valid: Iterable[str]) -> str:
-    names = list(valid)
-    nearest = difflib.get_close_matches(folded(wrong[:100]), names, n=1)
-    guess = f"did you mean {nearest[0]!r}? " if nearest else ""
-    return f"{guess}choose from: {', '.join(names)}" if names else "it takes none"
 
 
 def respell(node: Node, names: Iterable[str]) -> None:
@@ -102,7 +95,7 @@ class _Problem:
     def message(self) -> str:
         node, key = self._node, _dotted(self._name, self.keys)
         if self.kind == "extra_forbidden":
-            cure = choose_from(self.keys[-1], self._valid_keys())
+            cure = nearest(folded(self.keys[-1]), self._valid_keys())
             if re.search(r"\w[:=]\S", self.keys[-1]):
                 cure = "write key: value, with a space after the colon"
             return f"{node.where}: {reprlib.repr(self.keys[-1])} is not a key of " + (
@@ -116,7 +109,7 @@ class _Problem:
         if self.kind in _WANTS_MAPPING:
             cure = "it should be a section of `key: value` lines, with a space after the colon"
         elif self.kind == "literal_error" and self._expected():
-            cure = choose_from(str(node.value), self._expected())
+            cure = nearest(str(node.value), self._expected())
         elif self.kind == "float_parsing":
             cure = "write a number like 0.001 or 1e-3"
         if isinstance(node.value, dict) and self.kind == "value_error":

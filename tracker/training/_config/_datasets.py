@@ -1,15 +1,33 @@
 """Making sense of the datasets that a data function returns."""
 
 from collections.abc import Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from tracker.errors import UsageError
-from tracker.training._config._data import Data
-from tracker.training._config._images import SPLIT_NAMES
 from tracker.training._data import check_dataset
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Data(NamedTuple):
+    train: Any
+    valid: Any = None
+    test: Any = None
+    #: How many classes there are, and their names in the order of their labels, if known.
+    classes: int | None = None
+    class_names: list[str] | None = None
+    #: Changes when the files do, wherever they are kept.
+    fingerprint: str = ""
+    #: Images in formats that are not read, as in "5 .dcm".
+    left_out: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:

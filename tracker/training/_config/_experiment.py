@@ -1,33 +1,41 @@
 """A checked config, and building and running what it describes."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 import tracker
 from tracker.errors import UsageError
 from tracker.plugin import warn
+from tracker.training._blocks import check_blocks
+from tracker.training._config._augment import add_augmentation, augmentation_of
 from tracker.training._config._calls import Call, Places, blamed_on
+from tracker.training._config._datasets import (
+    Data,
+    as_data,
+    identity,
+    input_shape,
+    output_count,
+    summary,
+)
 from tracker.training._config._steps import regression
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from tracker.training._config._data import Data
-    from tracker.training._config._yaml import Node
-    from tracker.training._recipe import Recipe
-    from tracker.training.federated._settings import Federation
+from tracker.training._config._yaml import Node
+from tracker.training._devices import choose_device, seed_all
+from tracker.training._recipe import Recipe
+from tracker.training.federated._federate import in_process
+from tracker.training.federated._rules import Rule
+from tracker.training.federated._settings import Federation
+from tracker.training.federated._splits import dealt
 
 #: What a model's function is told about the data, if it has a parameter of that name.
 SUPPLIED = ("input_shape", "classes", "num_classes")
 #: What a client's folder of images takes from the top-level one, unless it has its own.
 _INHERITED = ("size", "grayscale", "range", "classes")
-_AUGMENT = "_tracker_augment"
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,9 @@ class Experiment:
     #: The run's folder.
     dir: Path
     recipe: Recipe
-    federated: Federation[dict[str, Any]] | None
+    federated: Federation | None
     #: The function that ``federated.aggregate`` names.
-    aggregate: Callable[..., Any] | None
+    aggregate: Rule | None
     _data: Call | None
     _sources: Mapping[str, Call]
     _model: Call
@@ -53,22 +61,18 @@ class Experiment:
 
         ``say`` is told what the data holds. The options are ``tracker.start``'s.
         """
-        from tracker.training.federated._section import run_section
-
         data, clients, model = self._prepared()
+        datasets = self._client_datasets(data, clients)
         with self.start(data, clients, **options) as run:
             if say and run.rank == 0:
-                say(_summary(data, clients))
-            if hasattr(augment := getattr(model, _AUGMENT, None), "state_dict"):
+                say(_in_a_line(summary, data, clients))
+            if hasattr(augment := augmentation_of(model), "state_dict"):
                 run.attach(augment=augment)  # where the summaries look for it
-            common = (data.train, data.valid, self.recipe)
+            recipe, valid, test, rule = self.recipe, data.valid, data.test, self.aggregate
             if (section := self.federated) is None:
-                tracker.training.fit(run, model, *common, test=data.test)
-                return
-            if clients:  # their sources are loaded already
-                section = section.model_copy(update={"clients": clients})
-            load, rule = attrgetter("train"), self.aggregate
-            run_section(run, section, model, *common, load=load, aggregate=rule, test=data.test)
+                tracker.training.fit(run, model, data.train, valid, recipe, test=test)
+            else:
+                in_process(run, model, datasets, valid, recipe, section, test=test, rule=rule)
 
     def check(self, *, quiet: bool = False) -> str:
         """Builds the data and the model, for the errors that only they can show.
@@ -76,7 +80,8 @@ class Experiment:
         Returns what the data holds, in a line. ``quiet`` leaves out the warnings.
         """
         data, clients, _ = self._prepared(quiet=quiet)
-        return _summary(data, clients)
+        self._client_datasets(data, clients)
+        return _in_a_line(summary, data, clients)
 
     def needed_from_data(self) -> list[str]:
         """The model's options that the config must give because it has no ``data`` section."""
@@ -86,12 +91,6 @@ class Experiment:
 
     def data(self, client: str | None = None, *, quiet: bool = False) -> Data:
         """The ``data`` section, whose datasets are all None without one, or a client's own data."""
-        from tracker.training._config._data import Data
-        from tracker.training._config._datasets import as_data
-        from tracker.training._devices import seed_all
-
-        if client is not None and client not in self._sources:
-            raise UsageError(f"the config has no data for a client named {client!r}")
         if (call := self._data if client is None else self._sources[client]) is None:
             return Data(None)
         supplied: dict[str, Any] = {}
@@ -127,18 +126,13 @@ class Experiment:
                 warn(warning)
         return data
 
-    def model(self, data: Data) -> nn.Module:
-        """The seeded model, with its augmentation. ``data`` gives its input's shape and classes."""
-        from torch import nn
-
-        from tracker.training._config._datasets import input_shape, output_count
-        from tracker.training._devices import seed_all
-
+    def model(self, *data: Data) -> nn.Module:
+        """The seeded model, with its augmentation. It has an output for each class in any ``data``."""
         call, supplied = self._model, {}
         for name in SUPPLIED:
             if name in call.parameters and name not in call.options:
                 with blamed_on(call.node, "reading an example"):
-                    found = (input_shape if name == "input_shape" else output_count)(data)
+                    found = _shape(data) if name == "input_shape" else _outputs(data)
                 if found is not None:
                     supplied[name] = found
                 elif call.parameters[name].default is call.parameters[name].empty:
@@ -148,21 +142,17 @@ class Experiment:
         if not isinstance(model, nn.Module):
             raise call.node.error(f"{call.name} gave a {type(model).__name__}; return an nn.Module")
         if self._augment:
-            if self._augment.built_in and len(shape := input_shape(data) or (1, 1, 1)) != 3:
+            if self._augment.built_in and len(shape := _shape(data) or (1, 1, 1)) != 3:
                 raise self._augment.node.error(
                     f"augment takes pictures, but an example has the shape {shape}; remove it"
                 )
-            # Past Module's own setattr: it is no part of the model's weights or blocks.
-            vars(model)[_AUGMENT] = self._augment()
-            model.register_forward_pre_hook(_augment_input)
+            add_augmentation(model, self._augment())
         return model
 
     def start(
         self, data: Data, clients: Mapping[str, Data] | None = None, **options: Any
     ) -> tracker.Run:
         """Opens the run, with a config that ``load`` can read back from its config.yaml."""
-        from tracker.training._config._datasets import identity
-
         config: dict[str, Any] = {}
         if self._places.used:
             config["root"] = os.path.relpath(self._places.root.resolve(), self.dir.resolve())
@@ -183,9 +173,6 @@ class Experiment:
         return tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
 
     def _prepared(self, *, quiet: bool = False) -> tuple[Data, dict[str, Data], nn.Module]:
-        from tracker.training._blocks import check_blocks
-        from tracker.training._devices import choose_device
-
         data = self.data(quiet=quiet)
         clients = {name: self.data(name, quiet=quiet) for name in self._sources}
         sources = [each for each in (data, *clients.values()) if each.train is not None]
@@ -196,15 +183,15 @@ class Experiment:
                     "give all the same classes"
                 )
         self._compare_shapes(data, clients)
-        model = self.model(max(sources, key=lambda each: each.classes or 0))
-        with self._blamed_on("freeze"):
+        model = self.model(*sources)
+        with self._blamed_on("recipe", "freeze"):
             check_blocks(model, self.recipe.freeze, "freeze")
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         if ranks > 1 or self.recipe.device != "auto":  # else a launcher would take hold of a GPU
-            with self._blamed_on("device"):
+            with self._blamed_on("recipe", "device"):
                 choose_device(self.recipe, model, ranks)
         if transfer := self.recipe.transfer:
-            with self._blamed_on("transfer"):
+            with self._blamed_on("recipe", "transfer"):
                 check_blocks(model, transfer.blocks, "transfer.blocks")
                 needed = not self.dir.exists() and os.environ.get("RANK", "0") == "0"
                 if needed and not transfer.source.expanduser().exists():
@@ -212,8 +199,6 @@ class Experiment:
         return data, clients, model
 
     def _compare_shapes(self, data: Data, clients: dict[str, Data]) -> None:
-        from tracker.training._config._datasets import input_shape
-
         if not clients:
             return
         with blamed_on(self._tree, "reading an example"):
@@ -230,24 +215,25 @@ class Experiment:
                     f"{expected}; make them alike (for images, the same size and grayscale)"
                 )
 
-    def _blamed_on(self, key: str) -> Any:
-        recipe = self._tree.children().get("recipe", self._tree)
-        return blamed_on(recipe.children().get(key, recipe), f"recipe.{key}")
+    def _client_datasets(self, data: Data, clients: Mapping[str, Data]) -> dict[str, Any]:
+        if self.federated is None or clients:
+            return {name: own.train for name, own in clients.items()}
+        with self._blamed_on("federated", "clients"):
+            return dealt(self.federated, data.train, self.recipe.seed)
+
+    def _blamed_on(self, section: str, key: str) -> AbstractContextManager[None]:
+        node = self._tree.children().get(section, self._tree)
+        return blamed_on(node.children().get(key, node), f"{section}.{key}")
 
 
-def _summary(data: Data, clients: Mapping[str, Data]) -> str:
-    from tracker.training._config._datasets import summary
+def _shape(data: Sequence[Data]) -> tuple[int, ...] | None:
+    return next((shape for shape in map(input_shape, data) if shape is not None), None)
 
-    return _in_a_line(summary, data, clients)
+
+def _outputs(data: Sequence[Data]) -> int | None:
+    return max(filter(None, map(output_count, data)), default=None)
 
 
 def _in_a_line(describe: Callable[[Data], str], data: Data, clients: Mapping[str, Data]) -> str:
     parts = [describe(data), *(f"{name}: {describe(own)}" for name, own in clients.items())]
     return " | ".join(filter(None, parts))
-
-
-def _augment_input(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """As a hook, it serves any step function and any loop, and leaves the weights' names alone."""
-    if not model.training or not inputs:
-        return inputs
-    return (vars(model)[_AUGMENT](inputs[0]), *inputs[1:])

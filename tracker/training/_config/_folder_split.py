@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections import Counter
 
-from tracker.training._config._images import Picture
+from tracker.training._config._folder_scan import Picture
 
 _FEWEST_GROUPS = 4
 

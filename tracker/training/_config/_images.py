@@ -1,12 +1,7 @@
-"""A folder with a subfolder of images for each class."""
+"""Decoding image files of any size and colour mode, and naming those that cannot be."""
 
-import os
-import unicodedata
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,24 +10,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from torch.utils.data import Dataset
 
 from tracker.errors import UsageError
+from tracker.training._config._folder_scan import Picture
 
-EXTENSIONS = (
-    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm", ".pgm", ".png"),
-    *(".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
-    *(".heic", ".heif"),  # Pillow needs a plugin for these: better named than silently left out
-)
-#: Images that Pillow does not read. They are left out, and the user is told.
-_OTHER_FORMATS = (
-    *(".dcm", ".dicom", ".ima", ".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".svs", ".ndpi"),
-    *(".czi", ".nd2", ".npy", ".exr", ".fits", ".jxl", ".svg", ".dng", ".cr2", ".nef"),
-)
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation"), "valid"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-# What file managers, archivers and file servers leave behind, besides dotfiles.
-_STRAY = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 _MOST_NAMED = 5
 _PAGES = "only the first page is used; save each page as a file of its own"
 _DARK = "16-bit values stay below 4096 and come out nearly black; for 12 bits set range: [0, 4095]"
@@ -40,13 +19,6 @@ _CLIPPED = "most values are outside the range, and are cut to it"
 
 #: The values of a 16-bit, 32-bit or float image that become 0 and 1.
 Range = tuple[float, float] | None
-
-
-class Picture(NamedTuple):
-    path: str
-    label: int
-    #: Its path inside its class's folder, spelt the same on every machine.
-    name: str
 
 
 class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
@@ -157,72 +129,3 @@ def _check_values(
     if outside > 0.5:
         return [_CLIPPED]
     return [_DARK] if not chosen and high > 1 and 0 < values.max() < 4096 else []
-
-
-def scan(root: Path, given: list[str] | None) -> tuple[list[str], dict[str, list[Picture]], str]:
-    """The class names; each split's pictures, in an order that never varies; what was left out."""
-    if not root.is_dir():
-        raise UsageError(f"{root} is not a folder; give one with a subfolder of images per class")
-    others: Counter[str] = Counter()
-    found = {split: _by_class(folder, others) for split, folder in _splits(root).items()}
-    left_out = ", ".join(f"{count} {extension}" for extension, count in sorted(others.items()))
-    classes = given or list(found["train"])
-    if len(classes) < 2 or not found["train"]:
-        raise UsageError(
-            f"{root} has {'one class' if found['train'] else 'no subfolder with images'}; it needs "
-            "a subfolder of images for each class, at least two"
-            + (f" ({left_out} cannot be read; convert to PNG or TIFF)" if others else "")
-        )
-    labels = {name: label for label, name in enumerate(classes)}
-    loosely = {name.casefold(): label for name, label in labels.items()}
-    files: dict[str, list[Picture]] = {}
-    for split, by_class in found.items():
-        for name, paths in by_class.items():
-            if (label := labels.get(name, loosely.get(name.casefold()))) is None:
-                cure = "add it to classes" if given else "give it training images"
-                raise UsageError(f"{root} has {split} images of {name!r}; {cure} or remove them")
-            files.setdefault(split, []).extend(Picture(p, label, n) for n, p in paths)
-    return classes, files, left_out
-
-
-def _splits(root: Path) -> dict[str, Path]:
-    folders = _subfolders(root)
-    named = [(SPLIT_NAMES.get(folder.name.lower()), folder) for folder in folders]
-    # A folder called "train" that holds pictures and no subfolders is a class, beside "car".
-    if not any(split == "train" and _subfolders(folder) for split, folder in named):
-        return {"train": root}
-    splits: dict[str, Path] = {}
-    for split, folder in named:
-        if split and splits.setdefault(split, folder) != folder:
-            raise UsageError(f"{splits[split]} and {folder} are both the {split} split; keep one")
-    return splits
-
-
-def _by_class(folder: Path, others: Counter[str]) -> dict[str, list[tuple[str, str]]]:
-    classes = {each.name: sorted(_images_in(each, others)) for each in _subfolders(folder)}
-    return {name: paths for name, paths in classes.items() if paths}
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.iterdir() if each.is_dir() and not _is_stray(each.name))
-
-
-def _images_in(folder: Path, others: Counter[str]) -> Iterator[tuple[str, str]]:
-    """Each image's name and path. Images of other formats are counted in ``others``."""
-
-    def refuse(error: OSError) -> None:
-        raise UsageError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
-
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not _is_stray(name)]
-        inside = Path(parent).relative_to(folder).parts
-        for name in (name for name in names if not _is_stray(name)):
-            if name.lower().endswith(EXTENSIONS):
-                relative = unicodedata.normalize("NFC", "/".join([*inside, name]))
-                yield relative, os.path.join(parent, name)
-            else:
-                others.update(filter(name.lower().endswith, _OTHER_FORMATS))
-
-
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _STRAY

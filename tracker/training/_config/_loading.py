@@ -1,21 +1,23 @@
 """From a file and ``KEY=VALUE`` overrides to a checked ``Experiment``. Nothing is created here."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from tracker.errors import UsageError
 from tracker.training._config import _plugins, _yaml
-from tracker.training._config._calls import Call, Places, call_of, expanded, imported
+from tracker.training._config._calls import Call, Places, blamed_on, call_of, expanded, imported
 from tracker.training._config._checking import checked, folded, respell
-from tracker.training._config._experiment import SUPPLIED, Experiment
 from tracker.training._config._steps import STEPS
 from tracker.training._config._yaml import Node
 from tracker.training._recipe import Recipe
 from tracker.training.federated._settings import Federation
+
+if TYPE_CHECKING:
+    from tracker.training._config._experiment import Experiment
 
 DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", "npz")}
 MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
@@ -37,14 +39,20 @@ class _File(BaseModel):
     model: _Section
     augment: _Section | None = None
     recipe: Recipe = Recipe()
-    federated: Federation[_Section] | None = None
+    federated: Federation | None = None
     plugins: _Section
 
 
-def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experiment:
+def load(
+    path: str | os.PathLike[str],
+    overrides: Iterable[str] = (),
+    *,
+    client_paths: Mapping[str, str] | None = None,
+) -> "Experiment":
     """Reads and checks a config. This imports the modules that it names.
 
-    Raises ``UsageError``, with the file, the line and the cure.
+    ``client_paths`` replace the ``path`` of those clients' data. Raises ``UsageError``, with the
+    file, the line and the cure.
     """
     file = expanded(path)
     tree = overridden(file, overrides)
@@ -59,21 +67,34 @@ def load(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experim
     federated, sources = settings.federated, {}
     if federated and isinstance(federated.clients, dict):
         for name, node in sections["federated"].value["clients"].value.items():
+            if client_paths and name in client_paths:
+                respell(node, ["path"])
+                node.value["path"] = Node(client_paths[name], f"the data of {name}")
             sources[name] = _source(node, f"federated.clients.{name}")
     if settings.data is None and not sources:
         raise tree.error(f"data is missing; add it, and choose from: {', '.join(DATA)}")
-    rule = sections["federated"].value["aggregate"] if federated and federated.aggregate else None
+
+    # Only now, so that most faults are told before torch is imported.
+    from tracker.training._config._experiment import SUPPLIED, Experiment
+    from tracker.training.federated._rules import check_rule
+
+    rule = augment = None
+    if federated and federated.aggregate:
+        node = sections["federated"].value["aggregate"]
+        rule = imported(node, "federated.aggregate")
+        with blamed_on(node, "federated.aggregate"):
+            check_rule(rule, federated.secure)
+    if settings.augment is not None:
+        augment = call_of(sections["augment"], "augment", AUGMENTATIONS)
     return Experiment(
         dir=expanded(settings.run) if settings.run else _default_folder(file),
         recipe=settings.recipe,
         federated=federated,
-        aggregate=imported(rule, "federated.aggregate") if rule else None,
+        aggregate=rule,
         _data=None if settings.data is None else _source(sections["data"], "data"),
         _sources=sources,
         _model=call_of(sections["model"], "model", MODELS, SUPPLIED),
-        _augment=None
-        if settings.augment is None
-        else call_of(sections["augment"], "augment", AUGMENTATIONS),
+        _augment=augment,
         _plugins=plugins,
         _places=places,
         _tree=tree,
@@ -87,6 +108,9 @@ def overridden(file: Path, overrides: Iterable[str]) -> Node:
         raise tree.error("the config is empty; `tracker init` writes one to start from")
     if not isinstance(tree.value, dict):
         raise tree.error("a config is made of `key: value` lines; `tracker init` writes one")
+    # In any other file, `classes` is a misplaced option, and must not be dropped in silence.
+    if "data_found" in tree.value or "trainable_parameters" in tree.value:
+        tree.value = {key: node for key, node in tree.value.items() if key not in _FINDINGS}
     _expand(tree)
     for override in overrides:
         _override(tree, override)
@@ -115,8 +139,6 @@ def _expand(tree: Node) -> None:
     """Writes out the short forms, so that checks and overrides meet only the long ones."""
     respell(tree, _File.model_fields)
     sections: dict[str, Node] = tree.value
-    for key in _FINDINGS:
-        sections.pop(key, None)
     for key, section in sections.items():
         if folded(key) in Recipe.model_fields:
             raise section.error(

@@ -96,14 +96,13 @@ def federate(
     if aggregate is not None:
         recorded["aggregate"] = getattr(aggregate, "__name__", type(aggregate).__name__)
     run.update_config({"recipe": recipe, "federated": recorded})
-    sources = {name: _constant(dataset) for name, dataset in datasets.items()}
-    in_process(run, model, sources, valid, recipe, options, test=test, rule=aggregate)
+    in_process(run, model, datasets, valid, recipe, options, test=test, rule=aggregate)
 
 
 def in_process(
     run: Run,
     model: nn.Module,
-    sources: Mapping[str, Callable[[], Any]],
+    datasets: Mapping[str, Any],
     valid: Any,
     recipe: Recipe,
     options: Options,
@@ -113,11 +112,11 @@ def in_process(
 ) -> None:
     model = plain(model)
     clients = {
-        name: Client(index, source, _constant(model), recipe, options, private=False)
-        for index, (name, source) in enumerate(sources.items())
+        name: Client(index, _constant(dataset), _constant(model), recipe, options, private=False)
+        for index, (name, dataset) in enumerate(datasets.items())
     }
     if recipe.test_drive and not run.resumed:
-        _test_drive(run, model, max((source() for source in sources.values()), key=len), recipe)
+        _test_drive(run, model, max(datasets.values(), key=len), recipe)
     serve(run, model, InProcess(clients), valid, recipe, options, test=test, rule=rule)
 
 

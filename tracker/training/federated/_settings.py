@@ -1,12 +1,10 @@
 """The options of a federated run, and the ``federated:`` section of a config that holds them."""
 
-from typing import Annotated, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from tracker.training._fields import LOWER_CASE, Count, Real, Settings
-
-Source = TypeVar("Source")
 
 MOST_CLIENTS = 1_000_000
 LONGEST_NAME = 200
@@ -76,10 +74,10 @@ def check_name(name: object) -> None:
         )
 
 
-class Federation(Options, Generic[Source]):
-    """The section. ``Source`` is the config's model of a data source."""
+class Federation(Options):
+    """A config's ``federated:`` section."""
 
-    clients: Count | dict[str, Source] = Field(
+    clients: Count | dict[str, dict[str, Any]] = Field(
         description="How many clients share the training data, or a data source by client name."
     )
     split: Annotated[Literal["iid", "dirichlet"], LOWER_CASE] = Field(

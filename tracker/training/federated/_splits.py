@@ -8,6 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset, Subset
 
 from tracker.errors import UsageError
+from tracker.training.federated._settings import Federation
 
 _Item = TypeVar("_Item")
 
@@ -46,6 +47,16 @@ def split_dirichlet(
         if not share:
             share.append(max(shares, key=len).pop())
     return [Subset(dataset, sorted(share)) for share in shares]
+
+
+def dealt(section: Federation, train: Any, seed: int) -> dict[str, Any]:
+    """The shares of a config's numbered clients, by name. Every host deals them the same way."""
+    names = section.names
+    if section.split == "dirichlet":
+        shares = split_dirichlet(train, len(names), section.alpha, seed=seed)
+    else:
+        shares = split_iid(train, len(names), seed=seed)
+    return dict(zip(names, shares, strict=True))
 
 
 def _size(dataset: object, clients: int) -> int:
