@@ -3,6 +3,8 @@
 import hashlib
 import math
 import os
+import re
+import shlex
 import shutil
 import sqlite3
 from unittest import mock
@@ -302,7 +304,7 @@ def test_a_run_from_tracker_gets_its_names_back(run_dir, into, bring):
         events.SystemSample(values={"cpu %": 5.0}),
     )
     source.log([1, 2], **{"acc@1": 0, "acc#1": 10, "x" * 300: 20}).end()
-    sink = MlflowSink()
+    sink = MlflowSink(MlflowSink.Options())
     sink.on_open(source.context())
     sink.on_events(source.events())
     sink.on_flush()
@@ -343,9 +345,31 @@ def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, into, br
     assert before.items() < contents(tmp_path).items()
 
 
-def test_an_old_mlruns_folder_can_be_imported(tmp_path, into, bring):
+def test_an_old_mlruns_folder_is_imported_with_its_files_after_a_move(tmp_path, into, bring):
     with mock.patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"):
         store = client((tmp_path / "mlruns").as_uri())
-        store.log_metric(store.create_run("0", run_name="old").info.run_id, "loss", 0.5, step=3)
-    bring("mlflow", shutil.copytree(tmp_path / "mlruns", tmp_path / "copy"))
+        old = store.create_run("0", run_name="old").info.run_id
+        store.log_metric(old, "loss", 0.5, step=3)
+        store.log_text(old, "a,b", "tables/scores.csv")
+    bring("mlflow", shutil.move(tmp_path / "mlruns", tmp_path / "déplacé 100%"), "--artifacts")
     assert points(into / "old") == {"loss": [(3, 0.5)]}
+    (table,) = of_type(into / "old", "artifact")
+    assert (table.name, (into / "old" / table.path).read_text()) == ("tables/scores.csv", "a,b")
+
+
+def test_the_commands_in_the_manual_run(mlflow_uri, tmp_path, monkeypatch, pytestconfig):
+    from tensorboardX import SummaryWriter
+
+    monkeypatch.chdir(tmp_path)
+    write_curve(SummaryWriter, "old/logs", [1])
+    store = client(mlflow_uri)
+    experiment = store.create_experiment("last year")
+    store.log_metric(store.create_run(experiment, run_name="first").info.run_id, "loss", 0.5)
+
+    page = (pytestconfig.rootpath / "docs/importing.md").read_text()
+    for line in re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines():
+        words = shlex.split(line.removeprefix("tracker import"))
+        words = [mlflow_uri if word.startswith("http:") else word for word in words]
+        assert CliRunner().invoke(command, words, catch_exceptions=False).exit_code == 0
+    assert points("runs/logs") == {"loss": [(1, 1)]}
+    assert points("runs/first") == {"loss": [(0, 0.5)]}

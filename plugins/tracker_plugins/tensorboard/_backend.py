@@ -1,18 +1,10 @@
-"""The records' checksum, and tensorboardX's protos without the torch that its ``__init__`` imports."""
+"""tensorboardX's protos, without the torch that its ``__init__`` imports."""
 
 import sys
 from importlib import import_module, util
 from typing import Any
 
-import google_crc32c
-
 _PACKAGE = "tensorboardX"
-
-
-def masked_crc32c(data: bytes) -> int:
-    """The checksum of the TFRecord format. tensorboardX's own is in pure Python, and slow."""
-    crc: int = google_crc32c.value(data)
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _defer_package_init() -> None:

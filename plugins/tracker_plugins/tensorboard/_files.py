@@ -4,15 +4,14 @@ The growing file is cut back to its last flushed size after a crash, so each rec
 Whenever bytes are taken back it gets a new name, which makes a running TensorBoard read it anew.
 """
 
-import functools
 import os
 import re
-import struct
 import time
 from pathlib import Path
 
 from tracker.plugin import SinkContext, write_atomically
-from tracker_plugins.tensorboard._backend import event_pb2, masked_crc32c
+from tracker_plugins.tensorboard._backend import event_pb2
+from tracker_plugins.tensorboard._records import framed
 
 _FOLDER = "tensorboard"
 # The first number tells one build of the file from the next; the second counts its cuts.
@@ -20,24 +19,8 @@ _GROWING = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.tracker")
 # TensorBoard keeps the first hyperparameters it meets, so a changed config must replace a file.
 _HYPERPARAMETERS = "events.out.tfevents.0.tracker-hparams"
 _MOST_BUFFERED = 2**20
-
-
-def _checked(data: bytes) -> bytes:
-    return data + struct.pack("<I", masked_crc32c(data))
-
-
-@functools.lru_cache(maxsize=1024)
-def _header(length: int) -> bytes:
-    return _checked(struct.pack("<Q", length))
-
-
-def _framed(record: bytes) -> bytes:
-    # tensorboardX's RecordWriter cannot go on with an existing file.
-    return _header(len(record)) + _checked(record)
-
-
 # Without this version, the Python readers take a step that goes back as a reason to drop points.
-_OPENING = _framed(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+_OPENING = framed(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
 
 
 class EventFiles:
@@ -79,10 +62,10 @@ class EventFiles:
         self._hyperparameters = None
 
     def append(self, record: bytes) -> None:
-        self._buffer += _framed(record)
+        self._buffer += framed(record)
 
     def set_hyperparameters(self, record: bytes) -> None:
-        self._hyperparameters = _OPENING + _framed(record)
+        self._hyperparameters = _OPENING + framed(record)
 
     def make_room(self) -> None:
         if len(self._buffer) > _MOST_BUFFERED:

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import ast
-import dataclasses
 import heapq
 import math
-import os
-import re
-import sqlite3
 import sys
-import tempfile
 import uuid
 import warnings
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, repeat
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from tracker import events
 from tracker.errors import UsageError
-from tracker.plugin import Retry, warn
+from tracker.plugin import Retry
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
-from tracker_plugins.mlflow._address import Address
-from tracker_plugins.mlflow._store import Failed, Store, StoreError, configure, sqlite_uri
+from tracker_plugins.mlflow._importer.media import Keep, read_media
+from tracker_plugins.mlflow._importer.source import opened
+from tracker_plugins.mlflow._store import Failed, Store, StoreError, configure
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-#: Copies a file into the new run folder, and returns its path there.
-Keep = Callable[[Path], str]
 Read = Callable[[Keep], Iterator[events.Event]]
 
 _ENDINGS: dict[str, Literal["finished", "failed", "killed"]] = {
@@ -43,8 +36,6 @@ _ENDINGS: dict[str, Literal["finished", "failed", "killed"]] = {
 }
 # They point at things in the old store, or are kept in another form.
 _LEFT_OUT = (names.OURS, names.NOTE, names.RUN_NAME, "mlflow.log", names.PARENT)
-_IMAGE = re.compile(r"images/([^/]+)[+%]step[+%](-?\d+)[+%]timestamp[+%](\d+)[+%][^/]+")
-_TEXT = re.compile(r"text/(.+)/(-?\d+)\.txt")
 _RETRIES = 2
 
 
@@ -53,7 +44,7 @@ def find_runs(
 ) -> Iterator[tuple[events.Start, Read]]:
     """Each run's ``Start``, and a function that reads the rest of its events."""
     configure(retries=_RETRIES)
-    with _opened(source) as store, _no_retry():
+    with opened(source) as store, _no_retry():
         chosen = [_experiment_id(store, name) for name in experiments]
         for run in list(runs.search(store, chosen or list(runs.experiment_ids(store)), query)):
             start = events.Start(
@@ -73,47 +64,6 @@ def _no_retry() -> Iterator[None]:
         raise StoreError(str(error)) from None
     except Retry as error:
         raise StoreError(f"{error}; run the command again to go on") from None
-
-
-@contextmanager
-def _opened(source: str) -> Iterator[Store]:
-    path = Path(source)
-    if os.path.isdir(path) and any(path.glob("*/meta.yaml")):
-        os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
-        source = path.absolute().as_uri()
-    elif os.path.isdir(path):
-        if not os.path.exists(path / "mlflow.db"):
-            beside = path.absolute().parent / "mlflow.db"
-            known = beside if os.path.isfile(beside) else "its tracking URI or mlflow.db file"
-            raise UsageError(
-                f"{source} holds no MLflow runs. A store with a database keeps only artifacts in "
-                f"its mlruns folder; give {known}"
-            )
-        path /= "mlflow.db"
-    local = "://" not in source and (os.path.exists(source) or path.suffix == ".db")
-    address = Address.of_database(path) if local else Address.parse(source)
-    if address.database is None:
-        yield Store(address)
-        return
-    # MLflow reads a database only after migrating it to its own version: give it a copy.
-    with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
-        copy = Path(scratch) / "mlflow.db"
-        try:
-            with (
-                closing(sqlite3.connect(f"{address.database.as_uri()}?mode=ro", uri=True)) as old,
-                closing(sqlite3.connect(copy)) as new,
-            ):
-                old.execute("SELECT run_uuid FROM runs LIMIT 1").fetchall()
-                old.backup(new)
-        except sqlite3.Error as error:
-            raise UsageError(
-                f"{address.database} is not an MLflow store ({error}); give a tracking URI, an "
-                "mlflow.db file or an mlruns folder"
-            ) from None
-        from mlflow.db import commands
-
-        commands.main(["upgrade", sqlite_uri(copy)], standalone_mode=False)
-        yield Store(dataclasses.replace(address, database=copy))
 
 
 def _experiment_id(store: Store, name: str) -> str:
@@ -136,7 +86,7 @@ def _read(store: Store, run: Run, artifacts: bool, keep: Keep) -> Iterator[event
         ended = run.info.end_time / 1000 if run.info.end_time else latest
         status = _ENDINGS.get(run.info.status)
         if artifacts:
-            yield from _media(store, run, keep, step, ended)
+            yield from read_media(store, run, keep, step, ended)
     yield events.End(
         step=step,
         time=ended if status else latest,
@@ -220,60 +170,3 @@ def _column(store: Store, run: Run, key: str) -> Iterator[tuple[int, int, str, f
 
 def _unclamped(value: float) -> float:
     return math.copysign(math.inf, value) if abs(value) == sys.float_info.max else value
-
-
-def _media(store: Store, run: Run, keep: Keep, step: int, time: float) -> Iterator[events.Event]:
-    def name_of(path: str) -> str:
-        return str(run.data.tags.get(names.path_tag(path), path))
-
-    for path in _files(store, run, None):
-        image = _IMAGE.fullmatch(path)
-        if image and path.endswith("compressed.webp"):
-            continue
-        with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
-            with store.request() as client:
-                file = Path(client.download_artifacts(run.info.run_id, path, scratch))
-            if image and (size := _png_size(file)):
-                yield events.Image(
-                    step=int(image[2]),
-                    time=int(image[3]) / 1000,
-                    name=name_of(re.sub("[~#]", "/", image[1])),
-                    path=keep(file),
-                    width=size[0],
-                    height=size[1],
-                )
-            elif names.RUN_ID in run.data.tags and (found := _TEXT.fullmatch(path)):
-                text = file.read_bytes().decode(errors="replace")
-                yield events.Text(step=int(found[2]), time=time, name=name_of(found[1]), text=text)
-            else:
-                kept, length = keep(file), file.stat().st_size
-                yield events.Artifact(
-                    step=step, time=time, name=name_of(path), path=kept, size=length
-                )
-
-
-def _files(store: Store, run: Run, folder: str | None) -> Iterator[str]:
-    with store.request() as client:
-        entries = client.list_artifacts(run.info.run_id, folder)
-    for entry in sorted(entries, key=lambda entry: _natural(entry.path)):
-        if {"", ".", ".."} & set(entry.path.split("/")) or entry.path == folder:
-            warn(f"left out the artifact {entry.path!r}, whose path is not a plain one")
-        elif entry.is_dir:
-            yield from _files(store, run, entry.path)
-        else:
-            yield entry.path
-
-
-def _natural(path: str) -> str:
-    """A sort key that puts step 9 before step 10."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
-
-
-def _png_size(path: Path) -> tuple[int, int] | None:
-    from PIL import Image
-
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.size
-    except (OSError, Image.DecompressionBombError):
-        return None
