@@ -1,6 +1,8 @@
 """Real runs, the follower and the CLI, against a real MLflow server and through faults."""
 
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,16 +13,8 @@ import pytest
 
 import tracker
 from support.mlflow_server import client, mlflow_points, mlflow_runs
+from support.processes import cli, python
 from support.proxy import FaultProxy
-
-
-def cli(*arguments, **environment):
-    return subprocess.run(
-        [sys.executable, "-c", "from tracker._cli import main; main()", *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
 
 
 def logged(folder):
@@ -99,13 +93,28 @@ def test_the_deadline_holds_and_a_copy_of_the_folder_sends_the_rest(
 
         headers = []
         proxy.rule = lambda request: headers.append(request.headers.get("Authorization"))
-        done = cli("sync", copy, MLFLOW_TRACKING_URI=uri)
+        done = cli("sync", copy, env=os.environ | {"MLFLOW_TRACKING_URI": uri})
         assert done.returncode == 0, done.stderr
     assert set(headers) == {"Basic YWRhOmh1bnRlcjI="}
     assert mlflow_points(mlflow_uri, copy) == logged(run_dir)
     (held,) = mlflow_runs(mlflow_uri, copy)
     assert held.info.status == "FINISHED"
     assert client(mlflow_uri).get_experiment(held.info.experiment_id).name == "synced later"
+
+
+def test_the_manual_runs(mlflow_uri, tmp_path, monkeypatch, pytestconfig):
+    page = (pytestconfig.rootpath / "docs/mlflow.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    replay, sync = (
+        shlex.split(line.replace("RUN", "runs/first").replace("http://host:5000", mlflow_uri))
+        for line in re.findall(r"`tracker (\w+ RUN [^`]*)`", page)
+    )
+    assert cli(*sync).returncode == 0
+    assert cli(*replay).returncode == 0
+    for store in (tmp_path / "runs/mlflow.db", mlflow_uri):
+        assert mlflow_points(store, "runs/first") == {"loss": [(1, 0.5)]}
+        assert mlflow_runs(store, "runs/first")[0].data.params == {"lr": "0.001"}
 
 
 TRAINER = """
@@ -169,9 +178,7 @@ assert "mlflow" not in sys.modules
 def test_two_runs_create_the_embedded_store_at_once(run_dir, tmp_path):
     folders = [run_dir / "50% a?", run_dir / "b"]
     (cwd := tmp_path / "cwd").mkdir()
-    done = subprocess.run(
-        [sys.executable, "-c", SIDE_BY_SIDE, *folders], cwd=cwd, capture_output=True, text=True
-    )
+    done = python(SIDE_BY_SIDE, *folders, cwd=cwd)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
     for number, folder in enumerate(folders):
         assert mlflow_points(run_dir / "mlflow.db", folder) == {"loss": [(1, number)]}

@@ -146,6 +146,17 @@ def test_requests_are_full_and_a_second_replay_sends_no_point(run, proxy):
         assert [size for size in sizes if size] == expected
 
 
+def test_a_request_holds_as_few_names_as_it_can(run, proxy):
+    bodies = []
+    proxy.rule = lambda request: bodies.append(request.body)
+    replay(run.log(range(600), a=0, b=0), proxy.uri)
+    batches = [json.loads(body)["metrics"] for body in bodies if b'"timestamp"' in body]
+    assert [[point["key"] for point in batch] for batch in batches] == [
+        ["a"] * 600 + ["b"] * 400,
+        ["b"] * 200,
+    ]
+
+
 def test_any_name_and_any_length_is_taken(run, mlflow_uri, tmp_path, caplog):
     odd = ["acc@1", "acc#1", "acc_1", "a//b", "a/", "/a", "..a", "", "a\nb", "x" * 300, "x" * 301]
     config = {**dict.fromkeys(odd, 1), "a": "v" * 7000 + "1", "b": "v" * 7000 + "2"}
@@ -412,7 +423,8 @@ def test_what_is_refused_for_good_is_reported_and_the_rest_arrives(run, proxy, m
 )
 def test_errors_are_sorted_and_show_no_credentials(run, proxy, fault, error, words):
     proxy.always = fault
-    sink = opened(run, proxy.uri.replace("//", "//ada:hunter2@"), timeout=1)
+    os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "1"
+    sink = opened(run, proxy.uri.replace("//", "//ada:hunter2@"))
     sink.on_events(run.events())
     assert not proxy.counts
     with pytest.raises(error, match=words) as caught:
@@ -529,7 +541,7 @@ def test_the_embedded_store_lies_beside_the_runs(tmp_path, monkeypatch, caplog):
 def test_the_destination_has_no_credentials(uri, destination):
     assert MlflowSink(MlflowSink.Options(uri=uri)).destination == destination.format(cwd=Path.cwd())
     os.environ["MLFLOW_TRACKING_URI"] = uri or ""
-    assert MlflowSink().destination == destination.format(cwd=Path.cwd())
+    assert MlflowSink(MlflowSink.Options()).destination == destination.format(cwd=Path.cwd())
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from __future__ import annotations
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import unquote
@@ -135,7 +136,8 @@ class Outbox:
 
         self._queue("params", [Param(*item) for item in self._new["params"].items()])
         self._queue("tags", [RunTag(*item) for item in self._new["tags"].items()])
-        self._queue("metrics", self._points)
+        # MLflow reads and rewrites a row for each name in a request, so keep names together.
+        self._queue("metrics", sorted(self._points, key=attrgetter("key")))
         self._new, self._points = {"params": {}, "tags": {}}, []
 
     def _queue(self, kind: Kind, items: list[Any]) -> None:
@@ -161,9 +163,9 @@ class Outbox:
                 self._accepted.update(item.key for item in items)
 
     def _narrow_down(self, kind: Kind, items: list[Any], refusal: Refused) -> None:
-        """One bad item fails its whole request, so try each half, keeping each key together."""
+        """One bad item fails its whole request, so try each half."""
         if len(items) > 1:
-            items, half = sorted(items, key=lambda item: item.key), len(items) // 2
+            half = len(items) // 2
             self._batches.extendleft([(kind, items[half:]), (kind, items[:half])])
             return
         if kind == "metrics":

@@ -63,12 +63,6 @@ class MlflowSink:
         artifacts: Annotated[bool, Portable] = Field(
             True, description="Upload images, text and artifacts."
         )
-        timeout: Annotated[int | None, Portable] = Field(
-            None,
-            ge=1,
-            description="Seconds to wait for an answer. Default: MLFLOW_HTTP_REQUEST_TIMEOUT, "
-            "else 60.",
-        )
 
         @model_validator(mode="before")
         @classmethod
@@ -79,9 +73,9 @@ class MlflowSink:
                 return {**given, "experiment": name}
             return given
 
-    def __init__(self, options: Options | None = None) -> None:
-        self._options = options or self.Options()
-        uri = self._options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
         self._address = Address.parse(uri) if uri else None
         self.destination = self._address.public if self._address else ""
         self._state: _State | None = None
@@ -98,7 +92,7 @@ class MlflowSink:
 
     @tracker.hookimpl
     def on_open(self, context: SinkContext) -> None:
-        configure(self._options.timeout)
+        configure()
         import mlflow  # noqa: F401  # takes seconds, better spent before the first event
 
         self._context = context

@@ -38,7 +38,7 @@ class Failed(Retry):
     """MLflow is there but failed: it may recover, or this one request may always break it."""
 
 
-def configure(timeout: int | None = None, retries: int = 0) -> None:
+def configure(retries: int = 0) -> None:
     """Call before importing MLflow, which takes these settings from the environment only."""
     os.environ.update(
         MLFLOW_DISABLE_TELEMETRY="true",
@@ -47,15 +47,13 @@ def configure(timeout: int | None = None, retries: int = 0) -> None:
         MLFLOW_DISABLE_AGENT_HINT="true",
         # Its default blocks for four minutes on a closed port.
         MLFLOW_HTTP_REQUEST_MAX_RETRIES=str(retries),
-        MLFLOW_HTTP_REQUEST_TIMEOUT=str(
-            timeout or os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT") or 60
-        ),
+        MLFLOW_HTTP_REQUEST_TIMEOUT=os.environ.get("MLFLOW_HTTP_REQUEST_TIMEOUT") or "60",
     )
     os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "CRITICAL")
 
 
 class Store:
-    """One tracking store. Use ``client`` inside ``with store.request()``."""
+    """One tracking store. Its client is had only through ``request``."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -68,7 +66,7 @@ class Store:
         return database.parent / _ARTIFACTS if database else None
 
     @cached_property
-    def client(self) -> MlflowClient:
+    def _client(self) -> MlflowClient:
         from mlflow import MlflowClient
 
         database = self.address.database
@@ -85,7 +83,7 @@ class Store:
         from requests import RequestException
 
         try:
-            yield self.client
+            yield self._client
         except (MlflowException, RequestException) as error:
             # Not chained: MLflow's messages hold the URI with its credentials.
             raise self._sort(error) from None
