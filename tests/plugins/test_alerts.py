@@ -143,8 +143,9 @@ def test_divergence_is_a_lasting_rise_and_not_noise():
     assert divergences(0.995**step * noise.lognormvariate(0, 1) for step in range(5000)) == []
 
 
-def test_divergence_is_judged_on_training_alone(run_dir):
-    with start(run_dir, metric="nll") as run:
+@pytest.mark.parametrize("metric", ["nll", "train/nll"])
+def test_divergence_is_judged_on_training_alone(run_dir, metric):
+    with start(run_dir, metric=metric) as run:
         for phase, value in [("train", 1.0), ("valid", 9.0), ("train", 3.0)]:
             for _ in run.steps(range(50), phase=phase):
                 run.log(nll=value)
@@ -195,6 +196,14 @@ def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook,
     assert end["level"] == "error"
     assert end["message"].startswith("run failed: ZeroDivisionError")
     assert not [f for f in run_dir.rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()]
+
+
+def test_your_own_alert_is_posted_whatever_its_kind(run_dir, hook):
+    with start(run_dir, webhook=hook.url) as run:
+        run.log(loss=math.nan)
+        run.emit(Alert(kind="non_finite", message="the gradient was nan"))
+    messages = [body["message"] for _, body in hook.received]
+    assert messages[:-1] == ["loss was nan", "the gradient was nan"]
 
 
 def test_a_refusal_is_told_once_without_the_url(run_dir, hook, caplog):

@@ -114,6 +114,19 @@ def test_a_long_run_is_thinned_the_same_however_it_is_delivered(tmp_path):
     assert table[1] == ["1", "nan", ""]
 
 
+def test_many_training_values_do_not_crowd_out_validation(tmp_path):
+    values = {f"train/part_{n}": 0.0 for n in range(40)} | {"train/loss": 2.0, "train/f1": 0.75}
+    history = [
+        events.Metrics(step=step, values=means)
+        for step in (1, 2)
+        for means in (values, {"valid/loss": 3.0, "valid/f1": 0.5})
+    ]
+    flushed(sink(tmp_path), history)
+    header, *_, last = rows(tmp_path)
+    assert header == ["step", "train/loss", "valid/loss", "train/f1", "valid/f1", "checkpoint"]
+    assert last == ["2", "2.0", "3.0", "0.75", "0.5", ""]
+
+
 def test_lost_output_is_redrawn_and_unusable_state_asks_for_the_history(tmp_path):
     state = flushed(sink(tmp_path), metrics("loss", [1.0]))
     shutil.rmtree(tmp_path / "plots")

@@ -25,7 +25,6 @@ __all__ = ["Alerts"]
 
 _ENVIRONMENT = "TRACKER_WEBHOOK_URL"
 _Level = Literal["info", "warning", "error"]
-_KINDS = ("non_finite", "divergence", "stall", "data_wait", "end")
 #: The word, as in ``val_loss``, ``Loss/train`` and ``valLoss``, but not in ``glossary``.
 _LOSS = re.compile(r"((?<![a-zA-Z])(?i:loss)|Loss)(es)?(?![a-z])")
 _TRAINING_LOSSES = ("loss", "train/loss", "train_loss", "train_loss_step")
@@ -62,16 +61,20 @@ class Alerts:
             default=None, description=f"A URL to post alerts to. Default: ${_ENVIRONMENT}."
         )
 
-    def __init__(self, options: Options | None = None) -> None:
-        self._options = options = options or self.Options()
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._url = _webhook_url(options.webhook)
         self._divergence = Divergence(options.divergence) if options.divergence else None
         self._data_wait = DataWait(options.data_wait, options.period) if options.data_wait else None
         self._watchdog: Watchdog | None = None
         self._webhook: Webhook | None = None
         self._last_raised: dict[str, float] = {}
+        #: By kind, the time of our latest alert, which is posted before it is recorded.
+        self._posted: dict[str, float] = {}
         #: Divergence follows one curve: the first of these to be logged.
-        self._curves: tuple[str, ...] = (options.metric,) if options.metric else _TRAINING_LOSSES
+        self._curves: tuple[str, ...] = _TRAINING_LOSSES
+        if options.metric:  # a training pass logs "train/x" as "x"
+            self._curves = (options.metric, options.metric.removeprefix("train/"))
         #: The phases and names whose latest value is not finite.
         self._non_finite: set[tuple[str | None, str]] = set()
         self._first_non_finite = ""
@@ -125,7 +128,7 @@ class Alerts:
     @hookimpl
     def on_record(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Alert):
-            if self._webhook and event.kind not in _KINDS:
+            if self._webhook and event.time != self._posted.get(event.kind):
                 self._webhook.send(event)
         elif isinstance(event, events.PassEnd) and event.ranks:
             # Rank 0 may have seen nothing of what another rank logged.
@@ -176,6 +179,7 @@ class Alerts:
             kind=kind, message=message, level=level, step=step or run.step, time=time.time()
         )
         if self._webhook:
+            self._posted[kind] = alert.time
             self._webhook.send(alert)  # first, since a hung training thread may be holding the log
         with suppress(UsageError):  # the watchdog may lose a race with the end of the run
             run.emit(alert)

@@ -93,12 +93,18 @@ class Curves(_State):
             self.undrawn = True
 
     def _admit(self, name: str) -> bool:
-        phase, _, base = name.partition("/")
         asked = map(_base, ["loss", self.goal, *(self.wanted or ())])
-        found = phase in _PHASES and base and self.wanted is None and len(self.series) < _MOST_NAMES
-        if found or _base(name) in asked:
+        if _base(name) in asked or (self.wanted is None and self._may_be_a_score(name)):
             self.series[name] = Series()
         return name in self.series
+
+    def _may_be_a_score(self, name: str) -> bool:
+        """Each phase has room of its own, and what validation has is followed in training too."""
+        phase, _, base = name.partition("/")
+        if phase not in _PHASES or not base:
+            return False
+        taken = sum(known.startswith(f"{phase}/") for known in self.series)
+        return taken < _MOST_NAMES or f"valid/{base}" in self.series
 
     def _take_client(self, event: ClientResult | ClientFailure) -> None:
         if event.client not in self.clients:
