@@ -5,12 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.metadata import entry_points
 from pathlib import Path
+
+import pytest
 
 import tracker
 from support import tensorboard
 from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
 
+MANUAL = Path(__file__).parents[2] / "docs" / "builtin-plugins.md"
 VIEWS = ["tensorboard", "stats"]
 
 
@@ -119,13 +123,28 @@ def test_federated_rounds_show_in_every_view(run_dir, capsys):
 
 
 def test_the_example_in_the_manual_runs(tmp_path, monkeypatch, capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "builtin-plugins.md").read_text()
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TRACKER_WEBHOOK_URL", raising=False)
-    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
+    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[1], {})
     assert "perplexity" in capsys.readouterr().out
     made = {path.name for path in (tmp_path / "runs" / "tour").iterdir()}
     assert made >= {"Stats", "tensorboard", "provenance"}
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        point
+        for point in entry_points(group="tracker")
+        if point.module.startswith("tracker_plugins")
+    ],
+    ids=lambda point: point.name,
+)
+def test_the_manual_has_each_plugin_and_option(point):
+    link = re.search(rf"^\| \[`{point.name}`\]\(([^#)]*)", MANUAL.read_text(), re.M)
+    page = (MANUAL.with_name(link[1]) if link[1] else MANUAL).read_text()
+    options = getattr(point.load(), "Options", tracker.plugin.Options).model_fields
+    assert [name for name in options if f"`{name}`" not in page] == []
 
 
 CRASHING = """

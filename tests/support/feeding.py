@@ -18,7 +18,7 @@ def opened(sink, folder, state=None):
     return sink
 
 
-def flushed(sink, events=()):
+def flushed(sink, events):
     """Deliver and flush. Returns the state, as it would come back from strict JSON."""
     sink.on_events(list(events))
     sink.on_flush()

@@ -95,11 +95,10 @@ def mlflow_runs(uri, run_dir, *, deleted=False):
 
     import tracker
 
-    starts = [event for event in tracker.load(run_dir).events() if event.type == "start"]
     store = client(uri)
     return store.search_runs(
         [experiment.experiment_id for experiment in store.search_experiments()],
-        f"tags.`tracker.run_id` = '{starts[-1].run_id}'",
+        f"tags.`tracker.run_id` = '{tracker.load(run_dir).id}'",
         ViewType.DELETED_ONLY if deleted else ViewType.ACTIVE_ONLY,
     )
 

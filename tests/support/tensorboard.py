@@ -61,9 +61,9 @@ class Server:
         """The JSON at ``/data/<path>``."""
         return json.loads(self.fetch(path, **query))
 
-    def fetch(self, path, body=None, **query):
+    def fetch(self, path, **query):
         address = f"{self.url}/data/{path}?{urllib.parse.urlencode(query)}"
-        with _OPENER.open(address, body, timeout=60) as reply:
+        with _OPENER.open(address, timeout=60) as reply:
             return reply.read()
 
     def scalars(self, run="tensorboard"):
@@ -76,9 +76,9 @@ class Server:
             for tag in self.get("plugin/scalars/tags").get(run, {})
         }
 
-    def settled_scalars(self, expected, run="tensorboard", timeout=60):
+    def settled_scalars(self, expected, run="tensorboard"):
         """``scalars`` once it equals ``expected``, as loading takes a while, or at the timeout."""
-        return until(lambda: self.scalars(run), lambda found: found == expected, timeout)
+        return until(lambda: self.scalars(run), lambda found: found == expected)
 
 
 def until(read, accept=bool, timeout=60):

@@ -34,8 +34,8 @@ class Provenance:
             default=2**20, ge=0, le=2**28, description="The diff is cut here; 0 keeps none."
         )
 
-    def __init__(self, options: Options | None = None) -> None:
-        self._options = options or self.Options()
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._thread: threading.Thread | None = None
 
     @hookimpl

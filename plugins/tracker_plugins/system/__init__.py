@@ -27,8 +27,8 @@ class System:
             default=10.0, ge=0.05, le=86_400, description="Seconds between samples."
         )
 
-    def __init__(self, options: Options | None = None) -> None:
-        self._options = options or self.Options()
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._thread: threading.Thread | None = None
 
     @hookimpl

@@ -1,4 +1,4 @@
-"""Readings in percent, bytes, watts and degrees. One that a machine lacks is left out."""
+"""Readings in percent, bytes and watts. One that a machine lacks is left out."""
 
 import time
 from collections.abc import Callable, Iterator
