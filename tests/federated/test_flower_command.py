@@ -20,8 +20,10 @@ def test_the_bundle_holds_the_config_and_its_code_and_nothing_else(sites):
     (folder / "site_parts").mkdir()
     for name in ("site_parts/__init__.py", "site_parts/late.py", "unrelated.py", "extra.py"):
         (folder / name).write_text("")
+    (carried := folder / "site-packages" / "library" / "_vendor").mkdir(parents=True)
+    (carried / "carried.py").write_text("")
     with (folder / "site_model.py").open("a") as model:
-        model.write("import site_parts\n")
+        model.write(f"import sys; sys.path.append({str(carried)!r})\nimport site_parts, carried\n")
     write(sites, "--out", out, "--include", folder / "extra.py")
     (out / "patients.json").write_text("[]")
     assert set(zipfile.ZipFile(io.BytesIO(build_fab_from_disk(out))).namelist()) == {

@@ -14,6 +14,7 @@ from tracker.training._config._loading import overridden
 
 _MODULE = "tracker_flower_app"
 _OURS = ("tracker", "tracker_plugins", "tracker_integrations")
+_INSTALLED = {"site-packages", "dist-packages"}
 _HEADING = "# Written by `tracker flower`, with its KEY=VALUE arguments applied."
 
 _PROJECT = """\
@@ -78,7 +79,9 @@ def write_app(
         )
     # A site reads the app's YAML to see what will run, so the overrides belong in it.
     text = f"{_HEADING}{_yaml.written(tree)}\n".encode() if overrides else config.read_bytes()
-    folders = [config.parent, Path.cwd(), *map(Path, set(sys.path) - path)]
+    # Libraries put folders on the path too, as setuptools does for the packages that it carries.
+    added = [each for each in map(Path, set(sys.path) - path) if _INSTALLED.isdisjoint(each.parts)]
+    folders = [config.parent, Path.cwd(), *added]
     code = [*_local_modules(set(sys.modules) - modules, folders), *included]
 
     # Its stem is the default name of the run. Flower would read other signs as a pattern.
