@@ -1,13 +1,32 @@
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tracker
 from support import tensorboard
+from support.handmade import HandmadeRun
 from support.jobs import train
-from support.processes import cli, python
+from support.processes import python
+from tracker._cli import main
+from tracker.events import SinkInfo
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The command's real entry point, in this process."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tracker", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(returncode=ended.value.code, stdout=stdout, stderr=stderr)
+
+    return call
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +45,7 @@ def copy(original, run_dir):
     return shutil.copytree(original, run_dir)
 
 
-def test_replay_is_safe_to_repeat_and_equals_live(copy):
+def test_replay_is_safe_to_repeat_and_equals_live(cli, copy):
     live = (copy / "Stats").read_text()
     (copy / "Stats").unlink()
     for _ in range(2):
@@ -44,9 +63,10 @@ def test_replay_is_safe_to_repeat_and_equals_live(copy):
         ("replay RUN --to stats -o mlflow.uri=x", "not being fed"),
         ("replay RUN --to stats -o uri", "NAME.OPTION=VALUE"),
         ("replay RUN", "Missing option '--to'"),
-        ("replay nothing --to stats", "is not a run"),
-        ("sync nothing", "is not a run"),
-        ("check nothing", "is not a run"),
+        ("replay nothing --to stats", "is not a folder"),
+        ("sync nothing -o stats.a=1", "is not a folder"),
+        ("sync RUN -o mlflow.uri=x", "not being fed"),
+        ("check .", "is not a run"),
         ("rewind RUN --to 3", "it has step"),
         ("rewind nothing --to 3", "is not a run"),
         ("fork RUN RUN", "in use"),
@@ -54,20 +74,39 @@ def test_replay_is_safe_to_repeat_and_equals_live(copy):
         ("reply", "did you mean 'replay'"),
     ],
 )
-def test_an_error_is_one_line(original, tmp_path, arguments, message):
-    done = cli(*[original if word == "RUN" else word for word in arguments.split()], cwd=tmp_path)
+def test_an_error_is_one_line(cli, original, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    done = cli(*[original if word == "RUN" else word for word in arguments.split()])
     (line,) = done.stderr.splitlines()
     assert done.returncode != 0
     assert message in line
     assert not list(tmp_path.iterdir())
 
 
-def test_one_bad_run_does_not_stop_the_others(copy, tmp_path):
+def test_one_bad_run_does_not_stop_the_others(cli, copy, tmp_path):
     done = cli("replay", tmp_path / "nothing", copy, "--to", "tensorboard")
     assert (done.returncode, (copy / "tensorboard").is_dir()) == (1, True)
 
 
-def test_check_reports_each_kind_of_damage_and_each_sink(copy):
+def test_one_bad_sink_does_not_stop_the_others(cli, copy):
+    (copy / "Stats").unlink()
+    (copy / "tensorboard").write_text("in the way")
+    done = cli("replay", copy, "--to", "tensorboard", "--to", "stats", "--timeout", 0)
+    assert (done.returncode, (copy / "Stats").is_file()) == (1, True)
+    assert "tensorboard" in done.stderr
+
+
+def test_a_folder_of_runs_or_a_listed_name_will_do(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, sink in ("a", "stats"), ("b", "plots"):
+        HandmadeRun(tmp_path / "runs" / name, sinks=[SinkInfo(name=sink)]).log([1], loss=0).end()
+    done = cli("sync", "runs", "-o", "plots.perplexity=true")  # one run has no use for it
+    assert done.stdout == "runs/a -> stats: up to date\nruns/b -> plots: up to date\n"
+    assert cli("replay", "runs", "a", "--to", "stats").stdout.count("up to date") == 2
+    assert cli("check", "b").stdout.startswith("runs/b\n")
+
+
+def test_check_reports_each_kind_of_damage_and_each_sink(cli, copy):
     done = cli("check", copy)
     assert (done.returncode, done.stdout.count("whole")) == (0, 3)
     shutil.rmtree(copy / "sinks")
@@ -83,7 +122,7 @@ def test_check_reports_each_kind_of_damage_and_each_sink(copy):
     assert "sink stats: up to date" in cli("check", copy).stdout
 
 
-def test_sync_takes_no_address_from_the_folder(copy):
+def test_sync_takes_no_address_from_the_folder(cli, copy):
     log = copy / "log" / "0001.jsonl"
     header, start, rest = log.read_bytes().split(b"\n", 2)
     planted = {"name": "mlflow", "options": {"uri": "http://127.0.0.1:9"}, "destination": "there"}
@@ -92,7 +131,7 @@ def test_sync_takes_no_address_from_the_folder(copy):
     assert "never taken from a run folder" in cli("sync", copy).stderr
 
 
-def test_plugins_lists_kinds_and_options():
+def test_plugins_lists_kinds_and_options(cli):
     listing = cli("plugins").stdout
     assert "checkpoint (callback, on by default" in listing
     assert "mlflow (sink" in listing

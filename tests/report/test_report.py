@@ -17,7 +17,7 @@ from tracker import events
 from tracker._report import packing
 from tracker._report.curves import Clock, Curve, drawn
 from tracker._report.packing import build_report
-from tracker._report.plain import line, setting, spaced, to_json
+from tracker._report.plain import line, settings, spaced, to_json
 from tracker.errors import LogError
 
 
@@ -43,13 +43,13 @@ def test_the_command_writes_a_file_and_names_the_damaged_run(study, tmp_path):
 
 def test_nothing_to_report_is_an_error(study, tmp_path):
     for path, reason in [
-        (tmp_path, "no run in this folder"),
+        (tmp_path, "holds none"),
         (tmp_path / "absent", "not a folder"),
         (study / "future", "upgrade"),
     ]:
         with pytest.raises(LogError, match=reason):
             build_report([path])
-    assert "no run in this folder" in build_report([study / "wild", tmp_path]).problems[0]
+    assert "holds none" in build_report([study / "wild", tmp_path]).problems[0]
 
 
 def test_a_real_run_shows_its_surviving_history(run_dir):
@@ -173,8 +173,14 @@ def test_images_come_only_from_inside_the_run(tmp_path):
 
 def test_different_settings_read_differently():
     values = [1, "1", True, "true", None, "null", "", [1], 0.001, "x" * 999, "x" * 1000]
-    assert len({setting(value) for value in values}) == len(values)
-    assert (setting(1.0), setting("adam"), line("a\n\ud800")) == ("1", "adam", "a\\n\\ud800")
+    texts = settings((str(index), value) for index, value in enumerate(values))
+    assert len(set(texts.values())) == len(values)
+    assert settings([("a", 1.0), ("b", "adam"), ("c", [2.0])]) == {
+        "a": "1",
+        "b": "adam",
+        "c": "[2]",
+    }
+    assert line("a\n\ud800") == "a\\n\\ud800"
 
 
 @given(st.integers(0, 200), st.integers(0, 50))

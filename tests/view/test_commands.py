@@ -16,7 +16,7 @@ import tracker
 from support.handmade import EPOCH, HandmadeRun
 from tracker._cli import cli
 from tracker.errors import TrackerError
-from tracker.events import Alert, Config, Goal, Metrics, Note, Tags
+from tracker.events import Alert, Config, Goal, Metrics, Note, SystemSample, Tags
 
 HOSTILE = "[red]<script>\x1b[2J\x9b\u202e"
 
@@ -87,6 +87,7 @@ def test_ls_shows_what_differs(runs):
         (["-s", "-best"], "r10 r2 r1"),
         (["-s", "-model.name", "-s", "lr"], "r10 r1 r2"),
         (["-s", "best", "-n", "1"], "r2"),
+        (["-w", "time<6"], "r1"),
     ],
 )
 def test_ls_filters_and_sorts(runs, arguments, expected):
@@ -130,6 +131,30 @@ def test_a_linked_log_is_named_and_hides_no_runs(runs):
     assert "log is a link" in invoke("ls").stderr
 
 
+def test_what_lies_beside_the_runs_may_be_given_with_them(runs):
+    (runs / "mlflow.db").touch()
+    (runs / "mlflow-artifacts").mkdir()
+    everything = sorted(runs.iterdir())
+    for command in "ls", "compare":
+        result = invoke(command, *everything)
+        assert {"r1", "r2", "r10"} <= set(result.stdout.split())
+        assert result.stderr.count("is not a run") == 2
+    assert "3 runs" in invoke("report", *everything).stdout
+    assert len(invoke("export", *everything, code=1).stdout.splitlines()) == 1 + 8
+    assert len(tracker.load_runs(runs.iterdir())) == 3
+
+
+def test_the_draft_of_an_import_or_fork_is_no_run(runs):
+    HandmadeRun(runs / ".r3.77.partial")
+    assert listed() == "r1 r10 r2"
+
+
+def test_the_output_may_be_under_the_home_folder(runs, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    invoke("export", "r2", "--output=~/p.csv")
+    assert (tmp_path / "home/p.csv").is_file()
+
+
 def test_the_outputs_name_chooses_the_format(runs, tmp_path):
     for name in "p.json", "p.NDJSON", "p.jsonl":
         invoke("export", "r2", "-o", name)
@@ -139,6 +164,12 @@ def test_the_outputs_name_chooses_the_format(runs, tmp_path):
     for arguments in ["p.tsv", "--format", "csv"], ["plain"]:
         invoke("export", "r2", "-o", *arguments)
         assert (tmp_path / arguments[0]).read_text().startswith("run,name,")
+
+
+def test_a_run_that_was_never_validated_does_not_rank_first(runs):
+    HandmadeRun(runs / "early").log([0], loss=0.01).end("failed")
+    assert listed("-s", "best") == "r2 r10 early r1"
+    assert listed("-s", "-best") == "r10 r2 early r1"
 
 
 def test_the_best_of_a_rising_goal_comes_first(tmp_path):
@@ -159,7 +190,9 @@ def test_the_best_of_a_rising_goal_comes_first(tmp_path):
         (["show", "runs/r1/log"], "is not a run and holds none"),
         (["show", "runs/r1", "-m", "valid/los"], "did you mean 'valid/loss'"),
         (["export", "runs", "-m", "acc*"], "no metric matches"),
-        (["watch", "runs/r1", "-m", "acc"], "no metric matches"),
+        (["export", "runs", "-m", "system/*"], "no metric matches"),
+        (["export", "runs", "-o", "runs/r1/log/0001.jsonl/p.csv"], "cannot write .*--output"),
+        (["watch", "runs/r1", "-m", "valid/loss", "-m", "acc"], "no metric matches 'acc'"),
     ],
 )
 def test_bad_arguments_name_the_cure(runs, arguments, message):
@@ -182,6 +215,18 @@ def test_compare_gives_best_and_last_and_only_the_keys_that_differ(runs):
     assert data["differing"] == ["amp", "lr", "model.name"]
     assert data["runs"][0]["config"] == {"lr": 1, "model.name": "vit"}
     assert data["runs"][0]["metrics"]["valid/loss"]["last"] == "NaN"
+
+
+def test_compare_shows_how_values_that_look_alike_differ(tmp_path):
+    for name, config in {"a": {"lr": 0.1, "on": "-"}, "b": {"lr": "0.1"}}.items():
+        HandmadeRun(tmp_path / name).add(Config(values=config))
+    lines = [line.split() for line in invoke("compare", tmp_path).stdout.splitlines()]
+    assert lines[-2:] == [["lr", "0.1", '"0.1"'], ["on", '"-"', "-"]]
+
+
+def test_show_keeps_the_lines_of_a_note(run_dir):
+    HandmadeRun(run_dir).add(Note(text="first\r\nsecond"))
+    assert invoke("show", run_dir).stdout.endswith("notes\nfirst\nsecond\n")
 
 
 def test_show(runs):
@@ -276,6 +321,31 @@ def test_export_formats_hold_the_same_rows(run_dir, tmp_path):
     assert len(invoke("export", run_dir, "-m", "=*").stdout.splitlines()) == 3
 
 
+@pytest.mark.parametrize("command", ["export", "ls"])
+def test_a_reader_that_leaves_is_no_failure_of_a_run(run_dir, command):
+    HandmadeRun(run_dir).log(range(500), loss=0)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed:
+        arguments = [sys.executable, "-m", "tracker", command, run_dir]
+        done = subprocess.run(arguments, stdout=closed, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_system_samples_come_only_when_asked_for(run_dir, monkeypatch):
+    made = HandmadeRun(run_dir).add(SystemSample(step=1, values={"cpu/use": 5, "memory": 6}))
+    made.log([1], loss=0).add(SystemSample(step=1, values={"cpu/use": 7}))
+    monkeypatch.chdir(run_dir)
+    loss = (run_dir.name, "loss", 1, EPOCH + 2, 1)
+    cpu = [(run_dir.name, "system/cpu/use", 1, EPOCH + t, value) for t, value in [(1, 5), (3, 7)]]
+    for names, expected in [([], [loss]), (["*"], [loss]), (["system/cpu/*", "*"], [loss, *cpu])]:
+        text = invoke("export", ".", *(f"--metric={name}" for name in names)).stdout
+        for frame in pd.read_csv(io.StringIO(text)), tracker.load_metrics(".", names):
+            assert list(frame.itertuples(index=False)) == expected
+    with pytest.raises(TrackerError, match="did you mean 'system/memory'"):
+        tracker.load_metrics(".", "system/memroy")
+
+
 def test_runs_as_a_data_frame(runs):
     frame = tracker.load_runs()
     assert frame["config.lr"].to_dict() == {"r1": 1, "r10": 0.001, "r2": 0.01}
@@ -287,7 +357,7 @@ def test_runs_as_a_data_frame(runs):
     points = points.join(frame["config.lr"], on="run")
     assert points.groupby("config.lr")["value"].max().to_dict() == {0.001: 0.8, 0.01: 0.9}
     with pytest.raises(TrackerError, match="did you mean 'valid/loss'"):
-        tracker.load_metrics(runs, "valid/los")
+        tracker.load_metrics(runs, ["valid/loss", "valid/los"])
 
 
 def test_bash_completes_commands_and_choices():

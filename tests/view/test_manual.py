@@ -7,7 +7,6 @@ from pathlib import Path
 from click.testing import CliRunner
 
 import tracker
-from support.handmade import HandmadeRun
 from tracker._cli import cli
 from tracker.events import SystemSample
 
@@ -24,6 +23,7 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
         config = {"lr": lr, "model": {"name": "resnet"}}
         with tracker.start(f"runs/lr{index}", config=config, plugins=[]) as run:
             run.tag(data="v2")
+            run.emit(SystemSample(values={"gpu/0/memory": 5e9}))
             run.log({"loss": 0.5, "valid/loss": lr})
     commands = [shlex.split(line, comments=True) for line in "".join(blocks("sh")).splitlines()]
     assert len(commands) > 10
@@ -33,10 +33,3 @@ def test_the_examples_run(tmp_path, monkeypatch, capsys):
         assert "lr" in result.stdout or "--output" in arguments
     exec(blocks("python")[0], {})
     assert capsys.readouterr().out.endswith("1 0.5\n")
-
-
-def test_the_example_gets_system_samples(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    HandmadeRun(tmp_path / "runs/lr0").add(SystemSample(values={"cpu": 5.0})).log([1], loss=0)
-    exec(blocks("python")[1], names := {"tracker": tracker})
-    assert names["system"]["cpu"].tolist() == [5.0]

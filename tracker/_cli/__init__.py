@@ -12,6 +12,9 @@ from typing import Any
 
 import click
 
+#: What a shell reports for any program whose output went to `head`.
+_READER_LEFT = 141
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -34,6 +37,12 @@ class _Commands(click.Group):
                 raise click.UsageError(f"no command {args[0]!r}; {choices(args[0], names)}")
         return super().resolve_command(ctx, args)
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which means that a run failed
+            raise click.exceptions.Exit(_READER_LEFT) from None
+
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="tracker-bus")
@@ -52,7 +61,7 @@ def main() -> None:
         code = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
-        code = 141
+        code = _READER_LEFT
     except Exception as error:
         if os.environ.get("TRACKER_DEBUG"):
             raise

@@ -26,7 +26,7 @@ timeout_option = click.option(
 )
 
 
-def parse_options(flags: Sequence[str], sinks: Collection[str] | None) -> dict[str, dict[str, Any]]:
+def parse_options(flags: Sequence[str], sinks: Collection[str]) -> dict[str, dict[str, Any]]:
     from tracker._core.text import choices
 
     options: dict[str, dict[str, Any]] = {}
@@ -37,7 +37,7 @@ def parse_options(flags: Sequence[str], sinks: Collection[str] | None) -> dict[s
             raise UsageError(
                 f"-o {path} is not of the form NAME.OPTION=VALUE, as in mlflow.uri=..."
             )
-        if sinks is not None and name not in sinks:
+        if name not in sinks:
             raise UsageError(f"-o names {name!r}, which is not being fed; {choices(name, sinks)}")
         # Scalars stay text: the sink's model knows whether "1" is a number or a name.
         try:
@@ -68,7 +68,7 @@ def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> N
     hidden = not stream.isatty()
     with click.progressbar(length=1000, label=printable(label), file=stream, hidden=hidden) as bar:
         try:
-            Delivery(run.expanduser().resolve(), sink).catch_up(
+            Delivery(run.resolve(), sink).catch_up(
                 from_start=from_start,
                 patience=timeout,
                 progress=lambda fraction: bar.update(round(fraction * 1000) - bar.pos),

@@ -1,41 +1,21 @@
 """What the commands that show runs share."""
 
-import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
-from tracker._cli._common import say
+from tracker._cli._common import caution, say
+from tracker.errors import LogError, UsageError
 
 if TYPE_CHECKING:
     from tracker._view.fields import Row
 
-
-class _RunOrName(click.Path):
-    """A folder, or else a name that a bare ``tracker ls`` lists."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if not os.path.isdir(os.path.expanduser(value)) and os.path.isdir("runs"):
-            value = _under_runs(Path(value)) or value
-        return super().convert(value, param, ctx)
-
-
-def _under_runs(name: Path) -> Path | None:
-    from tracker._view.discover import find_runs, labels
-
-    if name.is_absolute():
-        return None
-    if os.path.isdir(folder := "runs" / name):
-        return folder
-    # A listing leaves out the folders that all its runs share.
-    runs = find_runs(["runs"], lambda _: None)
-    return dict(zip(labels(runs), runs, strict=True)).get(str(name))
-
-
-RUN = _RunOrName(file_okay=False, path_type=Path)
-runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metavar="RUN...")
+STANDARD_OUTPUT = Path("-")
+OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON.")
 metric_option = click.option(
     "-m",
@@ -47,28 +27,18 @@ metric_option = click.option(
 )
 
 
-def caution(problem: str) -> None:
-    say(f"Warning: {problem}", err=True)
-
-
 def default_folder() -> Path:
     return Path("runs") if Path("runs").is_dir() else Path()
 
 
-def readable_rows(runs: Sequence[Path]) -> "list[Row]":
-    """Names every problem, and leaves out the runs that cannot be read at all."""
+def rows_of(runs: Sequence[Path]) -> "list[Row]":
     from tracker._view.discover import labels
-    from tracker._view.fields import Row
-    from tracker._view.summary import summarise
+    from tracker._view.fields import readable_rows
 
-    rows = [Row(label, summarise(run)) for label, run in zip(labels(runs), runs, strict=True)]
-    for row in rows:
-        for problem in row.summary.problems:
-            caution(problem if row.summary.status else f"{row.label} is left out: {problem}")
-    readable = [row for row in rows if row.summary.status]
-    if rows and not readable:
+    rows = readable_rows(runs, labels(runs), caution)
+    if runs and not rows:
         raise click.ClickException("no run could be read; see the warnings above")
-    return readable
+    return rows
 
 
 def one_run(path: Path | None) -> Path:
@@ -76,7 +46,6 @@ def one_run(path: Path | None) -> Path:
     from tracker._log.liveness import is_open
     from tracker._log.reader import attempt_files
     from tracker._view.discover import require_runs
-    from tracker.errors import LogError
 
     def freshness(run: Path) -> tuple[bool, float]:
         try:
@@ -89,3 +58,22 @@ def one_run(path: Path | None) -> Path:
     if len(runs) > 1:
         say(f"The latest of {len(runs):,} runs is {run}", err=True)
     return run
+
+
+@contextmanager
+def writing(output: Path) -> Iterator[BinaryIO]:
+    """A file takes the place of an older one only once it is whole."""
+    from tracker._core.files import replacing
+
+    if output == STANDARD_OUTPUT:
+        yield sys.stdout.buffer
+        return
+    path = output.expanduser()  # a shell leaves the ~ of --output=~/a as it is
+    try:
+        is_pipe_or_device = path.exists() and not path.is_file()
+        with path.open("wb") if is_pipe_or_device else replacing(path.resolve()) as file:
+            yield file
+    except OSError as error:
+        raise UsageError(
+            f"cannot write {output}: {error.strerror}; choose another file with --output"
+        ) from None

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import for_each_run, runs_argument, say
+from tracker._cli._common import Failures, runs_argument, runs_in, say
 from tracker.errors import LogError
 
 
@@ -13,16 +13,21 @@ def command(runs: tuple[Path, ...]) -> None:
 
     Exits with 1 if the log, a media file or a checkpoint is damaged.
     """
+    failures = Failures()
+    for run in runs_in(runs, failures):
+        with failures:
+            _check(run)
+    failures.exit_if_any()
+
+
+def _check(run: Path) -> None:
     from tracker._delivery.inspection import inspect_run
 
-    def check(run: Path) -> None:
-        findings = inspect_run(run)
-        say(str(run))
-        for finding in findings:
-            say(f"  {finding.part}: {finding.summary}")
-            for problem in finding.problems:
-                say(f"    {problem}")
-        if damaged := [finding.part for finding in findings if finding.problems]:
-            raise LogError(f"{run} has damage in: {', '.join(damaged)}; the rest can still be read")
-
-    for_each_run(runs, check)
+    findings = inspect_run(run)
+    say(str(run))
+    for finding in findings:
+        say(f"  {finding.part}: {finding.summary}")
+        for problem in finding.problems:
+            say(f"    {problem}")
+    if damaged := [finding.part for finding in findings if finding.problems]:
+        raise LogError(f"{run} has damage in: {', '.join(damaged)}; the rest can still be read")

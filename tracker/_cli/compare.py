@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._viewing import caution, json_option, metric_option, readable_rows, runs_argument
+from tracker._cli._common import caution, runs_argument
+from tracker._cli._viewing import json_option, metric_option, rows_of
 
 
 @click.command("compare")
@@ -20,12 +21,12 @@ def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) ->
     from tracker._view.pages import MOST_METRICS, comparison
     from tracker._view.terminal import emit, strict_json, summary_data
 
-    rows = readable_rows(require_runs(runs, caution))
+    rows = rows_of(require_runs(runs, caution))
     differing = config_differences([row.config for row in rows])
     names = chosen_metrics((name for row in rows for name in row.summary.metrics), patterns)
     if not as_json:
         shown = names if patterns else names[:MOST_METRICS]
-        emit(comparison(rows, differing, shown, len(names) - len(shown)))
+        emit(comparison(rows, list(differing), shown, len(names) - len(shown)))
         return
     wanted = set(names)
     compared = [

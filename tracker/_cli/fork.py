@@ -7,7 +7,7 @@ from tracker._cli._common import RUN, say
 
 @click.command("fork")
 @click.argument("run", type=RUN)
-@click.argument("new", type=RUN)
+@click.argument("new", type=click.Path(file_okay=False, path_type=Path))
 @click.option(
     "--at", "step", type=int, metavar="STEP", help="A checkpoint's step.  [default: last]"
 )

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import say
-from tracker._cli._viewing import RUN, caution, default_folder, json_option, readable_rows
+from tracker._cli._common import RUN, caution, say
+from tracker._cli._viewing import default_folder, json_option, rows_of
 
 _STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensitive=False)
 
@@ -53,7 +53,7 @@ def command(
     from tracker._view.terminal import emit, strict_json, summary_data
 
     folders = folders or (default_folder(),)
-    rows = everything = readable_rows(find_runs(folders, caution))
+    rows = everything = rows_of(find_runs(folders, caution))
     asked = []
     if everything:
         tests = [condition(text, everything) for text in where]

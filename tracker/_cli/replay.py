@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import for_each_run, runs_argument
+from tracker._cli._common import Failures, runs_argument, runs_in
 from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options, timeout_option
 
 
@@ -22,9 +22,12 @@ def command(
     for name in sinks:
         build_sink(name, options.get(name, {}))  # a bad name or option stops us before any work
 
-    def replay(run: Path) -> None:
-        History(run)
-        for name in sinks:
-            deliver(run, build_sink(name, options.get(name, {})), from_start=True, timeout=timeout)
-
-    for_each_run(runs, replay)
+    failures = Failures()
+    for run in runs_in(runs, failures):
+        with failures:
+            History(run)  # an unreadable run is named once, not for each sink
+            for name in sinks:
+                with failures:
+                    sink = build_sink(name, options.get(name, {}))
+                    deliver(run, sink, from_start=True, timeout=timeout)
+    failures.exit_if_any()

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._viewing import RUN, caution, json_option, metric_option, one_run
+from tracker._cli._common import RUN, caution
+from tracker._cli._viewing import json_option, metric_option, one_run
 
 
 @click.command("show")

@@ -3,9 +3,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracker._cli._common import complain, for_each_run, runs_argument, say
+from tracker._cli._common import Failures, runs_argument, runs_in, say
 from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options, timeout_option
-from tracker.errors import TrackerError, UsageError
+from tracker.errors import UsageError
 
 if TYPE_CHECKING:
     from tracker._core.plugins import Plugin
@@ -24,27 +24,24 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
     from tracker._delivery.cursor import sinks_of
     from tracker._log.history import History
 
-    def sync(run: Path) -> None:
-        sinks = sinks_of(History(run))
-        options = parse_options(flags, [sink.name for sink in sinks])
-        failures = []
-        for recorded in sinks:
-            try:
-                sink = _rebuild(recorded, options.get(recorded.name, {}))
-                deliver(run, sink, from_start=False, timeout=timeout)
-            except TrackerError as error:
-                failures.append(error)
+    failures = Failures()
+    recorded: dict[Path, list[SinkInfo]] = {}
+    for run in runs_in(runs, failures):
+        with failures:
+            recorded[run] = sinks_of(History(run))
+    names = {sink.name for sinks in recorded.values() for sink in sinks}
+    options = parse_options(flags, names) if recorded else {}
+    for run, sinks in recorded.items():
         if not sinks:
             say(f"{run} was not logged to any sink; `tracker replay --to NAME` feeds one")
-        for failure in failures[:-1]:
-            complain(failure)
-        if failures:
-            raise failures[-1]
+        for info in sinks:
+            with failures:
+                sink = _rebuild(run, info, options.get(info.name, {}))
+                deliver(run, sink, from_start=False, timeout=timeout)
+    failures.exit_if_any()
 
-    for_each_run(runs, sync)
 
-
-def _rebuild(recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
+def _rebuild(run: Path, recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
     from tracker._core.plugins import installed, load_class, portable_options
 
     trusted = portable_options(load_class(recorded.name, installed()))
@@ -54,8 +51,8 @@ def _rebuild(recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
         fields = type(sink.options).model_fields if sink.options else {}
         flags = " ".join(f"-o {sink.name}.{key}=..." for key in fields if key not in trusted)
         raise UsageError(
-            f"{recorded.name} was set to deliver to {recorded.destination}, and an address is never "
-            f"taken from a run folder; give it with {flags or '-o'}, or in the sink's environment "
-            "variable"
+            f"{run}: {recorded.name} was set to deliver to {recorded.destination}, and an address "
+            f"is never taken from a run folder; give it with {flags or '-o'}, or in the sink's "
+            "environment variable"
         )
     return sink

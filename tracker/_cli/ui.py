@@ -3,8 +3,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import say
-from tracker._cli._viewing import RUN
+from tracker._cli._common import RUN, say
 
 
 @click.command("ui")

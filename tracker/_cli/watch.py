@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._viewing import RUN, json_option, metric_option, one_run
+from tracker._cli._common import RUN
+from tracker._cli._viewing import json_option, metric_option, one_run
 
 
 @click.command("watch")
@@ -44,7 +45,7 @@ def command(
 
     run = one_run(run)
     live = LiveRun(run, patterns)
-    if patterns and not live.last and live.status != "running":  # a live run may yet log them
+    if patterns and live.status != "running":  # a live run may yet log them
         chosen_metrics(summarise(run).metrics, patterns)
     on_screen = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     show = watching.show_screen if on_screen else watching.show_lines

@@ -38,7 +38,7 @@ class _Loaded:
 
 class Folder:
     def __init__(self, path: Path) -> None:
-        self.root = Path(os.path.realpath(path.expanduser()))
+        self.root = Path(os.path.realpath(path))
         if not self.root.is_dir():
             raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
         self._runs: dict[str, Summary] = {}

@@ -5,9 +5,9 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from tracker._report.plain import digest, line, setting, settings
-from tracker._report.seeds import experiment, identity, seed_groups, shared_stem
-from tracker._view.configs import config_differences, telling_keys
+from tracker._report.plain import digest, line, settings
+from tracker._report.seeds import experiment, seed_groups, shared_stem
+from tracker._view.configs import config_differences, identity, setting, telling_keys
 from tracker._view.summary import Summary
 
 MOST_ROWS = 5000
@@ -65,7 +65,7 @@ def overview(
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
     metrics = _metric_columns(summaries)
 
-    groups = seed_groups(summaries)
+    groups = seed_groups(split)
     group_of = {index: number for number, members in enumerate(groups) for index in members}
     rows = [
         _row(name, summary, metrics)
@@ -107,9 +107,8 @@ def _row(name: str, summary: Summary, metrics: Sequence[str]) -> dict[str, Any]:
 def _metric_columns(summaries: Sequence[Summary]) -> list[str]:
     counts = Counter(name for summary in summaries for name in summary.metrics)
     goal = summaries[0].goal.name if summaries else ""
-    return sorted(counts, key=lambda name: (-counts[name], rank(name, goal), name))[
-        :_METRIC_COLUMNS
-    ]
+    names = sorted(counts, key=lambda name: (-counts[name], rank(name, goal), name))
+    return names[:_METRIC_COLUMNS]
 
 
 def _named_groups(

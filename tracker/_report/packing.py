@@ -16,7 +16,7 @@ from tracker._report.document import document
 from tracker._report.overview import MOST_ROWS, newest, overview, problem
 from tracker._report.pictures import picture
 from tracker._report.plain import line, to_json
-from tracker._view.discover import find_runs, labels
+from tracker._view.discover import labels, require_runs
 from tracker._view.summary import summarise
 from tracker.errors import LogError, TrackerError
 
@@ -47,11 +47,8 @@ class Report:
 def build_report(paths: Sequence[Path]) -> Report:
     """Of the runs at or under the paths. Raises ``LogError`` if not one can be read."""
     unlisted: list[str] = []
-    folders = find_runs(paths, unlisted.append)
+    folders = require_runs(paths, unlisted.append)
     problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
-    for path in paths:
-        if not find_runs([path], lambda _: None):
-            problems.append({"name": line(str(path)), "message": "there is no run in this folder"})
     runs = dict(zip(map(printable, labels(folders)), map(summarise, folders), strict=True))
 
     chosen = newest(runs, MOST_ROWS)

@@ -1,17 +1,15 @@
 """Making a run's data small and plain enough for the page."""
 
 import hashlib
-import json
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import pydantic_core
 
 from tracker._core.text import encodable, printable
+from tracker._view.configs import setting
 
 _Item = TypeVar("_Item")
-_LIKE_A_LITERAL = re.compile(r"|true|false|null|-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?")
 
 
 def to_json(data: object) -> bytes:
@@ -39,16 +37,8 @@ def _cut(text: str, limit: int) -> str:
     return f"{text[: limit // 2]} …{digest(text)[:6]}… {text[-limit // 2 :]}"
 
 
-def setting(value: Any, limit: int = 300) -> str:
-    """A config value as text. 1 and 1.0 read the same; the text "1" is in quotes."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        value = int(value)
-    plain = isinstance(value, str) and not _LIKE_A_LITERAL.fullmatch(value)
-    return line(value if plain else json.dumps(value, ensure_ascii=False), limit)
-
-
 def settings(values: Iterable[tuple[str, Any]], limit: int = 300) -> dict[str, str]:
-    return {line(key): setting(value, limit) for key, value in values}
+    return {line(key): line(setting(value), limit) for key, value in values}
 
 
 def spaced(items: Sequence[_Item], limit: int) -> list[_Item]:

@@ -1,4 +1,4 @@
-"""How the configs of several runs differ."""
+"""How configs differ, and how their values are written so that the differences show."""
 
 import json
 import re
@@ -15,6 +15,7 @@ _OUTPUT_KEY = re.compile(
     r"dir|(.*\.)?(run_name|(run|out|output|log|logging|save|default_root)_?dir)"
 )
 _FOLDER_WORDS = frozenset({"dir", "directory", "folder", "out", "output", "path"})
+_LIKE_A_LITERAL = re.compile(r"|-|true|false|null|-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9]+)?")
 
 
 def config_differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, dict[int, Any]]:
@@ -26,7 +27,7 @@ def config_differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, dict[i
     return {
         key: values
         for key, values in sorted(by_key.items())
-        if len(values) < len(configs) or _differ(list(values.values()))
+        if len(values) < len(configs) or len(set(map(identity, values.values()))) > 1
     }
 
 
@@ -34,7 +35,7 @@ def telling_keys(differing: Mapping[str, Mapping[int, Any]]) -> tuple[list[str],
     """The keys that deserve a column, those that set the most runs apart first; and the others."""
     apart = {}
     for key, values in differing.items():
-        counts = Counter(repr(_identity(value)) for value in values.values())
+        counts = Counter(map(identity, values.values()))
         apart[key] = len(values) - max(counts.values())
     varied = sorted((key for key in apart if apart[key]), key=lambda key: -apart[key])
     lacking = [key for key in apart if not apart[key]]
@@ -47,7 +48,12 @@ def key_words(key: str) -> list[str]:
     return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition(".")[2])]
 
 
-def names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
+def without_own_folder(flat: Mapping[str, Any], run_dir: Path) -> dict[str, Any]:
+    """Without the keys that only say where the run is kept, and so differ between all runs."""
+    return {key: value for key, value in flat.items() if not _names_own_folder(key, value, run_dir)}
+
+
+def _names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
     """A vaguer key needs the folder's name in its value, which alone is not enough.
 
     ``optimizer: adam`` is a real setting even in a folder called ``adam``.
@@ -58,17 +64,24 @@ def names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
     return about_folder and isinstance(value, str) and run_dir.name in PurePosixPath(value).parts
 
 
-def _differ(values: list[Any]) -> bool:
-    first = _identity(values[0])
-    return any(_identity(value) != first for value in values[1:])
+def identity(value: Any) -> str:
+    """Equal for equal settings: 1 and 1.0 are one, ``True`` and 1 are two, NaN equals itself."""
+    return repr(_canonical(value))
 
 
-def _identity(value: Any) -> Any:
-    """1 and 1.0 are one setting; ``True`` and 1 are two; NaN equals itself."""
+def setting(value: Any) -> str:
+    """A config value in full. 1 and 1.0 read the same; the text "1" is in quotes."""
+    if isinstance(value, str) and not _LIKE_A_LITERAL.fullmatch(value):
+        return value
+    value = _canonical(value)
+    return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) < 1e15 else value
     if isinstance(value, list):
-        return [_identity(item) for item in value]
+        return [_canonical(item) for item in value]
     if isinstance(value, dict):
-        return {key: _identity(item) for key, item in sorted(value.items())}
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return (json.dumps(value),) if isinstance(value, bool) or value != value else value
+        return {key: _canonical(item) for key, item in sorted(value.items())}
+    return value

@@ -9,7 +9,7 @@ _BRAILLE = 0x2800
 #: The bit of each dot in a braille character, by row and column.
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
 _LABEL = 11
-NOT_FINITE = "!"
+_NOT_FINITE = "!"
 
 
 def _scaled(values: NDArray[np.float64], low: float, high: float, places: int) -> NDArray[np.intp]:
@@ -27,7 +27,7 @@ def sparkline(values: NDArray[np.float64], width: int) -> str:
     with np.errstate(all="ignore"):
         means = np.add.reduceat(values / sizes.max(), edges[:-1]) * (sizes.max() / sizes)
     finite = np.isfinite(means)
-    drawn = np.full(len(means), NOT_FINITE)
+    drawn = np.full(len(means), _NOT_FINITE)
     if finite.any():
         low, high = means[finite].min(), means[finite].max()
         flat = high / 2 - low / 2 <= 1e-12 * abs(high)  # rounding in the means is no trend
@@ -62,7 +62,7 @@ def plot(
         for label, row in zip(labels, codes.tolist(), strict=True)
     ]
     axis = np.full(across, rule)
-    axis[x[~finite] // 2] = NOT_FINITE
+    axis[x[~finite] // 2] = _NOT_FINITE
     ends = f"{first:,}".ljust(across - len(f"{last:,}")) + (f"{last:,}" if first < last else "")
     lines += [" " * _LABEL + corner + "".join(axis), " " * (_LABEL + 1) + ends]
     return [line[:width].ljust(width) for line in lines]

@@ -1,63 +1,71 @@
 """Finding run folders, and naming them apart."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from tracker._core.files import PARTIAL
 from tracker._core.text import encodable, warn
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker.errors import LogError
 
 _NEVER_RUNS = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})
+_NO_RUN = "is not a run and holds none"
+
+Paths = Sequence[str | os.PathLike[str]]
+OnProblem = Callable[[str], None]
 
 
-def find_runs(
-    paths: Iterable[str | os.PathLike[str]], on_problem: Callable[[str], None] = warn
-) -> list[Path]:
+def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
     """The runs at or under each path, once each, as absolute paths in order of name.
 
     A given path may be a link; no link below it is followed, and no run is searched for others.
-    A path that is not a folder raises ``LogError``. Unreadable folders go to ``on_problem``.
+    A missing path raises ``LogError``. Unreadable folders go to ``on_problem``, and so does one
+    path of several that holds no run: the shell's ``runs/*`` takes in MLflow's files too.
     """
     found: dict[str, str] = {}
     for path in paths:
         top = os.path.abspath(os.path.expanduser(path))
-        if not os.path.isdir(top):
+        if os.path.isdir(top):
+            folders = list(_runs_under(top, on_problem))
+        elif len(paths) > 1 and os.path.exists(top):
+            folders = []
+        else:
             raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
+        if len(paths) > 1 and not folders:
+            on_problem(f"{path} {_NO_RUN}")
         real = os.path.realpath(top)
-        pending = [top]
-        while pending:
-            folder = pending.pop()
-            if is_run(folder):
-                found.setdefault(real + folder[len(top) :], folder)
-                continue
-            if os.path.islink(log := os.path.join(folder, LOG_DIR)):
-                on_problem(f"{log} is a link, and links are not followed; a run needs the folder")
-            try:
-                pending += sorted(_subfolders(folder), reverse=True)
-            except FileNotFoundError:
-                pass  # deleted while we looked
-            except OSError as error:
-                on_problem(f"cannot read {folder}: {error.strerror}; check its permissions")
+        for folder in folders:
+            found.setdefault(real + folder[len(top) :], folder)
     return [Path(folder) for folder in found.values()]
 
 
-def require_runs(
-    paths: Iterable[str | os.PathLike[str]], on_problem: Callable[[str], None] = warn
-) -> list[Path]:
-    """As ``find_runs``, but a path that holds no run raises ``LogError``."""
-    found: dict[str, Path] = {}
-    for path in paths:
-        if not (runs := find_runs([path], on_problem)):
-            raise LogError(
-                f"{path} is not a run and holds none; give a folder made by tracker.start"
-            )
-        for run in runs:
-            found.setdefault(os.path.realpath(run), run)
-    return list(found.values())
+def require_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
+    """As ``find_runs``, but finding none raises ``LogError``."""
+    runs = find_runs(paths, on_problem)
+    if paths and not runs:
+        raise LogError(f"{paths[0]} {_NO_RUN}; give a folder made by tracker.start")
+    return runs
 
 
-def is_run(folder: str | os.PathLike[str]) -> bool:
+def _runs_under(top: str, on_problem: OnProblem) -> Iterator[str]:
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        if _is_run(folder):
+            yield folder
+            continue
+        if os.path.islink(log := os.path.join(folder, LOG_DIR)):
+            on_problem(f"{log} is a link, and links are not followed; a run needs the folder")
+        try:
+            pending += sorted(_subfolders(folder), reverse=True)
+        except FileNotFoundError:
+            pass  # deleted while we looked
+        except OSError as error:
+            on_problem(f"cannot read {folder}: {error.strerror}; check its permissions")
+
+
+def _is_run(folder: str) -> bool:
     """Whether it holds a log. One that is unreadable counts, so that readers name the fault."""
     log = os.path.join(folder, LOG_DIR)
     if os.path.islink(log):
@@ -75,8 +83,13 @@ def _subfolders(folder: str) -> list[str]:
         return [
             entry.path
             for entry in entries
-            if entry.is_dir(follow_symlinks=False) and entry.name not in _NEVER_RUNS
+            if entry.is_dir(follow_symlinks=False) and not _never_a_run(entry.name)
         ]
+
+
+def _never_a_run(name: str) -> bool:
+    is_draft = name.startswith(".") and name.endswith(PARTIAL)  # of an import or a fork
+    return is_draft or name in _NEVER_RUNS
 
 
 def labels(runs: Sequence[Path]) -> list[str]:
@@ -88,5 +101,5 @@ def labels(runs: Sequence[Path]) -> list[str]:
 
 def short_labels(runs: Sequence[Path]) -> list[str]:
     """The folders' own names, unless two are the same."""
-    names = [encodable(run.name) for run in runs]
+    names = [encodable(os.path.basename(os.path.abspath(run))) for run in runs]
     return names if len(set(names)) == len(names) else labels(runs)

@@ -8,11 +8,12 @@ from contextlib import suppress
 from datetime import datetime
 from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tracker._core.config import flatten
 from tracker._core.text import choices
-from tracker._view.summary import Summary
+from tracker._view.summary import Summary, summarise
 from tracker.errors import UsageError
 
 #: What ``Row.get`` gives for a field that the run lacks. None is a value that a config can hold.
@@ -24,6 +25,8 @@ OWN_FIELDS = (
 TIME_FIELDS = ("started", "updated")
 STATISTICS = ("last", "min", "max")
 
+#: A listing heads the column of ``seconds`` with "time".
+_ALIASES = {"name": "run", "time": "seconds"}
 _CONDITION = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|=|<|>|~)\s*(.*?)\s*", re.DOTALL)
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -61,6 +64,17 @@ class Row:
         return ABSENT if value is None else value
 
 
+def readable_rows(
+    runs: Sequence[Path], labels: Sequence[str], on_problem: Callable[[str], None]
+) -> list[Row]:
+    """Names every problem, and leaves out the runs that cannot be read at all."""
+    rows = [Row(label, summarise(run)) for label, run in zip(labels, runs, strict=True)]
+    for row in rows:
+        for problem in row.summary.problems:
+            on_problem(problem if row.summary.status else f"{row.label} is left out: {problem}")
+    return [row for row in rows if row.summary.status]
+
+
 def all_fields(rows: Sequence[Row]) -> list[str]:
     """The full name of every field that any of the runs has."""
     keys = dict.fromkeys(key for row in rows for key in row.config)
@@ -82,8 +96,8 @@ def resolve(field: str, rows: Sequence[Row]) -> str:
     for full in (field, f"config.{field}", f"tag.{field}", f"last.{field}"):
         if full in known:
             return full
-    if field == "name":
-        return "run"
+    if field in _ALIASES:
+        return _ALIASES[field]
     shortest = known if "." in field else {full.split(".", 1)[-1] for full in known}
     raise UsageError(f"no run has the field {field!r}; {choices(field, shortest)}")
 
@@ -153,19 +167,21 @@ def _equal(value: Any, wanted: Any, written: str) -> bool:
 
 def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[Row]:
     """Numbers, then text in natural order; ``best`` goes best first. NaN and absent come last."""
-    keyed, unranked = [], []
+    keyed: list[tuple[tuple[int, list[Any]], Row]] = []
+    unranked = []
     for row in rows:
         value = row.get(field)
         if value is ABSENT or value is None or value != value:
             unranked.append(row)
         elif isinstance(value, int | float):
             flipped = field == "best" and row.summary.goal.mode == "max"
-            goal = row.summary.goal.name if field == "best" else ""  # unlike goals do not compare
-            keyed.append(((0, [goal, -value if flipped else value]), row))
+            keyed.append(((0, [-value if flipped else value]), row))
         else:
             pieces = re.split(r"([0-9]{1,18})", str(value))
             keyed.append(((1, [int(p) if i % 2 else p for i, p in enumerate(pieces)]), row))
     keyed.sort(key=lambda pair: pair[0], reverse=descending)
+    if field == "best":  # a run that died before its first validation must not win on training loss
+        keyed.sort(key=lambda pair: pair[1].summary.goal.precedence)
     return [row for _, row in keyed] + unranked
 
 

@@ -9,9 +9,8 @@ import pandas as pd
 
 from tracker._core.text import encodable, warn
 from tracker._view.discover import require_runs, short_labels
-from tracker._view.fields import ABSENT, TIME_FIELDS, Row, all_fields, chosen_metrics
-from tracker._view.points import COLUMNS, read_rows
-from tracker._view.summary import summarise
+from tracker._view.fields import ABSENT, TIME_FIELDS, all_fields, readable_rows
+from tracker._view.points import COLUMNS, check_patterns, read_points
 from tracker.errors import LogError
 
 _Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -28,11 +27,7 @@ def load_runs(paths: _Paths = "runs") -> pd.DataFrame:
     ``tag.dataset`` and ``last.loss``, and ``dir``. A run that cannot be read is named and left out.
     """
     runs = require_runs(_listed(paths))
-    rows = [Row(label, summarise(run)) for label, run in zip(short_labels(runs), runs, strict=True)]
-    for row in rows:
-        for problem in row.summary.problems:
-            warn(problem)
-    rows = [row for row in rows if row.summary.status]
+    rows = readable_rows(runs, short_labels(runs), warn)
     columns = {
         field: [None if (value := row.get(field)) is ABSENT else value for row in rows]
         for field in all_fields(rows)
@@ -47,30 +42,30 @@ def load_runs(paths: _Paths = "runs") -> pd.DataFrame:
 def load_metrics(paths: _Paths = "runs", names: str | Iterable[str] = ()) -> pd.DataFrame:
     """One row for each point of those runs: ``run``, ``name``, ``step``, ``time`` and ``value``.
 
-    ``names`` chooses metrics, in full or with ``*``. ``time`` is in seconds since the Unix epoch.
-    A run that cannot be read is named and left out.
+    ``names`` chooses metrics, in full or with ``*``; ``system/*`` gives the ``system`` plugin's
+    samples. ``time`` is in seconds since the Unix epoch. A run that cannot be read is named and
+    left out.
     """
     runs = require_runs(_listed(paths))
     patterns = [names] if isinstance(names, str) else list(names)
+    check_patterns(runs, patterns)
     name_codes: dict[str, int] = {}
     dtypes = np.int32, np.int32, np.int64, np.float64, np.float64
     parts = {column: [np.empty(0, dtype)] for column, dtype in zip(COLUMNS, dtypes, strict=True)}
     labels: list[str] = []
     for label, run in zip(short_labels(runs), runs, strict=True):
         try:
-            stretches = list(read_rows(run, patterns))
+            stretches = list(read_points(run, patterns))
         except LogError as error:
             warn(str(error))
             continue
-        for rows in stretches:
-            codes = [name_codes.setdefault(name, len(name_codes)) for name in rows.names]
-            own = np.full(len(rows.steps), len(labels), np.int32)
-            arrays: list[Any] = [own, np.array(codes, np.int32)[rows.name_ids], *rows[2:]]
+        for points in stretches:
+            codes = [name_codes.setdefault(name, len(name_codes)) for name in points.names]
+            own = np.full(len(points.steps), len(labels), np.int32)
+            arrays: list[Any] = [own, np.array(codes, np.int32)[points.name_ids], *points[2:]]
             for column, array in zip(COLUMNS, arrays, strict=True):
                 parts[column].append(array)
         labels += [label] if stretches else []
-    if patterns and not name_codes:
-        chosen_metrics((name for run in runs for name in summarise(run).metrics), patterns)
     columns = {column: np.concatenate(parts.pop(column)) for column in COLUMNS}
     columns["run"] = pd.Categorical.from_codes(columns["run"], labels)
     columns["name"] = pd.Categorical.from_codes(columns["name"], list(name_codes))

@@ -1,9 +1,10 @@
 """The lines that ``tracker ls``, ``show`` and ``compare`` print."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tracker._view.configs import config_differences, names_own_folder, telling_keys
+from tracker._core.config import flatten
+from tracker._view.configs import config_differences, setting, telling_keys, without_own_folder
 from tracker._view.fields import ABSENT, STATISTICS, TIME_FIELDS, Row
 from tracker._view.summary import Summary
 from tracker._view.terminal import (
@@ -15,7 +16,6 @@ from tracker._view.terminal import (
     moment,
     number,
     screen_width,
-    setting,
     table,
     tag_list,
 )
@@ -38,8 +38,9 @@ def _cell(row: Row, field: str) -> str:
     if field == "tags":
         return tag_list(row.summary.tags)
     value = row.get(field)
-    kind = field.partition(".")[0]
-    if value is ABSENT or kind == "config":
+    if value is ABSENT:
+        return "-"
+    if field.startswith("config."):
         return setting(value)
     if field in TIME_FIELDS:
         return moment(value)
@@ -53,10 +54,7 @@ def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     goals = {row.summary.goal.name for row in rows if row.summary.best}
     needed = ["run", "status", "step", "best", *(["goal"] if len(goals) > 1 else []), *asked]
     needed = list(dict.fromkeys(needed))
-    configs = [
-        {k: v for k, v in row.config.items() if not names_own_folder(k, v, row.summary.dir)}
-        for row in rows
-    ]
+    configs = [without_own_folder(row.config, row.summary.dir) for row in rows]
     keys = telling_keys(config_differences(configs))[0][:_MOST_CONFIG_COLUMNS]
     extra = ["started", "seconds", *(f"config.{key}" for key in keys)]
     extra += ["tags"] if any(row.summary.tags for row in rows) else []
@@ -104,15 +102,13 @@ def details(
     }
     lines = [heading(summary.name)]
     lines += table([[key, text] for key, text in facts.items() if text], header=False)
-    if config := Row("", summary).config:
+    if config := flatten(summary.config):
         lines += ["", *table([["config", ""], *([k, setting(v)] for k, v in config.items())])]
     if names := chosen or list(summary.metrics)[:MOST_METRICS]:
         rows = [["metric", "last", "min", "max", "points", ""]]
         for name in names:
-            stat, trend = (
-                summary.metrics[name],
-                sparkline(columns.array(name, "values"), _SPARKLINE),
-            )
+            stat = summary.metrics[name]
+            trend = sparkline(columns.array(name, "values"), _SPARKLINE)
             numbers = map(number, (stat.last, stat.min, stat.max))
             rows.append([name, *numbers, f"{stat.count:,}", trend])
         lines += ["", *table(rows, right=range(1, 5), optional=1)]
@@ -131,12 +127,13 @@ def details(
         lines += ["", heading(title)]
         lines += [fit(f"step {alert.step:,}: {alert.message}", None) for alert in latest]
     if summary.notes:
-        lines += ["", heading("notes"), *(fit(note, None) for note in summary.notes)]
+        lines += ["", heading("notes")]
+        lines += [fit(line, None) for note in summary.notes for line in note.splitlines()]
     return lines
 
 
 def comparison(
-    rows: Sequence[Row], differing: dict[str, dict[int, Any]], names: Sequence[str], hidden: int
+    rows: Sequence[Row], differing: Sequence[str], names: Sequence[str], hidden: int
 ) -> list[str]:
     """A column for each run. Runs that do not fit the screen go on in another table."""
     lines = [["", *(row.label for row in rows)]]
@@ -148,8 +145,8 @@ def comparison(
         lines.append([f"best {goal}", *texts])
     blank = [""] * len(lines[0])
     lines += [blank] if differing else []
-    for key, values in differing.items():
-        lines.append([key, *(setting(values.get(index, ABSENT)) for index in range(len(rows)))])
+    for key in differing:
+        lines.append([key, *(_cell(row, f"config.{key}") for row in rows)])
     lines += [blank] if names else []
     for name in names:
         for statistic in STATISTICS:

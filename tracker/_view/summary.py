@@ -42,6 +42,12 @@ class Target(Model):
     name: str = "valid/loss"
     mode: Mode = "min"
 
+    @property
+    def precedence(self) -> tuple[int, str, Mode]:
+        """Unlike goals do not compare, so they have an order: chosen ones, then the usual losses."""
+        usual = _USUAL_GOALS.index(self.name) if self.name in _USUAL_GOALS else -1
+        return usual, self.name, self.mode
+
 
 class BestValue(Model):
     """The goal's best value, whether or not a checkpoint was saved there."""

@@ -14,7 +14,6 @@ import click
 from pydantic_core import to_json
 
 from tracker._core.text import encodable, printable
-from tracker._view.fields import ABSENT
 from tracker._view.summary import Summary
 
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow"}
@@ -54,15 +53,6 @@ def summary_data(label: str, summary: Summary) -> dict[str, Any]:
 
 def number(value: float) -> str:
     return f"{value:.5g}"
-
-
-def setting(value: Any) -> str:
-    """A config value, in full so that different ones look different."""
-    if value is ABSENT:
-        return "-"
-    if isinstance(value, str):
-        return value or '""'
-    return repr(value) if type(value) in (int, float) else json.dumps(value, ensure_ascii=False)
 
 
 def duration(seconds: float) -> str:

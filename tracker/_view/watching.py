@@ -30,7 +30,7 @@ def updates(run: LiveRun, interval: float, last_step: int | None, once: bool) ->
         run.poll()
 
 
-def status_fields(progress: Progress) -> list[str]:
+def _status_fields(progress: Progress) -> list[str]:
     fields: list[str] = [progress.status]
     if progress.epoch:
         fields.append(
@@ -55,7 +55,7 @@ def _remarks(run: LiveRun) -> list[str]:
 
 def frame(label: str, run: LiveRun, progress: Progress, width: int, height: int) -> list[str]:
     """One screen: a status line, as many curves as fit, and the latest remarks."""
-    status = "  ".join(status_fields(progress))
+    status = "  ".join(_status_fields(progress))
     top = f"{fit(label, max(8, width - len(status) - GAP))}  {status}"[:width]
     remarks = [fit(remark, width) for remark in _remarks(run)[-3:]]
     names = [name for name in run.names() if name in run.curves]
@@ -118,7 +118,7 @@ def show_lines(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None
     said: set[str] = set()
     previous = ""
     for progress in progresses:
-        line = "  ".join([label, *status_fields(progress), _values(run, run.names())]).rstrip()
+        line = "  ".join([label, *_status_fields(progress), _values(run, run.names())]).rstrip()
         news = [remark for remark in _remarks(run) if remark not in said]
         said.update(news)
         if lines := news + ([line] if line != previous else []):
@@ -127,7 +127,6 @@ def show_lines(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None
 
 
 def show_json(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None:
-
     told = 0
     for progress in progresses:
         news = {"alerts": run.alerts[told:], "problems": list(map(encodable, run.damage))}
