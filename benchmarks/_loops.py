@@ -31,8 +31,10 @@ def ten_scalars(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     return {"loss": loss} | {f"metric_{index}": loss.detach() * index for index in range(1, 10)}
 
 
-def updater(model: nn.Module, step: Step) -> Callable[[Batch], dict[str, Tensor]]:
-    optimizer = torch.optim.Adam(model.parameters())
+def updater(
+    model: nn.Module, step: Step, foreach: bool | None = None
+) -> Callable[[Batch], dict[str, Tensor]]:
+    optimizer = torch.optim.Adam(model.parameters(), foreach=foreach)
 
     def update(batch: Batch) -> dict[str, Tensor]:
         optimizer.zero_grad()

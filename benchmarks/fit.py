@@ -106,7 +106,7 @@ def train(folder: Path, name: str, steps: int, toy: bool) -> dict[str, float]:
     return {"ms": 1e3 * whole / steps, "inside": 1e3 * (inside or whole) / steps}
 
 
-def take_turns(folder: Path, steps: int, toy: bool) -> dict[str, float]:
+def take_turns(folder: Path, steps: int, toy: bool, foreach: bool | None) -> dict[str, float]:
     """``fit``, pausing for as many untracked steps: a drift in the machine's speed hits both."""
     import itertools
 
@@ -122,13 +122,13 @@ def take_turns(folder: Path, steps: int, toy: bool) -> dict[str, float]:
     torch.set_flush_denormal(True)
     ours, theirs = (workload("wide MLP", steps // _EPOCHS, toy=toy) for _ in range(2))
     warm_up(ours)
-    update = updater(theirs.model, loss_alone)
+    update = updater(theirs.model, loss_alone, foreach)
     batches = itertools.chain.from_iterable(Batches(theirs) for _ in range(_EPOCHS))
     turn, untracked = min(_TURN, steps), []
 
     class Turns:
         @tracker.hookimpl
-        def on_step(self, run: tracker.Run) -> None:
+        def on_step(self, run: tracker.Run, progress: object) -> None:
             if run.step % turn == 0:
                 began = time.perf_counter()
                 for batch in itertools.islice(batches, turn):
@@ -148,10 +148,10 @@ def measure(bench: Bench) -> Results:
     """A training step."""
     sizes = {"steps": bench.size(1000, 10), "toy": bench.quick}
     jobs = {
-        name: Job(train, {"name": name, **sizes}, peer, most_rounds=3 if peer else 5)
+        name: Job(train, {"name": name, **sizes}, peer, most_rounds=3 if peer else 9)
         for name, (_, peer) in _CONTENDERS.items()
     }
-    samples = bench.rounds(5, jobs)
+    samples = bench.rounds(9, jobs)
     times = {name: sample["ms"] for name, sample in samples.items()}
     inside, whole = samples["tracker"]["inside"], "fit, with start and finish"
     bare, ours = times.pop("no tracking"), times.pop("tracker")
@@ -162,6 +162,9 @@ def measure(bench: Bench) -> Results:
     yield Figure(whole, ours, "ms", None, bare, "no tracking")
     for name, theirs in times.items():
         yield Figure(whole, ours, "ms", Target("<", 1), theirs, name)
-    turns = bench.rounds(3, {"turns": Job(take_turns, sizes)})["turns"]
-    label = "fit, taking turns in one process"
-    yield Figure(label, turns["fit"], "ms", Target("≤", 1.05), turns["bare"], "no tracking")
+    loops = {"no tracking": None, "no tracking, with fit's foreach Adam": True}
+    jobs = {name: Job(take_turns, sizes | {"foreach": on}) for name, on in loops.items()}
+    for name, turns in bench.rounds(5, jobs).items():
+        target = None if loops[name] else Target("≤", 1.05)
+        label = "fit, taking turns in one process"
+        yield Figure(label, turns["fit"], "ms", target, turns["bare"], name)

@@ -8,6 +8,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel
@@ -39,6 +40,7 @@ def mask_text(text: str) -> str:
     return _QUERY_SECRET.sub(rf"\1{MASK}", _USERINFO.sub(f"{MASK}@", text))
 
 
+@lru_cache(1024)
 def _words(key: str) -> str:
     spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key)
     return "_" + re.sub(r"[\W_]+", "_", spaced.lower()).strip("_") + "_"

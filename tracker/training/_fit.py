@@ -174,7 +174,7 @@ class _Training:
     def loop(self, valid: Any, test: Any) -> None:
         run, recipe, batches, position = self._run, self._recipe, self._batches, self._position
         first, last = recipe.trace_steps or (0, 0)
-        trace = Trace(run, f"steps-{first}-{last}", first, last)
+        trace, tracing = Trace(run, f"steps-{first}-{last}", first, last), bool(last)
         every = recipe.valid_every_steps
         unchecked = recipe.step is None
         try:
@@ -186,7 +186,8 @@ class _Training:
                 train_mode(self._model, recipe.freeze)
                 data = batches.training(epoch, skip=position.batches)
                 for batch in run.steps(data, accumulate=batches.accumulate):
-                    trace.before(run.step)
+                    if tracing:
+                        trace.before(run.step)
                     piece = batches.piece(position.batches)
                     if piece.last != run.update_due:  # a resume has changed how batches are cut
                         piece = piece._replace(last=run.update_due)
@@ -199,7 +200,8 @@ class _Training:
                         continue
                     values, n = self._apply(epoch, piece)
                     run.log(values, n=n)
-                    trace.after(run.step)
+                    if tracing:
+                        trace.after(run.step)
                     if every and run.step % every == 0:
                         self._validate(valid)
                 if self._valid_due(epoch):

@@ -32,6 +32,8 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
     # A fused optimizer skips an overflowed fp16 update on the device, without telling the host.
     if all(each.is_cuda and each.is_floating_point() for each in parameters):
         shared["fused"] = True
+    elif _is_small_and_on_cpu(parameters):
+        shared["foreach"] = True  # the same bits as torch's default, with fewer temporaries
     if recipe.optimizer == "sgd":
         sgd = optim.SGD(
             parameters, momentum=recipe.momentum, nesterov=recipe.momentum > 0, **shared
@@ -42,6 +44,12 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
         return sgd
     kind = optim.AdamW if recipe.optimizer == "adamw" else optim.Adam
     return kind(parameters, betas=recipe.betas, eps=recipe.eps, amsgrad=recipe.amsgrad, **shared)
+
+
+def _is_small_and_on_cpu(parameters: list[nn.Parameter]) -> bool:
+    """Beyond this size, going over all the tensors once for each operation misses the cache."""
+    plain = all(type(each) is nn.Parameter and each.is_cpu for each in parameters)
+    return plain and sum(each.nbytes for each in parameters) <= 2**22
 
 
 def keep_settings(optimizer: optim.Optimizer) -> RemovableHandle:

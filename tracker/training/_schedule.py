@@ -21,6 +21,8 @@ def check_warmup(recipe: Recipe, length: int, unit: str) -> None:
 
 def multiplier(recipe: Recipe, update: int, per_epoch: int, epochs: int) -> float:
     """What the rate is multiplied by at ``update``, counted from 0."""
+    if recipe.schedule == "constant" and not recipe.warmup_epochs:
+        return 1.0
     warmup = round(recipe.warmup_epochs * per_epoch)
     if update < warmup:
         return (update + 1) / warmup

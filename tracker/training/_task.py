@@ -55,19 +55,21 @@ def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
             f"the model gave a {type(logits).__name__}, and classification needs a tensor of "
             "logits; give Recipe(step=...)"
         )
-    if logits.ndim == 1 or logits.shape[1] == 1:
-        truth = target.reshape(logits.shape)
+    shape, given = logits.shape, target.shape
+    if len(shape) == 1 or shape[1] == 1:
+        truth = target.reshape(shape)
         loss = functional.binary_cross_entropy_with_logits(logits, truth.float())
         hits = (logits > 0) == (truth > 0.5)
-    elif target.shape == logits.shape:
+    elif given == shape:
         loss = functional.cross_entropy(logits, target.float())
         hits = logits.argmax(1) == target.argmax(1)
     else:
-        labels = (target.squeeze(1) if target.ndim == logits.ndim else target).long()
+        labels = target.squeeze(1) if len(given) == len(shape) else target
+        labels = labels if labels.dtype is torch.int64 else labels.long()
         try:
             loss = functional.cross_entropy(logits, labels)
         except IndexError:
-            check_labels("a batch", target, logits.shape)
+            check_labels("a batch", target, shape)
             raise
         hits = logits.argmax(1) == labels
     return {"loss": loss, "accuracy": _share(hits), "output": logits, "target": target}
@@ -75,7 +77,8 @@ def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
 
 def _share(hits: Tensor) -> Tensor | float:
     if hits.is_cpu and not torch.compiler.is_compiling():
-        return hits.numpy().tobytes().count(1) / hits.numel()  # exact, and quicker than mean
+        flags = hits.numpy().tobytes()  # exact, and quicker than mean
+        return flags.count(1) / len(flags)
     return hits.mean(dtype=torch.float32)
 
 
