@@ -3,13 +3,14 @@
 import random
 from pathlib import Path
 
-from tracker.events import Config, End, Start
+from tracker.events import Config, End, EpochEnd, Metrics, Start
 
 
 def write_run(folder: Path, lines: int, width: int, *, names: int = 0, attempts: int = 1) -> None:
     """A log as ``run.log`` writes it, with ``width`` of ``names`` names on each line.
 
-    Each later attempt takes back the last ten steps of the one before, and logs them again.
+    An epoch ends every 1,000 lines, with a mean. Each later attempt takes back the last ten steps
+    of the one before, and logs them again.
     """
     (folder / "log").mkdir(parents=True)
     rng, now, each = random.Random(0), 1.7e9, lines // attempts
@@ -35,6 +36,10 @@ def write_run(folder: Path, lines: int, width: int, *, names: int = 0, attempts:
                     f'{{"type":"metrics","step":{step},"time":{now!r},'
                     f'"values":{{{values}}},"n":1.0}}\n'
                 )
+                if step % 1000 == 0:
+                    mean = Metrics(step=step, time=now, values={"train/loss": rng.random()})
+                    end = EpochEnd(step=step, time=now, epoch=1, seconds=12, total_seconds=12)
+                    file.writelines(event.model_dump_json() + "\n" for event in (mean, end))
             if attempt == attempts:
                 file.write(End(status="finished", time=now).model_dump_json() + "\n")
 

@@ -27,6 +27,11 @@ def _delete_caches(folder: Path) -> None:
         shutil.rmtree(cache)
 
 
+def _ready_memory() -> None:
+    """A virtual machine's host takes idle memory back, and returning it can outlast a second load."""
+    subprocess.run([sys.executable, "-c", "import numpy; numpy.ones(2**30, 'u1')"], check=True)
+
+
 def load(folder: Path, run: str, points: int, lists: bool, cached: bool) -> dict[str, float]:
     import numpy  # noqa: F401 (a caller who wants arrays has it already)
 
@@ -34,12 +39,15 @@ def load(folder: Path, run: str, points: int, lists: bool, cached: bool) -> dict
 
     if not cached:
         _delete_caches(Path(run))
+    if points >= 10**6:
+        _ready_memory()
     began = time.perf_counter()
     record = load(run)
+    names = [name for name in record.names if name != "train/loss"]
     if lists:
-        read = sum(len(record.metric(name).values) for name in record.names)
+        read = sum(len(record.metric(name).values) for name in names)
     else:
-        kept = [record.metric(name).to_numpy() for name in record.names]
+        kept = [record.metric(name).to_numpy() for name in names]
         read = sum(len(values) for _, _, values in kept)
     return _read_figures(began, read, points)
 
@@ -74,7 +82,7 @@ def _first_load(run: dict[str, Any]) -> Job:
 def loads(bench: Bench, width: int) -> Results:
     from benchmarks._logs import write_event_file
 
-    points, sample = bench.size((10_000_000, 10_000 * width), (1000, 100))
+    points, sample = bench.size((10_000_000, 300_000 if width > 1 else 100_000), (1000, 100))
     run, events = _written(bench, points // width, width), bench.folder()
     write_event_file(events, sample // width, width)
     jobs = {
@@ -86,7 +94,7 @@ def loads(bench: Bench, width: int) -> Results:
         "lists": Job(load, run | {"lists": True, "cached": False}),
         "lists again": Job(load, run | {"lists": True, "cached": True}),
     }
-    samples = bench.rounds(3, jobs)
+    samples = bench.rounds(5, jobs)
     theirs, first, tenth, again, lists, lists_again = (
         sample["rate"] for sample in samples.values()
     )

@@ -16,9 +16,10 @@ from hypothesis import strategies as st
 
 import tracker
 from support.handmade import HandmadeRun
-from tracker._log import columns, columns_block, record, stamps
-from tracker._log.columns import Columns
-from tracker._log.columns_bulk import parse_bulk
+from tracker._log import columns, record, stamps
+from tracker._log.columns import Columns, alike
+from tracker._log.columns import block as columns_block
+from tracker._log.columns.bulk import parse_bulk
 from tracker._log.digest import digest_columns, digest_events
 from tracker._log.history import History
 from tracker._log.reader import Damage
@@ -62,7 +63,7 @@ def by_columns(run_dir):
     history = History(run_dir, Damage(quiet=True))
     read = Columns(history)
     arrays = {
-        name: [read.array(name, column).tolist() for column in ("steps", "times", "values")]
+        name: [array.tolist() for array in (*read.axes(name), read.array(name, "values"))]
         for name in read.names
     }
     points = {name: list(map(repr, zip(*lists, strict=True))) for name, lists in arrays.items()}
@@ -118,6 +119,10 @@ NUMBERS = st.sampled_from(
         ".5",
         "+1",
         "0e0",
+        "1.e5",
+        "-01",
+        "0x1F",
+        "inf",
         "[]",
         "{}",
     ]
@@ -157,7 +162,8 @@ def spliced(line, at, length, insert):
     return line[:at] + insert + line[at + length :]
 
 
-SPLICES = st.tuples(st.integers(0, 5000), st.integers(0, 3), st.binary(max_size=2))
+SPLICE = st.integers(0, 5000), st.integers(0, 3), st.binary(max_size=2)
+SPLICES = st.tuples(*SPLICE)
 LINES = st.one_of(
     PLAIN.map(written),
     METRICS.map(written),
@@ -193,6 +199,7 @@ def test_columns_equal_events_for_any_log_as_it_changes(
     in_miniature, monkeypatch, attempts, splice, few_points
 ):
     monkeypatch.setattr(columns, "_FEW_POINTS", few_points)
+    monkeypatch.setattr(alike, "LEAST_SHARE", 0.97 if few_points else 0)
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder)
         (run / "log").mkdir()
@@ -224,6 +231,45 @@ def test_every_line_that_the_writer_writes_takes_the_bulk_path():
     assert repr(table.values.tolist()) == repr(values * len(names))
 
 
+def alike_lines(odd_one):
+    """Enough lines of the same names for one that differs to be the odd one out."""
+    usual = handwritten(5, "1.5", [('"a"', "2.5"), ('"é"', "-1e-7")])
+    return b"".join(line + b"\n" for line in [odd_one, *[usual] * 70, odd_one])
+
+
+NEAR_NUMBERS = NUMBERS | st.text("0019.eE+-", max_size=6) | st.integers(0, 10**26).map(str)
+
+
+@settings(max_examples=600)
+@given(
+    st.builds(
+        lambda step, time, a, b: handwritten(step, time, [('"a"', a), ('"é"', b)]),
+        *[st.just("3") | NEAR_NUMBERS] * 4,
+    )
+    | st.builds(spliced, st.just(alike_lines(b"").split(b"\n")[1]), *SPLICE)
+)
+def test_lines_that_are_alike_mean_what_they_mean_to_the_decoder(line):
+    chunk = alike_lines(line)
+    table, left = parse_bulk(chunk)
+    name_ids, lines, values = table.in_log_order()
+    found = {}
+    for name, index, value in zip(name_ids, lines, values.tolist(), strict=True):
+        found.setdefault(index, {})[table.names[name]] = value
+    for index, offset in enumerate(table.offsets.tolist()):
+        event = Metrics.model_validate_json(chunk[offset : chunk.index(b"\n", offset)])
+        ours = table.steps[index].item(), table.times[index].item(), found[index]
+        assert repr(ours) == repr((event.step, event.time, event.values))
+    assert len(table.offsets) + len(left) == chunk.count(b"\n")
+
+
+def test_the_end_of_an_epoch_leaves_the_other_lines_alike():
+    chunk = alike_lines(written(Metrics(values={"train/a": 1.0, "train/é": 2.0})))
+    edges = np.array([0, *(at + 1 for at, byte in enumerate(chunk) if byte == ord("\n"))])
+    table, rows = alike.parse_alike(np.frombuffer(chunk, np.uint8), edges)
+    assert (table.names, rows.tolist()) == (["a", "é"], list(range(1, 71)))
+    assert table.values.tolist() == [2.5] * 70 + [-1e-7] * 70
+
+
 def test_bulk_numbers_are_exact_to_the_last_bit():
     values = np.random.default_rng(0).integers(0, 2**64, 20_000, np.uint64).view(np.float64)
     values = values[np.isfinite(values)]
@@ -247,6 +293,29 @@ def test_series_are_plain_lists_and_arrays_of_their_own(run_dir):
     assert series == tracker.load(run_dir).metric("z") != loaded.metric("a")
     with pytest.raises(KeyError, match="choose from: a, z"):
         loaded.metric("q")
+
+
+def test_metrics_logged_together_share_steps_that_cannot_be_changed(run_dir):
+    HandmadeRun(run_dir).log([1, 2], a=0, b=0).log([3, 4], c=0)
+    loaded = tracker.load(run_dir)
+    a, b, c = (loaded.metric(name).to_numpy()[0] for name in "abc")
+    assert (a is b, a.tolist(), c.tolist()) == (True, [1, 2], [3, 4])
+    with pytest.raises(ValueError, match="read-only"):
+        a -= 1
+
+
+def test_a_long_log_without_its_facts_is_searched_only_for_them(run_dir, monkeypatch):
+    monkeypatch.setattr(record, "_LONG_LOG_BYTES", 0)
+    with tracker.start(run_dir, config={"lr": 1}, plugins=[]) as run:
+        run.log(a=2)
+    facts = run_dir / ".cache" / "facts.json"
+    facts.unlink()
+    loaded = tracker.load(run_dir)
+    assert (loaded.metric("a").values, facts.exists()) == ([2], False)
+    tracker.start(run_dir, config={"lr": 3}, plugins=[], resume=True).finish()
+    facts.unlink()
+    assert (loaded.status, loaded.config, facts.exists()) == ("finished", {"lr": 1}, True)
+    assert tracker.load(run_dir).config == {"lr": 3}
 
 
 def test_a_record_lets_go_of_long_series(run_dir, monkeypatch):

@@ -103,6 +103,10 @@ def read_facts(history: History) -> Facts:
     return facts
 
 
+def has_cached_facts(history: History) -> bool:
+    return _cached(history) is not None
+
+
 def _cached(history: History) -> Facts | None:
     try:
         facts = Facts.model_validate_json(read_small(inside(history.dir, _CACHE)))

@@ -22,6 +22,7 @@ from tracker.errors import LogError
 from tracker.events import Event, Start
 
 CHUNK = 2**18
+_PEEK = 2**14
 _OTHER_LINE = re.compile(rb"\n(?!" + re.escape(METRICS_PREFIX) + rb")([^\n]+)")
 _MOST_REPORTS = 20
 
@@ -69,7 +70,13 @@ def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
             file.seek(start)
-            while start < end and (block := file.read(min(size, end - start))):
+            while start < end:
+                wanted = min(size, end - start)
+                if wanted > CHUNK:  # end it with a line, or it would have to be copied
+                    tail = os.pread(file.fileno(), _PEEK, start + wanted - _PEEK)
+                    wanted -= len(tail.rpartition(b"\n")[2])
+                if not (block := file.read(wanted)):
+                    return
                 start += len(block)
                 yield block
     except OSError as error:

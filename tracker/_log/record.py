@@ -12,7 +12,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._core.files import inside
 from tracker._core.text import choices
 from tracker._log.digest import digest_columns
-from tracker._log.facts import read_facts
+from tracker._log.facts import Facts, has_cached_facts, read_facts
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker.errors import UnknownMetricError
@@ -37,9 +37,7 @@ class Series:
         self._columns = columns
 
     def _list(self, column: "Column") -> list[Any]:
-        items: list[Any] = []
-        for piece in self._columns.pieces(self.name, column):
-            items += piece.tolist()
+        items: list[Any] = self._columns.array(self.name, column).tolist()
         return items
 
     @cached_property
@@ -56,9 +54,11 @@ class Series:
         return self._list("times")
 
     def to_numpy(self) -> "tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]":
-        """Steps, times and values as new arrays, in a fifth of the memory that the lists take."""
-        array, name = self._columns.array, self.name
-        return array(name, "steps"), array(name, "times"), array(name, "values")
+        """Steps, times and values, in a fraction of the memory that the lists take.
+
+        The steps and times are read-only: metrics that were logged together share them.
+        """
+        return *self._columns.axes(self.name), self._columns.array(self.name, "values")
 
     def __len__(self) -> int:
         return self._columns.count(self.name)
@@ -88,19 +88,44 @@ class Record:
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self.dir = Path(dir).expanduser().absolute()
-        alive = is_open(self.dir)
-        self._history = History(self.dir)
-        self._facts = facts = read_facts(self._history)
-        if not alive and self._history.end.offset > _LONG_LOG_BYTES:
-            facts.save(self.dir)  # the writer's own copy may have been deleted
-        self.id: str = facts.start.run_id if facts.start else ""
-        self.status: Status = facts.status(alive)
-        self.config: dict[str, Any] = facts.config
-        self.tags: dict[str, str] = facts.tags
-        self.notes: list[str] = facts.notes
-        self.parent: Parent | None = facts.parent
+        self._alive = is_open(self.dir)
+        self._history = history = History(self.dir)
         self._kept: OrderedDict[str, Series] = OrderedDict()
         self._kept_points = 0
+        # Without their cache, a long log's facts take a search, which its curves need not wait for.
+        if history.end.offset <= _LONG_LOG_BYTES or has_cached_facts(history):
+            self._facts = read_facts(history)
+
+    @cached_property
+    def _facts(self) -> Facts:
+        facts = read_facts(self._history)
+        if not self._alive:
+            facts.save(self.dir)
+        return facts
+
+    @property
+    def id(self) -> str:
+        return self._facts.start.run_id if self._facts.start else ""
+
+    @property
+    def status(self) -> Status:
+        return self._facts.status(self._alive)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._facts.config
+
+    @property
+    def tags(self) -> dict[str, str]:
+        return self._facts.tags
+
+    @property
+    def notes(self) -> list[str]:
+        return self._facts.notes
+
+    @property
+    def parent(self) -> Parent | None:
+        return self._facts.parent
 
     def __repr__(self) -> str:
         return f"<Record {str(self.dir)!r}: {self.status}>"

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from tracker._core.text import printable, spreadsheet_safe
-from tracker._log.columns_table import Floats, Integers
+from tracker._log.columns.table import Floats, Integers
 from tracker._view.points import COLUMNS, Points
 from tracker._view.terminal import strict_json
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tracker._log.columns import read_blocks
-from tracker._log.columns_table import Floats, Integers, Table
+from tracker._log.columns.table import Floats, Integers, Table
 from tracker._log.history import WHOLE, History
 from tracker._log.reader import Damage
 from tracker._view.fields import chosen_metrics, matches

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker._log.columns_block import Block, Outline, parse_blocks
-from tracker._log.columns_cache import BlockCache
-from tracker._log.columns_table import Table
+from tracker._log.columns.block import Block, Outline, parse_blocks
+from tracker._log.columns.cache import BlockCache
+from tracker._log.columns.table import Table
 from tracker._log.history import BEGINNING, Attempt, History
 from tracker._log.reader import read_chunks, read_events
 from tracker.errors import LogError
@@ -77,6 +77,7 @@ class Columns:
         groups = sum(len(table.names) for table in tables)
         if len(tables) > 1 and sum(len(table.values) for table in tables) < groups * _FEW_POINTS:
             tables = [Table.joined(tables)]
+        self._axes: tuple[str, NDArray[np.int64], NDArray[np.float64]] | None = None
         self._parts: dict[str, list[tuple[Table, slice]]] = {}
         for table in tables:
             bounds = table.bounds.tolist()
@@ -95,20 +96,34 @@ class Columns:
     def count(self, name: str) -> int:
         return sum(part.stop - part.start for _, part in self._parts[name])
 
-    def pieces(self, name: str, column: Column) -> Iterator[NDArray[Any]]:
-        """One of a metric's columns, in parts that are not to be changed."""
-        for table, part in self._parts[name]:
-            array = getattr(table, column)
-            yield array[part] if column == "values" else array.take(table.lines[part])
-
     def array(self, name: str, column: Column) -> NDArray[Any]:
         """One of a metric's columns, as a new array."""
         whole = np.empty(self.count(name), np.int64 if column == "steps" else np.float64)
         done = 0
-        for piece in self.pieces(name, column):
-            whole[done : done + len(piece)] = piece
-            done += len(piece)
+        for table, part in self._parts[name]:
+            array, size = getattr(table, column), part.stop - part.start
+            into = whole[done : done + size]
+            if column == "values":
+                into[:] = array[part]
+            else:
+                array.take(table.lines[part], out=into, mode="clip")  # "raise" would make a copy
+            done += size
         return whole
+
+    def axes(self, name: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """A metric's steps and times. Read-only, since metrics logged together share them."""
+        axes = self._axes
+        if axes is None or not self._on_same_lines(name, axes[0]):
+            axes = self._axes = name, self.array(name, "steps"), self.array(name, "times")
+            axes[1].flags.writeable = axes[2].flags.writeable = False
+        return axes[1:]
+
+    def _on_same_lines(self, name: str, other: str) -> bool:
+        ours, theirs = self._parts[name], self._parts[other]
+        return len(ours) == len(theirs) and all(
+            table is same and np.array_equal(table.lines[part], table.lines[other_part])
+            for (table, part), (same, other_part) in zip(ours, theirs, strict=True)
+        )
 
     def events(
         self, types: Container[str], *, backwards: bool = False

@@ -9,13 +9,15 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
+from numpy.typing import NDArray
 
 from tracker._core.files import inside, read_small, write_atomically
-from tracker._log.columns_block import Block, Outline
-from tracker._log.columns_table import Table
+from tracker._log.columns.block import Block, Outline
+from tracker._log.columns.table import Table
 from tracker._log.history import Attempt
 from tracker._log.stamps import Stamp, checksum, settled_stamp
 from tracker.errors import LogError
@@ -25,6 +27,8 @@ FOLDER = ".cache/columns"
 #: Raise it when a block's layout or meaning changes.
 _VERSION = 1
 _HEAD_SIZE = struct.Struct("<Q")
+_LARGEST_BLOCK = 2**28
+_ROOM = 2**25
 _UNUSABLE = (OSError, ValueError, LogError, struct.error)
 
 
@@ -58,6 +62,7 @@ class BlockCache:
         self._stamp = settled_stamp(attempt.path)
         self._entries: list[_Entry] = []
         self._writable = True
+        self._room = np.empty(0, np.uint8)
         try:
             self._found = _Index.model_validate_json(read_small(self._path("index.json")))
         except _UNUSABLE:
@@ -80,11 +85,20 @@ class BlockCache:
                 path = self._attempt.path
                 if not untouched and checksum(path, entry.start, entry.end) != entry.checksum:
                     return
-                block = _unpack(read_small(self._path(f"{entry.start}.bin"), 2**28), entry)
+                block = _unpack(self._read(self._path(f"{entry.start}.bin")), entry)
             except _UNUSABLE:
                 return
             self._entries.append(entry)
             yield block
+
+    def _read(self, path: Path) -> NDArray[np.uint8]:
+        """Blocks share large arrays, which get huge pages: small ones cost more than the reading."""
+        with path.open("rb") as file:
+            size = min(_LARGEST_BLOCK, os.fstat(file.fileno()).st_size)
+            if size > len(self._room):
+                self._room = np.empty(max(size, min(_ROOM, self._attempt.size // 4)), np.uint8)
+            data, self._room = self._room[:size], self._room[size + -size % 8 :]
+            return data[: file.readinto(data.data)]
 
     def add(self, block: Block) -> None:
         start, end = block.outline.start, block.outline.end
@@ -134,12 +148,12 @@ def _pack(block: Block) -> bytes:
     return b"".join([_HEAD_SIZE.pack(len(text)), text, *arrays])
 
 
-def _unpack(data: bytes, entry: _Entry) -> Block:
+def _unpack(data: Any, entry: _Entry) -> Block:
     """Raises ``ValueError`` unless the file is whole and its parts fit each other."""
     if crc32c(data) != entry.seal:
         raise ValueError("not the listed block")
     at = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
-    head = _Head.model_validate_json(data[_HEAD_SIZE.size : at])
+    head = _Head.model_validate_json(data[_HEAD_SIZE.size : at].tobytes())
     counts = {"bounds": len(head.names) + 1, "values": head.points, "lines": head.points}
     if not (0 <= head.points <= len(data) and 0 <= head.lines <= len(data)):
         raise ValueError("impossible sizes")

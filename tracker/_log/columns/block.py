@@ -9,7 +9,7 @@ from pathlib import Path
 
 from google_crc32c import value as crc32c
 
-from tracker._log.columns_table import Table
+from tracker._log.columns.table import Table
 from tracker._log.digest import WIDE_STEP
 from tracker._log.history import WHOLE
 from tracker._log.reader import Damage, parse_chunk
@@ -67,7 +67,7 @@ def parse_blocks(path: Path, chunks: Iterable[tuple[int, bytes]], size: int) -> 
             yield _block(path, start, chunk, (None, [(0, len(chunk))]))
         return
 
-    from tracker._log.columns_bulk import parse_bulk
+    from tracker._log.columns.bulk import parse_bulk
 
     # NumPy and Arrow release the interpreter's lock, so threads parse ahead side by side.
     ahead: deque[tuple[int, bytes, Future[_Bulk]]] = deque()

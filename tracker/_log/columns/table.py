@@ -101,11 +101,19 @@ class Table:
 
     def by_offset(self) -> Self:
         """With its lines in the order of their offsets, for tables joined from one stretch."""
-        order = self.offsets.argsort()
-        renumbered = replace(self, lines=order.argsort()[self.lines])
-        name_ids, lines, values = renumbered.in_log_order()
+        order = self.offsets.argsort(kind="stable")  # quick on a few sorted runs
+        lines = order.argsort(kind="stable").astype(np.uint32).take(self.lines)
         per_line = self.offsets[order], self.steps[order], self.times[order]
-        return self.grouped(self.names, name_ids, lines, values, per_line)
+        table = type(self)(self.names, self.bounds, lines, self.values, *per_line)
+        if table.is_in_order():  # unless a name was in two of the tables
+            return table
+        return self.grouped(self.names, *table.in_log_order(), per_line)
+
+    def is_in_order(self) -> bool:
+        """Whether each name's points are on one later line after another."""
+        later = self.lines[1:] > self.lines[:-1]
+        later[self.bounds[1:-1] - 1] = True
+        return bool(later.all())
 
     def surviving(self, rule: Rule, start: int) -> Self:
         """What ``rule.apply`` leaves of each line, for a table that begins at offset ``start``."""
