@@ -9,11 +9,12 @@ import psutil
 
 from benchmarks._figures import Figure, Target
 from benchmarks._harness import Bench, Job, Results
-from benchmarks._loggers import FLOOR, LOGGERS, Tracker, TrackerMlflow
+from benchmarks._loggers import FLOOR, LOGGERS, Floor, LightningCsv, Tracker, TrackerMlflow
 from benchmarks._runs import rows
 from benchmarks._worker import die
 
 _WARM_UP = 20
+_TURN = 1000
 #: Not a multiple of 100, at which some trackers flush.
 _BEFORE_KILL = 250
 #: Between those calls, as in training: a burst would give background writers no chance.
@@ -48,6 +49,23 @@ def time_calls(folder: Path, name: str, store: str, calls: int, seconds: float) 
     )
 
 
+def take_turns(folder: Path, name: str, store: str, calls: int) -> NoReturn:
+    """With the floor, in one process: a drift in the machine's speed then hits both."""
+    logger, pool, clock = LOGGERS[name](folder, store), rows(count=_TURN), time.perf_counter_ns
+    log, floor = logger.open(), Floor(folder, store).open()
+    ours = theirs = 0
+    for step in logger.loop(range(calls)):
+        before = clock()
+        log(step, pool[step % _TURN])
+        ours += clock() - before
+        if step % _TURN == 0:
+            for values in pool:
+                before = clock()
+                floor(step, values)
+                theirs += clock() - before
+    die({"mean": ours / calls / 1e3, "floor": theirs / calls / 1e3})
+
+
 def log_and_die(folder: Path, name: str, store: str) -> NoReturn:
     logger = LOGGERS[name](folder, store)
     log, pool = logger.open(), rows()
@@ -73,12 +91,12 @@ def measure(bench: Bench) -> Results:
             time_calls,
             {"name": name, "store": store, **limits},
             logger.peer,
-            most_rounds=3 if logger.peer else 5,
+            most_rounds=3 if logger.peer else 9,
         )
         for name, logger in LOGGERS.items()
         if not (bench.quick and issubclass(logger, TrackerMlflow))  # its store is slow to create
     }
-    samples = bench.rounds(5, jobs)
+    samples = bench.rounds(9, jobs)
     floor = samples[FLOOR]
     ours = [name for name in samples if issubclass(LOGGERS[name], Tracker)]
 
@@ -87,6 +105,14 @@ def measure(bench: Bench) -> Results:
         if name != FLOOR:
             target = Target("≤", 2.5) if name in ours else None
             yield Figure(f"Mean: {name}", sample["mean"], "µs", target, floor["mean"], "floor")
+    close = [name for name in samples if issubclass(LOGGERS[name], Tracker | LightningCsv)]
+    arguments: dict[str, object] = {"store": store, "calls": bench.size(100_000, _TURN)}
+    turns = {n: Job(take_turns, arguments | {"name": n}, jobs[n].peer) for n in close}
+    for name, sample in bench.rounds(3, turns).items():
+        target = Target("≤", 2.5) if name in ours else None
+        yield Figure(
+            f"Taking turns: {name}", sample["mean"], "µs", target, sample["floor"], "floor"
+        )
     for name in ours:
         if name.endswith("run.steps"):
             loop = samples[name]["loop"]

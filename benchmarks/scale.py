@@ -82,25 +82,26 @@ def many_names(folder: Path, size: int) -> dict[str, float]:
         {f"block_{i}/{name}": v for name, v in row.items()}
         for i, row in enumerate(rows(10, size // 10))
     ]
+    _warm_up(folder / "warm-up")
     with tracker.start(folder / "run", deadline=600) as run:
+        run.attach(state=_State())
         wait_for_sinks(run.dir)
-        began = time.perf_counter()
+        before, began = resident_mb(), time.perf_counter()
         for _ in run.epochs(_SWEEPS):
             for values in run.steps(calls):
                 run.log(values)
         trained, memory = time.perf_counter(), resident_mb()
     scale = 1e6 / (size * _SWEEPS)
-    total = time.perf_counter() - began
-    return {"time": scale * (trained - began), "delivered": scale * total, "memory": memory}
+    times = {"time": scale * (trained - began), "delivered": scale * (time.perf_counter() - began)}
+    return times | {"memory": memory, "gained": memory - before}
 
 
 def many_attempts(folder: Path, size: int) -> dict[str, float]:
     _warm_up(folder / "warm-up")
     began = time.perf_counter()
     for _ in range(size):
-        _attempt(
-            folder / "run", ["checkpoint"]
-        )  # starting a follower each time would hide the rest
+        # No sinks: starting a follower each time would hide the rest.
+        _attempt(folder / "run", ["checkpoint"])
     return {"time": 1e3 * (time.perf_counter() - began) / size, "memory": resident_mb()}
 
 
@@ -184,6 +185,7 @@ def names(bench: Bench) -> Results:
         "time": ("a point", "µs", _LINEAR),
         "delivered": ("a point, until the sinks have it", "µs", _LINEAR),
         "memory": ("memory", "MB", _FLAT),
+        "gained": ("memory gained by logging them", "MB", None),
     }
     yield from _compare("names", sizes, list(samples.values()), shown)
 
