@@ -62,6 +62,25 @@ def test_an_ordinary_step_waits_for_nothing_and_order_is_kept(run_dir, device):
     assert 0 < device.copies < 50
 
 
+def test_tensors_of_any_shape_and_type_keep_their_names(run_dir, device):
+    mixed = {
+        "a": torch.tensor(1.5),
+        "b": torch.tensor([[2.5]]),
+        "host": 3.5,
+        "c": torch.tensor(True),
+        "d": torch.tensor(4.5),
+        "e": torch.tensor([5.5], dtype=torch.bfloat16),
+    }
+    with tracker.start(run_dir, plugins=[]) as run:
+        run.log(mixed, n=torch.tensor([7]))
+        run.log(a=mixed["d"], d=mixed["a"])
+    written = [event for event in tracker.load(run_dir).events() if event.type == "metrics"]
+    assert [(list(event.values.items()), event.n) for event in written] == [
+        ([("a", 1.5), ("b", 2.5), ("host", 3.5), ("c", 1), ("d", 4.5), ("e", 5.5)], 7),
+        ([("a", 4.5), ("d", 1.5)], 1),
+    ]
+
+
 def test_values_reach_the_log_while_the_loop_is_stuck(run_dir, device):
     heard = []
 

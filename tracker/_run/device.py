@@ -4,7 +4,8 @@ import ctypes
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
 
 class Transfer(Protocol):
@@ -23,8 +24,27 @@ class Transport(Protocol):
         """Starts one copy to the host for many snapshots."""
 
 
-#: Tensors of one device and dtype, stacked; the stream that did it; their places in the call.
-_Stack = tuple[Any, Any, Sequence[int]]
+#: Only tensors that agree in these are stacked. Across dtypes that would round: a count in float16
+#: stops at 65504.
+_kind_of = attrgetter("device", "dtype", "ndim")
+
+
+class _Stack(NamedTuple):
+    tensor: Any
+    kind: tuple[Any, ...]
+    #: The CUDA stream that made it, if any.
+    stream: Any
+    #: Of its values in the call.
+    places: Sequence[int]
+
+
+class _Part(NamedTuple):
+    """Stacks of one kind, on their way to the host in one piece."""
+
+    host: Any
+    event: Any
+    #: For each stack: its snapshot's index, and its places there.
+    slots: list[tuple[int, Sequence[int]]]
 
 
 class TorchTransport:
@@ -37,39 +57,44 @@ class TorchTransport:
         self._relaxed = threading.local()
 
     def snapshot(self, tensors: Sequence[Any]) -> list[_Stack]:
+        kinds = list(map(_kind_of, tensors))
+        if kinds.count(kinds[0]) == len(kinds):
+            return [self._stack(tensors, kinds[0], range(len(kinds)))]
+        groups: dict[tuple[Any, ...], list[int]] = {}
+        for place, kind in enumerate(kinds):
+            groups.setdefault(kind, []).append(place)
+        return [self._stack([tensors[i] for i in at], kind, at) for kind, at in groups.items()]
+
+    def _stack(
+        self, tensors: Sequence[Any], kind: tuple[Any, ...], places: Sequence[int]
+    ) -> _Stack:
         torch = self._torch
-        # Stacking across dtypes would round: a count in float16 stops at 65504.
-        groups: dict[tuple[Any, Any], list[int]] = {}
-        for place, tensor in enumerate(tensors):
-            groups.setdefault((tensor.device, tensor.dtype), []).append(place)
-        stacks: list[_Stack] = []
         with torch.no_grad():
-            for (device, _), places in groups.items():
-                flat = [t.reshape(()) if t.ndim else t for t in map(tensors.__getitem__, places)]
-                stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-                stacks.append((torch.stack(flat), stream, places))
-        return stacks
+            stacked = torch.stack(tensors)
+        stream = torch.cuda.current_stream(kind[0]) if stacked.is_cuda else None
+        return _Stack(stacked, kind, stream, places)
 
     def send(self, snapshots: Sequence[list[_Stack]]) -> Transfer:
         torch = self._torch
-        groups: dict[tuple[Any, Any, Any], list[tuple[Any, int, Sequence[int]]]] = {}
+        groups: dict[tuple[Any, Any], list[tuple[int, _Stack]]] = {}
         for row, stacks in enumerate(snapshots):
-            for stack, stream, places in stacks:
-                key = (stack.device, stack.dtype, stream.cuda_stream if stream else None)
-                groups.setdefault(key, []).append(((stack, stream), row, places))
+            for stack in stacks:
+                key = (stack.kind, stack.stream.cuda_stream if stack.stream else None)
+                groups.setdefault(key, []).append((row, stack))
         parts = []
         for members in groups.values():
-            stream = members[0][0][1]
-            sources = [stack for (stack, _), _, _ in members]
-            slots = [(row, place) for _, row, places in members for place in places]
+            stream = members[0][1].stream
+            sources = [stack.tensor for _, stack in members]
+            slots = [(row, stack.places) for row, stack in members]
             if stream is None:  # other accelerators: one blocking read a batch
-                parts.append((torch.cat(sources).cpu(), None, slots))
+                parts.append(_Part(torch.cat(sources).cpu(), None, slots))
                 continue
             self.tolerate_capture()
             with torch.cuda.stream(stream):
                 joined = torch.cat(sources)
                 host = torch.empty_like(joined, device="cpu", pin_memory=True)
-                parts.append((host.copy_(joined, non_blocking=True), stream.record_event(), slots))
+                host.copy_(joined, non_blocking=True)
+                parts.append(_Part(host, stream.record_event(), slots))
         return _Copies(self, parts, len(snapshots))
 
     def tolerate_capture(self) -> None:
@@ -86,18 +111,13 @@ BACKGROUND = "tracker-housekeeping"
 
 
 class _Copies:
-    def __init__(
-        self,
-        transport: TorchTransport,
-        parts: list[tuple[Any, Any, list[tuple[int, int]]]],
-        rows: int,
-    ) -> None:
+    def __init__(self, transport: TorchTransport, parts: list[_Part], rows: int) -> None:
         self._transport = transport
         self._parts = parts
         self._rows = rows
 
     def ready(self) -> bool:
-        events = [event for _, event, _ in self._parts if event is not None]
+        events = [part.event for part in self._parts if part.event is not None]
         if events:
             self._transport.tolerate_capture()
         return all(event.query() for event in events)
@@ -107,6 +127,7 @@ class _Copies:
         for host, event, slots in self._parts:
             if event is not None:
                 event.synchronize()
-            for (row, place), value in zip(slots, host.tolist(), strict=True):
-                rows[row][place] = float(value)
-        return [[row[place] for place in range(len(row))] for row in rows]
+            values = iter(host.flatten().double().tolist())
+            for row, places in slots:
+                rows[row].update(zip(places, values, strict=False))
+        return [list(map(row.__getitem__, range(len(row)))) for row in rows]

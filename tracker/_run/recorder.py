@@ -30,6 +30,8 @@ class _Call(NamedTuple):
     step: int
     time: float
     values: dict[str, Any]
+    #: The names whose values are on a device.
+    pending: list[str]
     n: float | None
     during: Pass | None
 
@@ -88,7 +90,7 @@ class Recorder:
                 if name in values and (during is None or during.training):
                     self.evaluated = True
             if on_device or self.fifo.entries:
-                self._queue(_Call(step, time.time(), values, n, during))
+                self._queue(step, values, n, during)
             else:
                 fields = {"step": step, "time": time.time(), "values": values, "n": n}
                 self._take(self._validate(fields), during, familiar)
@@ -119,11 +121,14 @@ class Recorder:
             f"the run in {self._run.dir} has ended; open it again with tracker.start(resume=True)"
         )
 
-    def _queue(self, call: _Call) -> None:
-        tensors = [v for v in (*call.values.values(), call.n) if not isinstance(v, float | int)]
-        blanks = {name: v if type(v) is float else None for name, v in call.values.items()}
-        n = call.n if isinstance(call.n, float | int) else None
-        self.fifo.put(_Call(call.step, call.time, blanks, n, call.during), tensors)
+    def _queue(self, step: int, values: dict[str, Any], n: Any, during: Pass | None) -> None:
+        pending = [name for name, value in values.items() if type(value) is not float]
+        tensors = list(map(values.__getitem__, pending))
+        if type(n) not in (int, float):
+            tensors.append(n)
+            n = None
+        blanks = values | dict.fromkeys(pending)
+        self.fifo.put(_Call(step, time.time(), blanks, pending, n, during), tensors)
         self._pump(wait=False)
 
     def _pump(self, *, wait: bool) -> None:
@@ -137,12 +142,10 @@ class Recorder:
                 elif numbers is None:
                     self.writer.lost += 1
                 else:
-                    fill = iter(numbers)
-                    values = {k: next(fill) if v is None else v for k, v in item.values.items()}
-                    n = next(fill) if item.n is None else item.n
-                    self._take(
-                        Metrics(step=item.step, time=item.time, values=values, n=n), item.during
-                    )
+                    item.values.update(zip(item.pending, numbers, strict=False))
+                    n = numbers[-1] if item.n is None else item.n
+                    fields = {"step": item.step, "time": item.time, "values": item.values, "n": n}
+                    self._take(self._validate(fields), item.during)
         finally:
             self.late = False
             self._pumped = time.monotonic()
