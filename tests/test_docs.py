@@ -7,16 +7,12 @@ from pathlib import Path
 import pytest
 
 import tracker
+from support.manual import ROOT, blocks
 from support.processes import cli
 from tracker import events
 from tracker._cli import cli as commands
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 def test_the_readme_runs_from_top_to_bottom(tmp_path, monkeypatch):

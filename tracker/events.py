@@ -15,6 +15,43 @@ from pydantic import BaseModel, ConfigDict
 
 from tracker.errors import UsageError
 
+__all__ = [
+    "Alert",
+    "Artifact",
+    "Checkpoint",
+    "ClientFailure",
+    "ClientResult",
+    "Config",
+    "Costs",
+    "End",
+    "EpochEnd",
+    "Event",
+    "Goal",
+    "Histogram",
+    "Horizon",
+    "Image",
+    "Metrics",
+    "Mode",
+    "Model",
+    "Note",
+    "Parameters",
+    "Parent",
+    "PassEnd",
+    "Position",
+    "RankTime",
+    "Role",
+    "RoundEnd",
+    "Score",
+    "SinkInfo",
+    "Start",
+    "Status",
+    "Supersede",
+    "SystemSample",
+    "Tags",
+    "Text",
+    "Unknown",
+]
+
 Status = Literal["running", "finished", "failed", "killed"]
 Mode = Literal["min", "max"]
 Role = Literal["last", "best", "periodic", "final"]

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-import re
 import shlex
 import shutil
 import sqlite3
@@ -17,6 +16,7 @@ from PIL import Image
 import tracker
 from support import tensorboard
 from support.handmade import EPOCH, HandmadeRun
+from support.manual import blocks
 from support.mlflow_server import client
 from support.proxy import FaultProxy
 from tracker import events
@@ -357,7 +357,7 @@ def test_an_old_mlruns_folder_is_imported_with_its_files_after_a_move(tmp_path, 
     assert (table.name, (into / "old" / table.path).read_text()) == ("tables/scores.csv", "a,b")
 
 
-def test_the_commands_in_the_manual_run(mlflow_uri, tmp_path, monkeypatch, pytestconfig):
+def test_the_commands_in_the_manual_run(mlflow_uri, tmp_path, monkeypatch):
     from tensorboardX import SummaryWriter
 
     monkeypatch.chdir(tmp_path)
@@ -366,8 +366,7 @@ def test_the_commands_in_the_manual_run(mlflow_uri, tmp_path, monkeypatch, pytes
     experiment = store.create_experiment("last year")
     store.log_metric(store.create_run(experiment, run_name="first").info.run_id, "loss", 0.5)
 
-    page = (pytestconfig.rootpath / "docs/importing.md").read_text()
-    for line in re.search(r"```sh\n(.*?)```", page, re.S)[1].splitlines():
+    for line in blocks("docs/importing.md", "sh")[0].splitlines():
         words = shlex.split(line.removeprefix("tracker import"))
         words = [mlflow_uri if word.startswith("http:") else word for word in words]
         assert CliRunner().invoke(command, words, catch_exceptions=False).exit_code == 0

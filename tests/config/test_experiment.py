@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 import tracker
+from support.manual import blocks
 from tracker.errors import UsageError
 from tracker.training._config import load
+from tracker.training._config._augment import add_augmentation
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MINE = """
@@ -95,6 +97,13 @@ def test_own_code_resumes_exactly_and_the_runs_config_is_a_config(project, monke
     assert_same_weights(project / "whole", project / "runs/c", "again")
 
 
+def test_an_augmentations_own_tensors_follow_the_model_to_its_device():
+    model = torch.nn.Linear(2, 3)
+    add_augmentation(model, augment := torch.nn.BatchNorm1d(2, affine=False))
+    assert model.to("meta")(torch.ones(4, 2, device="meta")).shape == (4, 3)
+    assert augment.running_mean.is_meta
+
+
 def test_augmentation_is_for_training_only():
     experiment = loaded("data: mine:data\nmodel: linear\naugment: yes")
     model, x = experiment.model(experiment.data()), torch.rand(2, 1, 4, 4)
@@ -176,6 +185,8 @@ def test_regression():
     weights = tracker.checkpoints.read("runs/c")["model"]
     assert (weights["head.weight"], weights["head.bias"]) == pytest.approx((2, 0.5), abs=0.01)
     assert load("runs/c/config.yaml").recipe == loaded(text, "recipe.step=regression").recipe
+    recorded = tracker.load("runs/c").config["recipe"]["step"]
+    assert recorded == "tracker.training._config._steps:regression"  # as released runs have it
 
 
 def test_a_source_for_each_client():
@@ -214,20 +225,15 @@ def test_the_examples_learn(arguments):
     assert tracker.load("run").metric("valid/accuracy").values[-1] >= 0.95
 
 
-def blocks(page, language):
-    text = (EXAMPLES.parent / "docs" / page).read_text()
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
-
-
 def test_the_manuals_examples():
-    Path("mine.py").write_text(blocks("config.md", "python")[0])
-    for text in blocks("config.md", "yaml"):
+    Path("mine.py").write_text(blocks("docs/config.md", "python")[0])
+    for text in blocks("docs/config.md", "yaml"):
         Path("c.yaml").write_text(text)
         experiment = load("c.yaml", ["plugins=[]"])
     experiment.train()
     losses = tracker.load("runs/c").metric("valid/loss").values
     assert losses[-1] < losses[0]
 
-    exec(blocks("summaries.md", "python")[0], {})
+    exec(blocks("docs/summaries.md", "python")[0], {})
     assert tracker.load("runs/inside").metric("debug/confidence").steps == list(range(10, 61, 10))
     assert Path("runs/inside/plots/learning_curve.png").exists()

@@ -1,23 +1,18 @@
 """The manual's code, and every plugin that shows a federated run."""
 
-import re
-from pathlib import Path
-
 from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 
 import tracker
 from support.federation import IMPRINT, Probe, constant, events
+from support.manual import blocks
 from tracker.events import RoundEnd
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRACKER_PLUGINS", "-tensorboard,-stats")
-    page = (ROOT / "docs" / "federated.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
+    exec("\n".join(blocks("docs/federated.md")), {})
     assert tracker.load("runs/six-sites").metric("valid/accuracy").values[-1] > 0.7
     assert len(events(tracker.load("runs/median"), RoundEnd)) == 2
 

@@ -3,12 +3,10 @@
 Much of a Flower round is waiting, so all the runs are under way at once.
 """
 
-import re
 import runpy
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +14,11 @@ import torch
 import tracker
 from support.federation import events
 from support.flower import final_weights, write_sites
+from support.manual import ROOT, blocks
 from tracker._cli._flower_app import write_app
 from tracker.events import ClientFailure, ClientResult
 from tracker.training._config import load
 
-ROOT = Path(__file__).parents[2]
 MODES = {
     "plain": ["federated.rounds=2"],
     "secure": ["federated.secure=true", "federated.rounds=1"],
@@ -29,8 +27,7 @@ MODES = {
 
 def write_the_manuals_app(app):
     app.mkdir()
-    page = (ROOT / "docs" / "flower.md").read_text()
-    (app / "own.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[0])
+    (app / "own.py").write_text(blocks("docs/flower.md")[0])
     (app / "pyproject.toml").write_text(
         '[project]\nname = "own"\nversion = "1.0.0"\ndependencies = []\n'
         '[tool.flwr.app]\npublisher = "test"\nconfig = {run = ""}\n'

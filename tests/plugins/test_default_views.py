@@ -12,6 +12,7 @@ import pytest
 
 import tracker
 from support import tensorboard
+from support.manual import blocks
 from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
 
 MANUAL = Path(__file__).parents[2] / "docs" / "builtin-plugins.md"
@@ -125,7 +126,7 @@ def test_federated_rounds_show_in_every_view(run_dir, capsys):
 def test_the_example_in_the_manual_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TRACKER_WEBHOOK_URL", raising=False)
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.S)[1], {})
+    exec(blocks(MANUAL)[0], {})
     assert "perplexity" in capsys.readouterr().out
     made = {path.name for path in (tmp_path / "runs" / "tour").iterdir()}
     assert made >= {"Stats", "tensorboard", "provenance"}

@@ -12,6 +12,7 @@ import time
 import pytest
 
 import tracker
+from support.manual import blocks
 from support.mlflow_server import client, mlflow_points, mlflow_runs
 from support.processes import cli, python
 from support.proxy import FaultProxy
@@ -105,7 +106,7 @@ def test_the_deadline_holds_and_a_copy_of_the_folder_sends_the_rest(
 def test_the_manual_runs(mlflow_uri, tmp_path, monkeypatch, pytestconfig):
     page = (pytestconfig.rootpath / "docs/mlflow.md").read_text()
     monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
+    exec(blocks("docs/mlflow.md")[0], {})
     replay, sync = (
         shlex.split(line.replace("RUN", "runs/first").replace("http://host:5000", mlflow_uri))
         for line in re.findall(r"`tracker (\w+ RUN [^`]*)`", page)

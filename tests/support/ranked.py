@@ -106,6 +106,25 @@ def workers_crashed(folder):
     return _noisy_fit(folder, workers=1)
 
 
+def _sparse_fit(folder, *plugins):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.EmbeddingBag(9, 4, sparse=True), *mlp())
+    data = TensorDataset(torch.randint(9, (36, 3)), torch.randint(3, (36,)))
+    recipe = {"epochs": 2, "batch_size": 12, "optimizer": "sgd", "momentum": 0, "lr": 0.1}
+    return trained(folder, model, data, plugins=[EVERY_STEP, *plugins], **recipe).state_dict()
+
+
+def sparse_whole(folder):
+    return _sparse_fit(folder)
+
+
+def sparse_crashed(folder):
+    for step in (3, 5):
+        with suppress(Crash):
+            _sparse_fit(folder, CrashAt(step))
+    return _sparse_fit(folder)
+
+
 def _once(folder, rank, step, number):
     """The first time that ``rank`` gets to ``step``, it is sent that signal."""
 

@@ -9,6 +9,7 @@ import pytest
 
 import tracker
 from support.fitting import blobs, events, mlp
+from support.manual import blocks
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def test_the_manuals_snippets_run(pytestconfig, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TRACKER_PLUGINS", "-tensorboard,-stats")
     names = {"model": mlp(), "train": blobs(20), "valid": blobs(10, 1), "test": blobs(10, 2)}
-    for snippet in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+    for snippet in blocks("docs/training.md"):
         exec(snippet, names)
     assert names["outputs"].shape == (10, 3)
     runs = {folder.name: tracker.load(folder).status for folder in (tmp_path / "runs").iterdir()}

@@ -59,6 +59,8 @@ def three(tmp_path_factory):
     more = (
         "workers_whole",
         "workers_crashed",
+        "sparse_whole",
+        "sparse_crashed",
         "early_stop",
         "own_stopped",
         "own_signalled",
@@ -139,8 +141,9 @@ def test_fit_resumes_bit_for_bit(job):
     assert_same_training(job, "fit_crashed", "fit_whole")
 
 
-def test_fit_with_workers_resumes_bit_for_bit(three):
-    assert_same_training(three, "workers_crashed", "workers_whole")
+@pytest.mark.parametrize("having", ["workers", "sparse"])
+def test_fit_with_workers_or_sparse_gradients_resumes_bit_for_bit(three, having):
+    assert_same_training(three, f"{having}_crashed", f"{having}_whole")
 
 
 def test_a_killed_rank_is_named_and_the_job_resumes_bit_for_bit(three):

@@ -12,20 +12,20 @@ from tracker._core.bus import Callbacks
 from tracker._core.config import normalise
 from tracker._core.direction import direction
 from tracker._core.plugins import Plugin
-from tracker._core.text import encodable, warn
+from tracker._core.text import encodable
 from tracker._log.liveness import RunLock
 from tracker._log.writer import LogWriter
 from tracker._run import media
 from tracker._run.attached import Attached
-from tracker._run.config_file import write_config
 from tracker._run.decisions import Decisions
 from tracker._run.gradients import Gradients
 from tracker._run.hints import rates
 from tracker._run.loop import Loop, PassPlan
-from tracker._run.plan import Plan, check_config
+from tracker._run.plan import Plan
 from tracker._run.ranks import Ranks
 from tracker._run.recorder import Recorder
 from tracker._run.repeats import Repeats
+from tracker._run.run_config import RunConfig
 from tracker._run.session import Session, Settings
 from tracker._run.source import Source
 from tracker._run.values import merged, number, weight, whole
@@ -74,15 +74,12 @@ class Run:
         self.world_size: int = ranks.size
         self._plan, self._settings, self._ranks, self._saver = plan, settings, ranks, saver
         self._facts = writer.facts
-        self._earlier_config = Config(values=self._facts.config, later=self._facts.later_config)
-        self._inherited = set(self._facts.config)
-        self._doubts: set[str] = set()
-        self._media_failed = False
 
         saved = plan.saved
         finished_step = None if plan.interrupted else plan.step
         repeats = Repeats(plan.supersedes, saved["repeats"] if saved else None, finished_step)
         self._recorder = recorder = Recorder(self, writer, callbacks, repeats, plan.step)
+        self._config = RunConfig(plan, recorder, settings.secret_keys, ranks.rank)
         saver.announce = recorder.mail.append
         self._attached = attached = Attached(
             saved["objects"] if saved else None, Gradients(lambda: recorder.step), self._doubt
@@ -107,12 +104,7 @@ class Run:
     def _begin(self, config: dict[str, Any] | None, sinks: Sequence[Plugin]) -> None:
         saved, self._plan.saved = self._plan.saved, None
         try:
-            old, later = self._facts.config, self._facts.later_config
-            values = old if config is None else config | {k: old[k] for k in later if k in old}
-            self._recorder.writer.write(
-                Config(step=self.step, time=self._started, values=values, later=later)
-            )
-            self._write_config_file()
+            self._config.begin(config)
             self._session.begin(sinks)
             self._recorder.watched.add(self.goal.name)
             self._recorder.callbacks.call("on_run_start", self)
@@ -124,10 +116,6 @@ class Run:
             raise
 
     # Where the run is
-
-    @property
-    def _started(self) -> float:
-        return self._facts.start.time if self._facts.start else 0.0
 
     @property
     def step(self) -> int:
@@ -289,9 +277,8 @@ class Run:
             event = make(self.dir, *arguments)
         except OSError as error:
             self._recorder.writer.lost += 1
-            if not self._media_failed:
-                self._media_failed = True
-                warn(f"could not keep a file in {self.dir}: {error}. Training goes on without it.")
+            message = f"could not keep a file in {self.dir}: {error}. Training goes on without it."
+            self._recorder.hints.once(message, about="files")
         else:
             self._recorder.writer.unsynced.append(event.path)
             self._emit_at(step, event)
@@ -310,20 +297,7 @@ class Run:
 
     def update_config(self, values: object) -> None:
         """Adds top-level keys to the config. On a resume they are checked as ``start`` checks its."""
-        new = normalise(values, self._settings.secret_keys)
-        old = self._facts.config
-        both = new.keys() & self._inherited & old.keys()
-        check_config(self._plan, {k: old[k] for k in both}, {k: new[k] for k in both})
-        self._inherited -= both
-        if old | new != old:
-            changed = [key for key in new if key not in old or old[key] != new[key]]
-            later = list(dict.fromkeys([*self._facts.later_config, *changed]))
-            self._recorder.emit(Config(values=normalise(old | new, ()), later=later))
-            self._write_config_file()
-
-    def _write_config_file(self) -> None:
-        if self.rank == 0:
-            write_config(self.dir, self._facts.config, self._facts.parameters)
+        self._config.update(values)
 
     # Checkpoints and decisions
 
@@ -335,16 +309,12 @@ class Run:
         except CheckpointError:
             # The weights still belong to the earlier config, not to the one that does not fit them.
             if self.resumed and self.step == self._plan.step:
-                self._recorder.emit(self._earlier_config)
-                self._write_config_file()
+                self._config.revert()
             raise
-        if self.resumed and self._earlier_config.values != self._facts.config:
+        if self.resumed and self._config.changed:
             self._recorder.hints.rates_restored(rates_given, rates(objects))
         self._decisions.expect_saves(self._loop)
-        new, old = self._attached.parameters(), self._facts.parameters
-        if new and (old is None or (old.trainable, old.total) != (new.trainable, new.total)):
-            self._recorder.emit(new)
-            self._write_config_file()
+        self._config.count(self._attached.parameters())
 
     def set_goal(self, name: str, mode: Mode | None = None) -> None:
         """Has the checkpointer and early stop watch ``name`` in place of ``valid/loss``."""
@@ -395,11 +365,8 @@ class Run:
         self._loop.complete()
 
     def _doubt(self, reason: str) -> None:
-        if reason not in self._doubts:
-            self._doubts.add(reason)
-            message = f"this resume is approximate: {reason}"
-            if self.rank == 0:
-                warn(message)
+        message = f"this resume is approximate: {reason}"
+        if self._recorder.hints.once(message):
             self._recorder.emit(Alert(kind="inexact_resume", message=message))
 
     # The end

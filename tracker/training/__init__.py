@@ -1,7 +1,8 @@
 """Built-in training loops. They use nothing of a ``Run`` that your own loop could not."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
     from tracker.training._fit import fit
@@ -19,11 +20,4 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    __getattr__, __dir__ = load_lazily(__name__, _HOMES)

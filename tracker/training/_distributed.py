@@ -57,10 +57,13 @@ def parallel(
 ) -> DistributedDataParallel:
     """``step`` with its gradients averaged over the ranks, which all get rank 0's weights now."""
     wrapped = _Step(model, step)
-    ddp = DistributedDataParallel(wrapped, find_unused_parameters=recipe.find_unused_parameters)
     # DDP regroups its buckets after its first backward pass. From three ranks on, that changes the
-    # order of the sums, so a resumed run's first step would round differently. Spend that pass now.
-    if not recipe.find_unused_parameters and not any(_is_sparse(m) for m in model.modules()):
+    # order of the sums, so a resumed run's first step would round differently. Spend that pass now,
+    # or where it would need sparse gradients, search for unused parameters: that fixes the buckets.
+    sparse = any(map(_is_sparse, model.modules()))
+    search = recipe.find_unused_parameters or (sparse and dist.get_world_size() > 2)
+    ddp = DistributedDataParallel(wrapped, find_unused_parameters=search)
+    if not search and not sparse:
         wrapped.step = lambda _: sum(p.sum() for p in model.parameters() if p.requires_grad)
         ddp(None).backward()
         model.zero_grad()

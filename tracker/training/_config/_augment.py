@@ -1,6 +1,7 @@
 """Augmentation of whole batches on the training device, and the built-in kind."""
 
 import math
+from itertools import chain
 from typing import Annotated, Any
 
 import torch
@@ -26,7 +27,13 @@ def augmentation_of(model: nn.Module) -> Any:
 def _augment_input(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     if not model.training or not inputs:
         return inputs
-    return (vars(model)[_AUGMENT](inputs[0]), *inputs[1:])
+    augment = vars(model)[_AUGMENT]
+    if isinstance(augment, nn.Module) and isinstance(inputs[0], Tensor):
+        # The model's own `to` does not reach it.
+        held = next(chain(augment.buffers(), augment.parameters()), inputs[0])
+        if held.device != inputs[0].device:
+            augment.to(inputs[0].device)
+    return (augment(inputs[0]), *inputs[1:])
 
 
 class Jitter(nn.Module):

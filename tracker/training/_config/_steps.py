@@ -2,7 +2,8 @@
 
 from typing import Any
 
-#: What ``recipe.step`` may be called in a config, and what the recipe is given for it.
+#: What ``recipe.step`` may be called in a config, and what the recipe is given for it. Runs record
+#: that path in their config, so a function that moved would make their resume see a change.
 STEPS = {"classification": None, "regression": f"{__name__}:regression"}
 
 

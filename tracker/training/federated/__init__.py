@@ -1,7 +1,8 @@
 """What goes with ``tracker.training.federate``: splits for experiments, and the default rule."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
     from tracker.training.federated._rules import weighted_mean
@@ -13,11 +14,4 @@ __all__ = ["split_dirichlet", "split_iid", "weighted_mean"]
 _HOMES = {"split_dirichlet": "_splits", "split_iid": "_splits", "weighted_mean": "_rules"}
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-    def __dir__() -> list[str]:
-        return __all__
+    __getattr__, __dir__ = load_lazily(__name__, _HOMES)
