@@ -96,7 +96,7 @@ def _run(bench: Bench, name: str) -> dict[str, Any]:
         click.echo(error, err=True)
     if bench.absent:
         absent = ", ".join(sorted(bench.absent))
-        remarks.append(f"Left out, since the peers' environment lacks them: {absent}.")
+        remarks.append(f"Left out until `make peers` has built their environment: {absent}.")
     click.echo("\n\n".join([table(figures), *remarks] if figures else remarks))
     seconds = time.monotonic() - began
     click.echo(f"({name} took {seconds:.0f} s)", err=True)

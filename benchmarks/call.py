@@ -94,7 +94,7 @@ def measure(bench: Bench) -> Results:
             most_rounds=3 if logger.peer else 9,
         )
         for name, logger in LOGGERS.items()
-        if not (bench.quick and issubclass(logger, TrackerMlflow))  # its store is slow to create
+        if not (bench.quick and issubclass(logger, TrackerMlflow))
     }
     samples = bench.rounds(9, jobs)
     floor = samples[FLOOR]
@@ -126,5 +126,7 @@ def measure(bench: Bench) -> Results:
         steps = bench.run(Job(count_readable, arguments, peer), folder)["steps"]
         target = Target("≥", _BEFORE_KILL) if name in ours else None
         yield Figure(f"Readable after SIGKILL, of {_BEFORE_KILL}: {name}", [steps], "steps", target)
+    if bench.quick:
+        yield "A quick run leaves out tracker with MLflow, whose store is slow to create."
     if few := [name for name, sample in samples.items() if min(sample["calls"]) < 1000]:
         yield f"With under 1,000 calls in a round, the percentile is the slowest call: {'; '.join(few)}."

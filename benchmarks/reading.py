@@ -11,8 +11,12 @@ from benchmarks._figures import Figure, Target
 from benchmarks._harness import Bench, Job, Results
 from benchmarks._runs import peak_mb
 
-#: Of the speed at a tenth of the size: ten times the work may take twelve times as long.
-_LINEAR = Target("≥", 1 / 1.2)
+
+def _growth(what: str, large: list[float], usual: list[float]) -> Figure:
+    """From rates. Ten times the work may take twelve times as long."""
+    slow, quick = ([1e3 / rate for rate in rates] for rates in (large, usual))
+    label, target = f"{what}: first load, a point", Target("≤", 1.2)
+    return Figure(label, slow, "ns", target, quick, "a run a tenth the size")
 
 
 def _read_figures(began: float, read: int, points: int) -> dict[str, float]:
@@ -101,7 +105,7 @@ def loads(bench: Bench, width: int) -> Results:
     what, unit = f"{points:,} points, {width} a step", "M points/s"
     yield Figure(f"EventAccumulator, {width} a step", theirs, unit)
     yield Figure(f"{what}: first load", first, unit, Target("≥", 50), theirs, "EventAccumulator")
-    yield Figure(f"{what}: first load", first, unit, _LINEAR, tenth, "a tenth of the steps")
+    yield _growth(what, first, tenth)
     yield Figure(f"{what}: second load", again, unit, Target("≥", 10), first, "first load")
     yield Figure(f"{what}: into lists, first load", lists, unit, None, theirs, "EventAccumulator")
     yield Figure(f"{what}: into lists, second load", lists_again, unit, None, lists, "first load")
@@ -125,7 +129,7 @@ def growth(bench: Bench) -> Results:
     for what, (usual, large) in shapes.items():
         jobs = {"usual": _first_load(usual), "large": _first_load(large)}
         few, many = (sample["rate"] for sample in bench.rounds(3, jobs).values())
-        yield Figure(f"{what}: first load", many, "M points/s", _LINEAR, few, "a tenth of them")
+        yield _growth(what, many, few)
 
 
 def make_runs(folder: Path, count: int) -> dict[str, float]:

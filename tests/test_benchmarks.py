@@ -33,7 +33,7 @@ def test_the_command_measures_a_call_without_the_peers(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "- Processor: " in done.stdout
     assert "| Mean: tracker, in run.steps " in done.stdout
-    assert "lacks them: aim, lightning, mlflow" in done.stdout
+    assert "their environment: aim, lightning, mlflow" in done.stdout
     figures = json.loads(saved.read_text())["benchmarks"]["call"]["figures"]
     assert [each["values"] for each in figures if "SIGKILL" in each["label"]] == [[250]] * 3
     assert {each["met"] for each in figures} == {None}, "toy sizes are not judged"
@@ -77,7 +77,7 @@ def test_a_process_that_fails_gives_its_error_and_no_figure(tmp_path):
 
 def test_fit_runs_at_toy_size(tmp_path):
     labels = [figure.label for figure in fit.measure(InProcess(tmp_path, quick=True))]
-    ours = ["fit", "fit, with start and finish", "fit, taking turns in one process"]
+    ours = ["fit", "fit, with start and finish", *["fit, taking turns in one process"] * 2]
     assert labels == ["A hand-written loop, no tracking", *ours]
 
 

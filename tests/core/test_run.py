@@ -137,6 +137,13 @@ def test_a_plain_loop_can_set_the_step_and_see_a_stop(run_dir):
     assert points(run_dir) == {"a": [(7, 1)]}
 
 
+def test_wandbs_commit_is_a_metric_and_is_pointed_out(run_dir, caplog):
+    with start(run_dir) as run:
+        run.log({"loss": 1.0}, commit=False)
+    assert points(run_dir) == {"loss": [(1, 1)], "commit": [(1, 0)]}
+    assert "no commit option" in caplog.text
+
+
 def test_near_misses_are_pointed_out_once(run_dir, caplog):
     with start(run_dir) as run:
         for _ in range(2):

@@ -40,6 +40,13 @@ class Hints:
                 f"record; call it 'valid', or use run.set_goal('{phase}/loss')"
             )
 
+    def names(self, values: Mapping[str, Any]) -> None:
+        if "commit" in values:
+            self.once(
+                "run.log has no commit option, so that was recorded as a metric; "
+                "to put several calls at one step, give them the same step="
+            )
+
     def no_epochs_left(self, n: int, done: int) -> None:
         self.once(f"run.epochs({n}) is empty: n is the run's total, and {done} epochs are done")
 

@@ -75,6 +75,7 @@ class Recorder:
             familiar = self.repeats.familiar.issuperset(values)
             if not familiar:
                 check_names(values)
+                self.hints.names(values)
             during = self.current
             if during and not during.training and during.thread != threading.get_ident():
                 during = None  # a monitoring thread's values must not vanish into a mean
