@@ -202,6 +202,12 @@ def own_uneven(folder):
     )
 
 
+def own_uneven_resumed(folder):
+    with suppress(Crash):
+        _own_loop(folder, "checkpoint", CrashAt(3), sizes=(8, 4, 4))
+    _own_loop(folder, "checkpoint", sizes=(8, 4, 4))
+
+
 def own_stopped(folder):
     return _own_loop(folder, At(5, lambda run: run.rank == 1 and run.request_stop()))
 

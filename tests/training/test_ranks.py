@@ -65,6 +65,7 @@ def three(tmp_path_factory):
         "own_stopped",
         "own_signalled",
         "plain_ddp",
+        "own_uneven_resumed",
     )
     job.launch(*EVERYWHERE, *more, "straggler", "one_fails", "refused", "fit_killed", fails=True)
     job.death = job.end("fit_killed")
@@ -197,6 +198,12 @@ def test_a_resume_that_ddp_would_round_differently_says_so(three):
     (alert,) = events(three.dir("plain_ddp"), "alert")
     assert (alert.kind, "find_unused_parameters" in alert.message) == ("inexact_resume", True)
     assert not events(three.dir("own_signalled"), "alert")
+
+
+def test_a_resume_after_uneven_shards_says_that_it_is_approximate(three):
+    (alert,) = events(three.dir("own_uneven_resumed"), "alert")
+    assert (alert.kind, alert.step) == ("inexact_resume", 2)
+    assert "different numbers of updates" in alert.message
 
 
 def test_one_ranks_request_stops_them_together(three):

@@ -75,6 +75,8 @@ class Loop:
         self._training: tuple[Pass, Source] | None = None
         self._cut_short = False
         self._first_step = recorder.step
+        #: Ranks have made different numbers of training steps, so their states may differ.
+        self.uneven: bool = saved["uneven"] if saved else False
         #: There is something that the final checkpoint does not have yet.
         self._progressed = saved is None or saved["kind"] != "end"
 
@@ -348,6 +350,7 @@ class Loop:
             f"the end of a {phase!r} pass", report, lambda all: summarise(phase, self.epoch, all)
         )
         recorder.step = end.step
+        self.uneven |= current.training and any(rank.steps != end.steps for rank in end.ranks)
         if self._training and self._training[0] is current:
             self._passes_done += 1
         if end.means:
@@ -412,6 +415,7 @@ class Loop:
             "epoch": self.epoch,
             "counting": (self._recorder.counts_calls, self._recorder.passes_count),
             "stopped": self._decisions.stopped and kind != "end",
+            "uneven": self.uneven,
             "pass": pass_state,
             "last_pass": self.last_pass.model_dump() if self.last_pass else None,
             "source": source.state(mid_pass=mid_pass) if source else self._source_state,

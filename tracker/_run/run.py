@@ -111,6 +111,11 @@ class Run:
             self._recorder.callbacks.call("on_record", self, self._facts.start)
             if saved and len(saved["ranks"]) != self.world_size:
                 self._doubt(f"it ran on {len(saved['ranks'])} ranks and now on {self.world_size}")
+            elif self._loop.uneven:
+                self._doubt(
+                    "ranks with uneven shards made different numbers of updates, and only rank 0's "
+                    "optimizer was saved; give each rank as many training batches"
+                )
         except BaseException as error:
             self._session.end(error)
             raise
