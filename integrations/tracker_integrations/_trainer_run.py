@@ -24,6 +24,8 @@ from tracker_integrations._values import leaves, repeats, without_bulk
 
 Resume = bool | Literal["auto"]
 
+#: Before the name of a figure that covers one attempt only, and so must not pass for the run's.
+ATTEMPT = "attempt/"
 #: The trainer has a progress bar and checkpoints of its own.
 _PLUGINS = ("tensorboard", "stats")
 #: The run's status is that of its latest attempt, which may be a visit. This tag is the training's.

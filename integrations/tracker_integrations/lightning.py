@@ -18,7 +18,7 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 
 import tracker
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import Resume, TrainerRun
+from tracker_integrations._trainer_run import ATTEMPT, Resume, TrainerRun
 from tracker_integrations._values import leaves
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["TrackerLogger"]
 
 _OWN_AXIS = "tracker_own_step_axis"
+_ONCE_AN_EPOCH = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
 _TAKE_A_STEP = ("log", "log_text", "log_image", "log_histogram", "log_artifact")
 
 
@@ -125,6 +126,9 @@ class _Stage(Callback):
         self._own_axis = False
         #: While an evaluation goes through its batches: the values logged for them.
         self._batches: dict[str, list[Any]] | None = None
+        self._saw_epoch_begin = False
+        #: The means that cover only the part of this epoch after a resume.
+        self._partial: set[str] = set()
 
     @property
     def step(self) -> int:
@@ -146,6 +150,7 @@ class _Stage(Callback):
             return
         step = self.step if step is None else step
         self._own_axis |= step > self.step + 1
+        metrics = {ATTEMPT + k if k in self._partial else k: v for k, v in metrics.items()}
         self._run.log(metrics, step, stay=self.evaluating)
         self._heed_stop()
 
@@ -155,6 +160,18 @@ class _Stage(Callback):
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
         self._heed_stop()
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx == 0:
+            self._saw_epoch_begin, self._partial = True, set()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._saw_epoch_begin:  # a checkpoint does not hold the sums behind the means
+            logged = (result.meta for result in trainer.fit_loop._results.values())
+            means = (meta for meta in logged if meta.on_epoch and meta.fx not in _ONCE_AN_EPOCH)
+            self._partial = {meta.forked_name(on_step=False) for meta in means}
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer, pl_module)

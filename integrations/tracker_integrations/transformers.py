@@ -9,12 +9,14 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import Resume, TrainerRun
+from tracker_integrations._trainer_run import ATTEMPT, Resume, TrainerRun
 
 __all__ = ["TrackerCallback"]
 
 _PHASES = {"train": "train", "eval": "valid", "test": "test"}
 _PREFIXED = re.compile(rf"({'|'.join(_PHASES)})_(.+)", re.DOTALL)
+#: The trainer counts these from the call of ``train``, so after a resume they are not the run's.
+_PER_ATTEMPT = re.compile(r"train_(loss|runtime|\w+_per_second|mem_\w+)")
 #: They describe a launch, not the experiment. Saving a model fills in the last three.
 _PER_LAUNCH = {
     *("output_dir", "logging_dir", "run_name", "resume_from_checkpoint", "local_rank"),
@@ -67,8 +69,11 @@ class TrackerCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         logs = kwargs.get("logs") or {}
+        closing = "total_flos" in logs
+        if closing or "loss" in logs:  # else `train_` is an evaluation's own prefix
+            logs = {_attempt_name(str(key)): value for key, value in logs.items()}
         # Resumed from its last step, a trainer does nothing and reports a mean loss of 0.
-        if "train_loss" not in logs or state.global_step > self._first_step:
+        if not closing or state.global_step > self._first_step:
             self._log(args, state, kwargs.get("model"), logs)
         if self._run.must_stop(args.world_size):
             control.should_training_stop = True
@@ -95,6 +100,11 @@ class TrackerCallback(TrainerCallback):
             if not self._run.hyperparameters:
                 self._run.hyperparameters = _hyperparameters(args, state, model)
             self._run.log({_metric_name(str(k)): v for k, v in logs.items()}, state.global_step)
+
+
+def _attempt_name(key: str) -> str:
+    match = _PER_ATTEMPT.fullmatch(key)
+    return ATTEMPT + match[1] if match else key
 
 
 def _metric_name(key: str) -> str:

@@ -97,6 +97,26 @@ def test_a_resume_leaves_one_value_per_step(run_dir, saving, options, step, expe
     assert tracker.load(run_dir).status == "finished"
 
 
+@pytest.mark.parametrize(
+    ("step", "whole", "partial"), [(6, [3, 11], [(7, 6.5)]), (4, [3, 7, 11], None)]
+)
+def test_a_mean_over_part_of_an_epoch_does_not_pass_for_the_epochs(run_dir, step, whole, partial):
+    class Counting(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.log("count", float(self.global_step), on_step=True, on_epoch=True, batch_size=1)
+
+        def on_train_epoch_end(self):
+            self.log("own", 1.0)
+
+    crash(logger(run_dir), Counting(crash_at=10), callbacks=keeper(every_n_train_steps=2))
+    fit(logger(run_dir), Counting(), saved(run_dir, step), callbacks=keeper(every_n_train_steps=2))
+    found = curves(run_dir)
+    assert found["count_epoch"] == [(last, last - 1.5) for last in whole]
+    assert found.get("attempt/count_epoch") == partial
+    assert steps(run_dir, "count_step") == list(range(12))
+    assert steps(run_dir, "own") == steps(run_dir, "val_loss") == [3, 7, 11]
+
+
 def test_steps_that_a_resume_never_reaches_again_are_gone(run_dir):
     crash(logger(run_dir), callbacks=keeper())
     fit(logger(run_dir), Model(), saved(run_dir, 4), max_steps=6, log_every_n_steps=50)

@@ -12,6 +12,7 @@ from support import transformers_job
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
 from support.transformers_job import DATA, Hook, crash_at, trainer
+from tracker._view.summary import summarise
 from tracker.errors import ResumeError
 from tracker_integrations.transformers import TrackerCallback
 
@@ -47,7 +48,7 @@ def test_it_records_the_trainers_own_history(run_dir, out):
     assert steps(run_dir, "loss") == steps(run_dir, "epoch") == list(range(1, 13))
     assert found["loss"] == history(job, "loss")
     assert found["valid/loss"] == history(job, "eval_loss")
-    assert found["train/loss"] == [(12, result.training_loss)]
+    assert found["attempt/loss"] == [(12, result.training_loss)]
     assert scalars(run_dir) == logged_scalars(run_dir)
     assert tracker.load(run_dir).status == "finished"
     assert [(goal.name, goal.mode) for goal in of_type(run_dir, "goal")] == [("valid/loss", "min")]
@@ -72,6 +73,26 @@ def test_a_resume_gives_the_curves_of_an_unbroken_run(run_dir, out, tmp_path, st
     assert [end.status for end in of_type(run_dir, "end")] == ["killed", "finished"]
     first, second = of_type(run_dir, "config")
     assert first.values == second.values
+
+
+def test_a_resumed_run_ranks_as_an_unbroken_one(run_dir, out, tmp_path):
+    arguments = {"eval_strategy": "no", "include_num_input_tokens_seen": "all"}
+    unbroken = trainer(tmp_path / "other", callback(tmp_path / "unbroken"), **arguments)
+    unbroken.train()
+    crash(out, callback(run_dir), **arguments)
+    job = trainer(out, callback(run_dir), **arguments)
+    job.train(resume_from_checkpoint=True)
+
+    found, expected = curves(run_dir), curves(tmp_path / "unbroken")
+    assert found.keys() == expected.keys()
+    assert all(found[name] == expected[name] for name in found if not name.startswith("attempt/"))
+    losses = [loss for _, loss in history(unbroken, "loss")]
+    assert found["attempt/loss"] == [(12, pytest.approx(sum(losses[8:]) / 4))]
+    best = summarise(run_dir).best
+    assert (best.name, best.value) == ("loss", min(losses))
+
+    scored = job.evaluate(metric_key_prefix="train")["train_loss"]
+    assert curves(run_dir)["train/loss"] == [(12, scored)]
 
 
 def test_evaluating_afterwards_replaces_nothing(run_dir, out):
