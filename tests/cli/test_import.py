@@ -21,6 +21,7 @@ from support.mlflow_server import client
 from support.proxy import FaultProxy
 from tracker import events
 from tracker._cli.import_ import command
+from tracker._view.summary import summarise
 from tracker.errors import TrackerError
 from tracker_plugins.mlflow import MlflowSink
 
@@ -101,6 +102,38 @@ def test_every_kind_of_summary_comes_over(writer, tmp_path, into, bring, caplog)
     assert (histogram.edges, histogram.counts) == ([1, 2, 3, 4], [2, 1, 1])
     assert (histogram.sum, histogram.sum_squares) == (8, 22)
     assert "'curve' (pr_curves)" in caplog.text
+
+
+def test_renamed_metrics_rank_and_never_merge(tmp_path, into, bring):
+    from torch.utils.tensorboard import SummaryWriter
+
+    logs = tmp_path / "logs"
+    for name, tags in {"a": ["Loss/test"], "b": ["k=1"], "c": ["k=1", "valid/loss"]}.items():
+        with SummaryWriter(logs / name) as out:
+            for step, tag in enumerate(tags):
+                out.add_scalar(tag, 0.5 + step, step)
+    flags = "--rename", "Loss/test=valid/loss", "--rename", "k=1 = valid/loss"
+    for outcome in "imported", "already there":
+        output = bring("tensorboard", logs, *flags, status=1)
+        assert output.count(f": {outcome}") == 2
+        assert "'k=1' and 'valid/loss' would both be 'valid/loss'" in output
+        assert sorted(os.listdir(into)) == ["logs-a", "logs-b"]
+    assert points(into / "logs-a") == points(into / "logs-b") == {"valid/loss": [(0, 0.5)]}
+    summary = summarise(into / "logs-a")
+    assert (summary.best.value, summary.tags["imported.renamed.valid/loss"]) == (0.5, "Loss/test")
+
+    bring("tensorboard", logs)
+    before = contents(into / "logs-a" / "log")
+    assert "delete that folder" in bring("tensorboard", logs, "--rename=Loss/test=x", status=1)
+    assert "delete that folder" in bring("tensorboard", logs, "--rename=valid/loss=x", status=1)
+    assert "did you mean 'Loss/test'" in bring("tensorboard", logs, "--rename=Loss/tset=x")
+    assert contents(into / "logs-a" / "log") == before
+
+
+@pytest.mark.parametrize("flags", [["a"], ["=b"], ["a="], ["a=b", "a=c"]])
+def test_a_bad_rename_is_refused_before_any_work(bring, flags):
+    with pytest.raises(TrackerError, match="--rename"):
+        bring("tensorboard", "nowhere", *(f"--rename={flag}" for flag in flags))
 
 
 def test_scalars_stored_as_tensors_come_over(tmp_path, into, bring):
@@ -318,6 +351,11 @@ def test_a_run_from_tracker_gets_its_names_back(run_dir, into, bring):
     (text,), (goal,), (sample,) = (of_type(run.dir, kind) for kind in ("text", "goal", "system"))
     assert (text.name, text.step, text.text) == ("what is (this)?", 2, "text")
     assert (goal.name, goal.mode, sample.values) == ("acc@1", "max", {"cpu %": 5.0})
+
+    shutil.rmtree(run.dir)
+    bring("mlflow", run_dir.parent / "mlflow.db", "--rename", "acc@1=valid/accuracy")
+    best = summarise(run.dir).best
+    assert (best.name, best.mode, best.value) == ("valid/accuracy", "max", 2)
 
 
 def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, into, bring):

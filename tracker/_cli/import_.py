@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tracker._cli._common import say
+from tracker._cli._common import caution, say
 
 _into = click.option(
     "--into",
@@ -15,6 +15,12 @@ _into = click.option(
     default="runs",
     show_default=True,
     help="The folder to put the runs in.",
+)
+_rename = click.option(
+    "--rename",
+    multiple=True,
+    metavar="OLD=NEW",
+    help="Give a metric another name, as in Loss/test=valid/loss. May be repeated.",
 )
 
 
@@ -29,9 +35,10 @@ def command() -> None:
 @command.command()
 @click.argument("logdir")
 @_into
-def tensorboard(logdir: str, into: Path) -> None:
+@_rename
+def tensorboard(logdir: str, into: Path, rename: tuple[str, ...]) -> None:
     """Import each folder of event files under LOGDIR."""
-    _import("tensorboard", logdir, into)
+    _import("tensorboard", logdir, into, rename)
 
 
 @command.command()
@@ -40,19 +47,24 @@ def tensorboard(logdir: str, into: Path) -> None:
 @click.option("--filter", "query", default="", help="Only the runs that match an MLflow search.")
 @click.option("--artifacts", is_flag=True, help="Also download artifacts and images.")
 @_into
-def mlflow(source: str, into: Path, **options: Any) -> None:
+@_rename
+def mlflow(source: str, into: Path, rename: tuple[str, ...], **options: Any) -> None:
     """Import from SOURCE: a tracking URI, an mlflow.db file or an mlruns folder."""
-    _import("mlflow", source, into, **options)
+    _import("mlflow", source, into, rename, **options)
 
 
-def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
+def _import(
+    back_end: str, source: str, into: Path, rename: tuple[str, ...], **options: Any
+) -> None:
     from importlib.metadata import entry_points
 
     from tracker._cli._importing import folder_for, write_run
+    from tracker._cli._renaming import Renames
     from tracker._core.config import mask_text
     from tracker._core.text import describe
     from tracker.errors import TrackerError, UsageError
 
+    renames = Renames(rename)
     points = entry_points(group="tracker._importers")
     if back_end not in points.names:
         raise UsageError(f"the {back_end} importer is not installed; reinstall tracker-bus")
@@ -61,8 +73,10 @@ def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
         found += 1
         try:
             folder, present = folder_for(start, into.expanduser())
-            if not present:
-                write_run(folder, start, read)
+            if present:
+                renames.check_present(folder)
+            else:
+                write_run(folder, start, renames.applied_to(read))
         except Exception as error:  # whatever is wrong with one run, the others may be fine
             failed += 1
             cause = str(error) if isinstance(error, TrackerError) else describe(error)
@@ -73,3 +87,5 @@ def _import(back_end: str, source: str, into: Path, **options: Any) -> None:
         raise UsageError(f"found no runs to import in {mask_text(source)}; check the source")
     if failed:
         raise click.exceptions.Exit(1)
+    for problem in renames.unused():
+        caution(problem)
