@@ -122,6 +122,48 @@ def test_check_reports_each_kind_of_damage_and_each_sink(cli, copy):
     assert "sink stats: up to date" in cli("check", copy).stdout
 
 
+@pytest.mark.parametrize("junk", [b"?", b"?" * 40], ids=["shorter", "longer"])
+def test_check_tells_an_edited_log_from_a_rewound_one(cli, copy, junk):
+    log = copy / "log" / "0001.jsonl"
+    log.write_bytes(log.read_bytes().replace(b'"step":3,', junk))
+    found = cli("check", copy).stdout
+    assert "sink stats: the log was cut or edited" in found
+    assert "abandoned" not in found
+    assert cli("sync", copy).returncode == 0
+    assert "sink stats: up to date" in cli("check", copy).stdout
+
+
+def test_check_names_a_sink_that_a_rewind_left_ahead(cli, run_dir):
+    made = HandmadeRun(run_dir, sinks=[SinkInfo(name="stats")]).log([1, 2], loss=0).end()
+    cli("sync", run_dir)
+    made.start(from_step=1)
+    assert "sink stats: holds events that were abandoned" in cli("check", run_dir).stdout
+
+
+@pytest.mark.parametrize("junk", [b"junk\n", b"junk", b"\0" * 99, b'{"loss": 1}\n'])
+def test_a_log_of_nothing_but_damage_is_no_run(cli, tmp_path, monkeypatch, junk):
+    monkeypatch.chdir(tmp_path)
+    HandmadeRun(tmp_path / "runs" / "good").log([1], loss=0).end()
+    (log := tmp_path / "runs/dead/log/0001.jsonl").parent.mkdir(parents=True)
+    log.write_bytes(junk)
+    for command in "ls", "compare", "show", "watch":
+        done = cli(command, "runs")
+        assert (done.returncode, "good" in done.stdout, "dead" in done.stdout) == (0, True, False)
+        assert "dead is left out" in done.stderr
+    for command in "ls", "show", "watch", "export", "report", "check", "sync", "replay --to stats":
+        done = cli(*command.split(), "dead")
+        assert (done.returncode, "holds no valid event" in done.stderr) == (1, True), command
+
+
+@pytest.mark.parametrize("begun", [b"", b'{"type":"hea', b'{"type":"header","format":1}\n'])
+def test_a_run_that_has_written_nothing_yet_is_not_damaged(cli, run_dir, begun):
+    (run_dir / "log").mkdir(parents=True)
+    (run_dir / "log" / "0001.jsonl").write_bytes(begun)
+    for command in "ls", "show", "export", "check":
+        done = cli(command, run_dir)
+        assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_sync_takes_no_address_from_the_folder(cli, copy):
     log = copy / "log" / "0001.jsonl"
     header, start, rest = log.read_bytes().split(b"\n", 2)

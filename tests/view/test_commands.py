@@ -10,6 +10,7 @@ import sys
 
 import pandas as pd
 import pytest
+from click.shell_completion import BashComplete
 from click.testing import CliRunner
 
 import tracker
@@ -346,6 +347,39 @@ def test_system_samples_come_only_when_asked_for(run_dir, monkeypatch):
         tracker.load_metrics(".", "system/memroy")
 
 
+def test_show_gives_system_samples_and_compare_says_where_they_are(run_dir):
+    made = HandmadeRun(run_dir).log([1], loss=0)
+    for step, use in enumerate([5, 9, 2, 3]):
+        made.add(SystemSample(step=step, values={"memory": 6, "cpu": use}))
+    shown = strict(invoke("show", run_dir, "-m", "system/c*", "-m", "*", "--json").stdout)
+    assert list(shown["metrics"]) == ["loss", "system/cpu"]
+    assert shown["metrics"]["system/cpu"] == {
+        "count": 4,
+        "last": 3,
+        "min": 2,
+        "max": 9,
+        "last_step": 3,
+        "min_step": 2,
+        "max_step": 1,
+    }
+    assert "system/cpu 3 2 9 4" in " ".join(
+        invoke("show", run_dir, "-m", "system/*").stdout.split()
+    )
+    for command in "compare", "watch":
+        with pytest.raises(TrackerError, match="only `tracker show`"):
+            invoke(command, run_dir, "-m", "system/*")
+
+
+def test_a_run_shows_no_goal_that_it_has_not_logged(tmp_path):
+    HandmadeRun(tmp_path / "a").log([1], other=0).end()
+    HandmadeRun(tmp_path / "b").add(Goal(name="score", mode="max")).log([1], loss=0).end()
+    HandmadeRun(tmp_path / "c").log([1], loss=0).end()
+    goals = [run["goal"] for run in strict(invoke("ls", tmp_path, "--json").stdout)]
+    assert goals == [None, None, {"name": "loss", "mode": "min"}]
+    rows = invoke("ls", tmp_path, "-c", "goal").stdout.splitlines()[1:]
+    assert [row.split()[4] for row in rows] == ["-", "-", "loss"]
+
+
 def test_runs_as_a_data_frame(runs):
     frame = tracker.load_runs()
     assert frame["config.lr"].to_dict() == {"r1": 1, "r10": 0.001, "r2": 0.01}
@@ -360,15 +394,45 @@ def test_runs_as_a_data_frame(runs):
         tracker.load_metrics(runs, ["valid/loss", "valid/los"])
 
 
-def test_bash_completes_commands_and_choices():
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("show r1", "r1 r10"),
+        ("compare r2 ", "other r1 r10 r2 runs/"),
+        ("ls --sort be", "best best_step"),
+        ("ls --column mo", "model.name"),
+        ("ls --sort max.v", "max.valid/loss"),
+        ("ls --tag d", "data"),
+        ("show other --metric ", "score"),
+        ("export --metric v", "valid/loss"),
+        ("show nowhere --metric ", ""),
+        ("replay r1 --to s", "stats"),
+        ("plugins st", "stats"),
+    ],
+)
+def test_completion_offers_what_commands_take(runs, line, expected):
+    HandmadeRun(runs / "other").log([1], score=0, **{"$(date)": 0})
+    HandmadeRun(runs / "r1;date")
+    *words, begun = line.split(" ")
+    offered = BashComplete(cli, {}, "tracker", "").get_completions(words, begun)
+    assert [(item.type, item.value) for item in offered] == [("plain", w) for w in expected.split()]
+
+
+def test_completion_falls_back_on_folders(runs):
+    offered = BashComplete(cli, {}, "tracker", "").get_completions(["show"], "runs/")
+    assert [item.type for item in offered] == ["dir"]
+
+
+def test_bash_completes_commands_choices_and_runs(runs):
     script = """
         eval "$(tracker completion bash)"
         COMP_WORDS=(tracker com); COMP_CWORD=1; _tracker_completion tracker
         COMP_WORDS=(tracker ls --status f); COMP_CWORD=3; _tracker_completion tracker
+        COMP_WORDS=(tracker show r2); COMP_CWORD=2; _tracker_completion tracker
         echo "${COMPREPLY[@]}"
     """
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
-    assert output.split() == [b"compare", b"completion", b"finished", b"failed"]
+    assert output.split() == [b"compare", b"completion", b"finished", b"failed", b"r2"]
     assert "#compdef tracker" in invoke("completion", "zsh").stdout
     assert "complete --no-files --command tracker" in invoke("completion", "fish").stdout

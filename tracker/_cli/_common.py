@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracker.errors import TrackerError
+
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
 
 
 class _RunOrName(click.Path):
@@ -18,6 +21,16 @@ class _RunOrName(click.Path):
         if not os.path.isdir(path) and not path.is_absolute() and os.path.isdir("runs"):
             return _under_runs(path) or path
         return path
+
+    def shell_complete(
+        self, ctx: click.Context, param: click.Parameter, incomplete: str
+    ) -> "list[CompletionItem]":
+        from click.shell_completion import CompletionItem
+
+        from tracker._cli._completing import run_names
+
+        names = [CompletionItem(name) for name in run_names(incomplete)]
+        return names or super().shell_complete(ctx, param, incomplete)
 
 
 def _under_runs(name: Path) -> Path | None:

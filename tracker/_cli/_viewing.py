@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import click
 
+from tracker._cli import _completing
 from tracker._cli._common import caution, say
 from tracker.errors import LogError, UsageError
 
 if TYPE_CHECKING:
     from tracker._view.fields import Row
 
+_NONE_READ = "no run could be read; see the warnings above"
 STANDARD_OUTPUT = Path("-")
 OUTPUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print strict JSON.")
@@ -23,6 +25,7 @@ metric_option = click.option(
     "patterns",
     multiple=True,
     metavar="NAME",
+    shell_complete=_completing.metrics,
     help="Only this metric; * matches any text. May be repeated.",
 )
 
@@ -37,7 +40,7 @@ def rows_of(runs: Sequence[Path]) -> "list[Row]":
 
     rows = readable_rows(runs, labels(runs), caution)
     if runs and not rows:
-        raise click.ClickException("no run could be read; see the warnings above")
+        raise click.ClickException(_NONE_READ)
     return rows
 
 
@@ -46,6 +49,7 @@ def one_run(path: Path | None) -> Path:
     from tracker._log.liveness import is_open
     from tracker._log.reader import attempt_files
     from tracker._view.discover import require_runs
+    from tracker._view.readable import readable_history
 
     def freshness(run: Path) -> tuple[bool, float]:
         try:
@@ -54,10 +58,17 @@ def one_run(path: Path | None) -> Path:
             return False, 0.0
 
     runs = require_runs([path or default_folder()], caution)
-    run = max(runs, key=freshness)
-    if len(runs) > 1:
-        say(f"The latest of {len(runs):,} runs is {run}", err=True)
-    return run
+    if len(runs) == 1:
+        return runs[0]
+    for run in sorted(runs, key=freshness, reverse=True):
+        try:
+            readable_history(run)
+        except (LogError, OSError) as error:
+            caution(f"{run.name} is left out: {error}")
+        else:
+            say(f"The latest of {len(runs):,} runs is {run}", err=True)
+            return run
+    raise click.ClickException(_NONE_READ)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ import click
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
 @click.pass_context
 def command(context: click.Context, shell: str) -> None:
-    """Print the script that completes commands, options and folders in a shell.
+    """Print the script that completes commands, options, runs and metrics in a shell.
 
     \b
     bash, in ~/.bashrc:  eval "$(tracker completion bash)"

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+from tracker._cli import _completing
 from tracker._cli._common import RUN, caution, say
 from tracker._cli._viewing import default_folder, json_option, rows_of
 
@@ -18,7 +19,13 @@ _STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensi
     help="Such as 'lr<=1e-3', 'best<0.5' or 'run~resnet'. All must hold.",
 )
 @click.option(
-    "-t", "--tag", "tags", multiple=True, metavar="TAG[=VALUE]", help="Only with this tag."
+    "-t",
+    "--tag",
+    "tags",
+    multiple=True,
+    metavar="TAG[=VALUE]",
+    shell_complete=_completing.tags,
+    help="Only with this tag.",
 )
 @click.option("--status", "statuses", multiple=True, type=_STATUSES, help="Only in this state.")
 @click.option(
@@ -26,9 +33,18 @@ _STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensi
     "--sort",
     multiple=True,
     metavar="FIELD",
+    shell_complete=_completing.fields,
     help="Rising, or falling as -FIELD; 'best' puts the best first.  [default: started]",
 )
-@click.option("-c", "--column", "columns", multiple=True, metavar="FIELD", help="Also show this.")
+@click.option(
+    "-c",
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="FIELD",
+    shell_complete=_completing.fields,
+    help="Also show this.",
+)
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
 @json_option
 def command(

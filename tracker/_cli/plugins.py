@@ -1,11 +1,12 @@
 import click
 
+from tracker._cli import _completing
 from tracker._cli._common import say
 from tracker.errors import TrackerError
 
 
 @click.command("plugins")
-@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=_completing.plugins)
 def command(names: tuple[str, ...]) -> None:
     """List the installed plugins and their options."""
     import inspect

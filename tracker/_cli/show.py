@@ -13,16 +13,17 @@ from tracker._cli._viewing import json_option, metric_option, one_run
 def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     """Show a run's config, metrics, checkpoints and alerts.
 
-    Metrics chosen with --metric are drawn. Given a folder of runs, it shows the latest.
+    Metrics chosen with --metric are drawn; 'system/*' gives the system plugin's samples. Given a
+    folder of runs, it shows the latest.
     """
     from tracker._checkpoints.index import read_index
     from tracker._log.columns import Columns
     from tracker._log.digest import digest_columns
-    from tracker._log.history import History
     from tracker._log.liveness import is_open
-    from tracker._log.reader import Damage
-    from tracker._view.fields import chosen_metrics
+    from tracker._view.fields import SYSTEM, chosen_metrics, matches
     from tracker._view.pages import details
+    from tracker._view.points import Line, read_samples
+    from tracker._view.readable import readable_history
     from tracker._view.summary import summary_of
     from tracker._view.terminal import emit, strict_json, summary_data
     from tracker.errors import LogError
@@ -30,7 +31,7 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
 
     run = one_run(run)
     alive = is_open(run)
-    history = History(run, Damage(quiet=True))
+    history = readable_history(run)
     columns = Columns(history)
     summary = summary_of(history, digest_columns(columns), alive)
     for problem in summary.problems:
@@ -41,10 +42,20 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
         caution(str(error))
         checkpoints = []
     alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
-    names = chosen_metrics(summary.metrics, patterns)
+    samples = read_samples(history, patterns)
+    asked = [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
+    names = chosen_metrics([*summary.metrics, *samples], patterns)
+    names = [name for name in names if name in summary.metrics or matches(name, asked)]
+    stats = {name: line.stat() for name, line in samples.items()} | summary.metrics
+    summary = summary.model_copy(update={"metrics": {name: stats[name] for name in names}})
+
+    def line_of(name: str) -> Line:
+        if name not in columns:
+            return samples[name]
+        return Line(columns.array(name, "steps"), columns.array(name, "values"))
+
     if as_json:
-        metrics = {name: summary.metrics[name] for name in names}
-        more = {"metrics": metrics, "checkpoints": checkpoints, "alerts": alerts}
+        more = {"checkpoints": checkpoints, "alerts": alerts}
         emit([strict_json(summary_data(summary.name, summary) | more, indent=2)])
     else:
-        emit(details(summary, columns, names if patterns else None, checkpoints, alerts))
+        emit(details(summary, line_of, names if patterns else None, checkpoints, alerts))

@@ -22,13 +22,13 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
     Addresses come from -o or the environment, never from the folder.
     """
     from tracker._delivery.cursor import sinks_of
-    from tracker._log.history import History
+    from tracker._view.readable import readable_history
 
     failures = Failures()
     recorded: dict[Path, list[SinkInfo]] = {}
     for run in runs_in(runs, failures):
         with failures:
-            recorded[run] = sinks_of(History(run))
+            recorded[run] = sinks_of(readable_history(run))
     names = {sink.name for sinks in recorded.values() for sink in sinks}
     options = parse_options(flags, names) if recorded else {}
     for run, sinks in recorded.items():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN
+from tracker._cli._common import RUN, caution
 from tracker._cli._viewing import json_option, metric_option, one_run
 
 
@@ -39,7 +39,7 @@ def command(
     """
     from tracker._core.text import encodable
     from tracker._view import watching
-    from tracker._view.fields import chosen_metrics
+    from tracker._view.fields import SYSTEM, WHERE_SAMPLES_ARE, chosen_metrics
     from tracker._view.live import LiveRun
     from tracker._view.summary import summarise
 
@@ -47,6 +47,8 @@ def command(
     live = LiveRun(run, patterns)
     if patterns and live.status != "running":  # a live run may yet log them
         chosen_metrics(summarise(run).metrics, patterns)
+    elif not live.last and any(pattern.startswith(SYSTEM) for pattern in patterns):
+        caution(WHERE_SAMPLES_ARE)
     on_screen = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     show = watching.show_screen if on_screen else watching.show_lines
     updates = watching.updates(live, interval or (1.0 if on_screen else 5.0), last_step, once)

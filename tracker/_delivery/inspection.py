@@ -9,11 +9,11 @@ from tracker._checkpoints import index
 from tracker._core.files import inside
 from tracker._delivery.cursor import FOLDER, Cursor, cursor_path, read_cursor, sinks_of
 from tracker._log.facts import read_facts
-from tracker._log.history import History
+from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
 from tracker._log.reader import Damage, read_chunks, read_events
 from tracker.errors import LogError
-from tracker.events import Artifact, Image
+from tracker.events import Artifact, Image, Position
 
 
 class Finding(NamedTuple):
@@ -84,6 +84,18 @@ def _checkpoints(history: History) -> Finding:
     return _finding("checkpoints", "; ".join(steps) or "none", problems)
 
 
+def _is_between_lines(history: History, position: Position) -> bool:
+    """A cursor always is, unless the bytes before it have changed."""
+    attempt = history.attempts.get(position.attempt)
+    if attempt is None:
+        return position == BEGINNING
+    if not 0 < position.offset < attempt.size:
+        return position.offset in (0, attempt.size)
+    with attempt.path.open("rb") as file:
+        file.seek(position.offset - 1)
+        return file.read(1) == b"\n"
+
+
 def _sinks(history: History) -> Iterator[Finding]:
     cursors = {
         path: read_cursor(path) for path in sorted(inside(history.dir, FOLDER).glob("*.json"))
@@ -93,7 +105,11 @@ def _sinks(history: History) -> Iterator[Finding]:
         cursors.setdefault(cursor_path(history.dir, sink), unstarted)
     for path, cursor in cursors.items():
         waiting = sum(len(batch) for _, batch in history.batches(cursor.done))
-        if history.changed(cursor.offered, cursor.view):
+        if not _is_between_lines(history, max(cursor.done, cursor.offered)):
+            summary = (
+                "the log was cut or edited after it was fed; `tracker sync` sends what is left"
+            )
+        elif history.changed(cursor.offered, cursor.view):
             summary = "holds events that were abandoned since; `tracker sync` puts that right"
         elif waiting:
             summary = f"{waiting:,} events behind; `tracker sync` sends them"

@@ -115,7 +115,8 @@ class RunData:
 
     def details(self, limits: Limits) -> Details:
         details = Details()
-        goal, folder = self.summary.goal.name, f"{self.summary.dir}/"
+        goal = self.summary.goal.name if self.summary.goal else ""
+        folder = f"{self.summary.dir}/"
         names = sorted(self._columns.names, key=lambda name: rank(name, goal))
         readings = details.first(list(self._readings), limits.readings, "system readings")
         config = list(flatten(self.summary.config).items())

@@ -106,7 +106,7 @@ def _row(name: str, summary: Summary, metrics: Sequence[str]) -> dict[str, Any]:
 
 def _metric_columns(summaries: Sequence[Summary]) -> list[str]:
     counts = Counter(name for summary in summaries for name in summary.metrics)
-    goal = summaries[0].goal.name if summaries else ""
+    goal = next((summary.goal.name for summary in summaries if summary.goal), "")
     names = sorted(counts, key=lambda name: (-counts[name], rank(name, goal), name))
     return names[:_METRIC_COLUMNS]
 

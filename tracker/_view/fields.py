@@ -24,6 +24,12 @@ OWN_FIELDS = (
 )
 TIME_FIELDS = ("started", "updated")
 STATISTICS = ("last", "min", "max")
+#: Samples of the machine go by the names that they have in TensorBoard and MLflow.
+SYSTEM = "system/"
+WHERE_SAMPLES_ARE = (
+    "samples of the machine need the `system` plugin, and only `tracker show`, `export`, "
+    "`report` and `ui` give them"
+)
 
 #: A listing heads the column of ``seconds`` with "time".
 _ALIASES = {"name": "run", "time": "seconds"}
@@ -55,7 +61,7 @@ class Row:
             case "run", _, _:
                 return self.label
             case "goal", _, _:
-                return summary.goal.name
+                return summary.goal.name if summary.goal else ABSENT
             case "best", _, _:
                 return summary.best.value if summary.best else ABSENT
             case "best_step", _, _:
@@ -174,14 +180,15 @@ def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[R
         if value is ABSENT or value is None or value != value:
             unranked.append(row)
         elif isinstance(value, int | float):
-            flipped = field == "best" and row.summary.goal.mode == "max"
+            goal = row.summary.goal
+            flipped = field == "best" and goal and goal.mode == "max"
             keyed.append(((0, [-value if flipped else value]), row))
         else:
             pieces = re.split(r"([0-9]{1,18})", str(value))
             keyed.append(((1, [int(p) if i % 2 else p for i, p in enumerate(pieces)]), row))
     keyed.sort(key=lambda pair: pair[0], reverse=descending)
     if field == "best":  # a run that died before its first validation must not win on training loss
-        keyed.sort(key=lambda pair: pair[1].summary.goal.precedence)
+        keyed.sort(key=lambda pair: own.precedence if (own := pair[1].summary.goal) else ())
     return [row for _, row in keyed] + unranked
 
 
@@ -195,5 +202,7 @@ def chosen_metrics(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     names = list(dict.fromkeys(names))
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):
-            raise UsageError(f"no metric matches {pattern!r}; {choices(pattern, names)}")
+            no_samples = pattern.startswith(SYSTEM) and not any(n.startswith(SYSTEM) for n in names)
+            advice = WHERE_SAMPLES_ARE if no_samples else choices(pattern, names)
+            raise UsageError(f"no metric matches {pattern!r}; {advice}")
     return [name for name in names if matches(name, patterns)]

@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from tracker._log.columns import Columns
 from tracker._log.digest import digest_columns
-from tracker._log.history import WHOLE, History
+from tracker._log.history import WHOLE
 from tracker._log.liveness import is_open
-from tracker._log.reader import Damage
 from tracker._view.fields import matches
+from tracker._view.readable import readable_history
 from tracker._view.summary import Target, goal_of, summary_of
 from tracker._view.thin import thin
 from tracker.errors import LogError
@@ -76,7 +76,7 @@ class LiveRun:
     def __init__(self, run_dir: Path, patterns: tuple[str, ...] = ()) -> None:
         self._patterns = patterns
         self._alive = is_open(run_dir)
-        self._history = History(run_dir, Damage(quiet=True))
+        self._history = readable_history(run_dir)
         self._load()
 
     def _load(self) -> None:

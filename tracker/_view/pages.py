@@ -1,6 +1,6 @@
 """The lines that ``tracker ls``, ``show`` and ``compare`` print."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tracker._core.config import flatten
@@ -22,7 +22,7 @@ from tracker._view.terminal import (
 from tracker.events import Alert, Checkpoint
 
 if TYPE_CHECKING:
-    from tracker._log.columns import Columns
+    from tracker._view.points import Line
 
 MOST_METRICS = 40
 _MOST_CONFIG_COLUMNS = 8
@@ -51,7 +51,7 @@ def _cell(row: Row, field: str) -> str:
 
 def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     """The fields ``asked`` always show. Config keys that differ follow as far as there is room."""
-    goals = {row.summary.goal.name for row in rows if row.summary.best}
+    goals = {row.summary.best.name for row in rows if row.summary.best}
     needed = ["run", "status", "step", "best", *(["goal"] if len(goals) > 1 else []), *asked]
     needed = list(dict.fromkeys(needed))
     configs = [without_own_folder(row.config, row.summary.dir) for row in rows]
@@ -78,7 +78,7 @@ def _more(hidden: int) -> list[str]:
 
 def details(
     summary: Summary,
-    columns: "Columns",
+    line_of: "Callable[[str], Line]",
     chosen: Sequence[str] | None,
     checkpoints: Sequence[Checkpoint],
     alerts: Sequence[Alert],
@@ -108,13 +108,13 @@ def details(
         rows = [["metric", "last", "min", "max", "points", ""]]
         for name in names:
             stat = summary.metrics[name]
-            trend = sparkline(columns.array(name, "values"), _SPARKLINE)
+            trend = sparkline(line_of(name).values, _SPARKLINE)
             numbers = map(number, (stat.last, stat.min, stat.max))
             rows.append([name, *numbers, f"{stat.count:,}", trend])
         lines += ["", *table(rows, right=range(1, 5), optional=1)]
         lines += _more(0 if chosen else len(summary.metrics) - len(names))
     for name in chosen if chosen and len(chosen) <= _MOST_PLOTS else ():
-        steps, values = columns.array(name, "steps"), columns.array(name, "values")
+        steps, values = line_of(name)
         kept = thin(values, 4000, steps)
         drawn = plot(steps[kept], values[kept], screen_width() or 100, 14)
         lines += ["", heading(name), *map(str.rstrip, drawn)]
@@ -140,7 +140,7 @@ def comparison(
     for title, field in (("status", "status"), ("step", "step"), ("time", "seconds")):
         lines.append([title, *(_cell(row, field) for row in rows)])
     for goal in dict.fromkeys(row.summary.best.name for row in rows if row.summary.best):
-        bests = [row.summary.best if row.summary.goal.name == goal else None for row in rows]
+        bests = [row.summary.best if row.get("goal") == goal else None for row in rows]
         texts = [f"{number(best.value)} at {best.step:,}" if best else "-" for best in bests]
         lines.append([f"best {goal}", *texts])
     blank = [""] * len(lines[0])

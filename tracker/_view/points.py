@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracker._log.columns import read_blocks
 from tracker._log.columns.table import Floats, Integers, Table
+from tracker._log.digest import Stat
 from tracker._log.history import WHOLE, History
-from tracker._log.reader import Damage
-from tracker._view.fields import chosen_metrics, matches
+from tracker._view.fields import SYSTEM, chosen_metrics, matches
+from tracker._view.readable import readable_history
 from tracker._view.summary import summarise
 from tracker.errors import LogError
 from tracker.events import Metrics, SystemSample
 
 COLUMNS = ("run", "name", "step", "time", "value")
-#: Samples of the machine go by the names that they have in TensorBoard and MLflow.
-_SYSTEM = "system/"
 
 
 class Points(NamedTuple):
@@ -31,9 +31,38 @@ class Points(NamedTuple):
     values: Floats
 
 
+class Line(NamedTuple):
+    """One name's points."""
+
+    steps: NDArray[np.int64]
+    values: Floats
+
+    def stat(self) -> Stat:
+        steps, values = self
+        low, high = ((values == pick.reduce(values)).argmax() for pick in (np.fmin, np.fmax))
+        ends = {"last": -1, "min": low, "max": high}
+        found = {end: float(values[at]) for end, at in ends.items()}
+        found |= {f"{end}_step": int(steps[at]) for end, at in ends.items()}
+        return Stat.model_validate({"count": len(values)} | found)
+
+
+def read_samples(history: History, patterns: Sequence[str]) -> dict[str, Line]:
+    """All the samples of the machine by name, if a pattern asks for any."""
+    tables = list(_samples(history)) if _for_samples(patterns) else []
+    if not tables:
+        return {}
+    table = Table.joined(tables)
+    parts = map(slice, table.bounds, table.bounds[1:])
+    return {
+        name: Line(table.steps[table.lines[part]].astype(np.int64), table.values[part])
+        for name, part in zip(table.names, parts, strict=True)
+    }
+
+
 def read_points(run_dir: Path, patterns: Sequence[str] = ()) -> Iterator[Points]:
     """The metrics that match, and then any samples of the machine that are asked for."""
-    history = History(run_dir)
+    readable_history(run_dir)
+    history = History(run_dir)  # this one names damaged lines
     yield from _matching((table for _, _, table in read_blocks(history)), patterns)
     if of_samples := _for_samples(patterns):
         yield from _matching(_samples(history), of_samples)
@@ -46,14 +75,14 @@ def check_patterns(runs: Iterable[Path], patterns: Sequence[str]) -> None:
         names += summarise(run).metrics
         if _for_samples(patterns):
             with suppress(LogError):  # named when its points are read
-                tables = _samples(History(run, Damage(quiet=True)))
+                tables = _samples(readable_history(run))
                 names += {name for table in tables for name in table.names}
     chosen_metrics(names, patterns)
 
 
 def _for_samples(patterns: Sequence[str]) -> list[str]:
     """Samples follow the clock, so they would spoil a table by step unless it asks for them."""
-    return [pattern for pattern in patterns if pattern.startswith(_SYSTEM)]
+    return [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
 
 
 def _samples(history: History) -> Iterator[Table]:
@@ -64,7 +93,7 @@ def _samples(history: History) -> Iterator[Table]:
 
 
 def _as_metrics(sample: SystemSample) -> Metrics:
-    values = {_SYSTEM + name: value for name, value in sample.values.items()}
+    values = {SYSTEM + name: value for name, value in sample.values.items()}
     return Metrics(step=sample.step, time=sample.time, values=values)
 
 

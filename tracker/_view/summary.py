@@ -15,20 +15,20 @@ from tracker._log.digest import Digest, Stat, digest_columns, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
-from tracker._log.reader import Damage
 from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
+from tracker._view.readable import readable_history
 from tracker.errors import TrackerError
 from tracker.events import Goal, Mode, Model, Parent, Status
 
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
-_VERSION = 2
+_VERSION = 3
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
 #: Up to this size a log is read sooner than NumPy is imported.
 _SHORT_BYTES = 2**18
-#: Validation before training. Transformers' ``train_loss`` is one closing mean of its ``loss``.
+#: Validation before training. Imported from Transformers, ``train_loss`` is one closing mean.
 _USUAL_GOALS = (
     *("valid/loss", "val/loss", "eval/loss", "validation/loss"),
     *("valid_loss", "val_loss", "eval_loss", "validation_loss", "val_loss_epoch"),
@@ -39,7 +39,7 @@ _USUAL_GOALS = (
 class Target(Model):
     """The metric that ranks runs, and which way is better."""
 
-    name: str = "valid/loss"
+    name: str
     mode: Mode = "min"
 
     @property
@@ -78,7 +78,8 @@ class Summary(Model):
     tags: dict[str, str] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     parent: Parent | None = None
-    goal: Target = Target()
+    #: None unless the run has logged it.
+    goal: Target | None = None
     best: BestValue | None = None
     metrics: dict[str, Stat] = Field(default_factory=dict)
     #: Damaged lines, or what makes the whole run unreadable.
@@ -163,7 +164,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         tags=facts.tags,
         notes=facts.notes,
         parent=facts.parent,
-        goal=goal,
+        goal=goal if own else None,
         best=best,
         metrics=metrics,
         problems=[encodable(message) for message in history.damage.messages],
@@ -172,7 +173,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
 
 def _from_log(run_dir: Path) -> Summary:
     alive = is_open(run_dir)
-    history = History(run_dir, Damage(quiet=True))
+    history = readable_history(run_dir)
     logs = {each.path.name: _Known.of(str(each.path)) for each in history.attempts.values()}
     if sum(each.size for each in history.attempts.values()) <= _SHORT_BYTES:
         digest = digest_events(history)

@@ -1,0 +1,27 @@
+"""Telling a damaged run, of which the rest is shown, from one that cannot be read at all."""
+
+import codecs
+from pathlib import Path
+
+from tracker._log.history import History
+from tracker._log.reader import Damage, read_events
+from tracker.errors import LogError
+
+
+def readable_history(run_dir: Path) -> History:
+    """A history that prints nothing. Raises ``LogError`` if the log holds damage and no event."""
+    history = History(run_dir, Damage(quiet=True))
+    attempts = history.attempts.values()
+    for attempt in reversed(attempts):
+        if attempt.start or any(read_events(attempt.path, 0, attempt.size, history.damage)):
+            return history
+    if history.damage.messages or not all(_just_begun(attempt.path) for attempt in attempts):
+        raise LogError(
+            f"the log of {run_dir} holds no valid event; restore it from a copy, or remove the run"
+        )
+    return history
+
+
+def _just_begun(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"", b"{")
