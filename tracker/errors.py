@@ -1,5 +1,17 @@
 """Every error that tracker raises on purpose. Each message names the cause and the cure."""
 
+__all__ = [
+    "CheckpointError",
+    "ClientError",
+    "LogError",
+    "MetricError",
+    "RankError",
+    "ResumeError",
+    "TrackerError",
+    "UnknownMetricError",
+    "UsageError",
+]
+
 
 class TrackerError(Exception):
     """The base of them all."""
