@@ -2,6 +2,21 @@ import sys
 
 import pytest
 
+from tracker._cli import main
+
+
+@pytest.fixture
+def here(monkeypatch, capsys):
+    """Runs a command in this process. Gives its exit code and what it printed."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["tracker", *arguments])
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        return leaving.value.code, "".join(capsys.readouterr())
+
+    return run
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch):

@@ -13,22 +13,9 @@ from PIL import Image
 import tracker
 from support.processes import cli, wait_for
 from support.torchrun import torchrun
-from tracker._cli import demo, main
+from tracker._cli import demo
 from tracker.events import SinkInfo
 from tracker.training._config import load
-
-
-@pytest.fixture
-def here(monkeypatch, capsys):
-    """Runs a command in this process. Gives its exit code and what it printed."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tracker", *arguments])
-        with pytest.raises(SystemExit) as leaving:
-            main()
-        return leaving.value.code, "".join(capsys.readouterr())
-
-    return run
 
 
 def test_from_a_folder_of_images_to_a_run_that_goes_on(here):

@@ -61,7 +61,8 @@ def test_changed_data_is_resumed_only_when_asked():
     for config in ("c.yaml", "runs/c/config.yaml"):
         with pytest.raises(ResumeError, match=r"the data or .*data_found.*--resume"):
             train(config)
-    assert train("c.yaml", "--resume").startswith("16 train, 4 valid, 2 classes\n")
+    changed, found = train("c.yaml", "--resume").splitlines()[:2]
+    assert changed.startswith("Changed data_found:") and found == "16 train, 4 valid, 2 classes"
 
 
 def test_a_fingerprint_follows_the_data_and_not_its_place():

@@ -363,3 +363,33 @@ def test_every_setting_is_described_and_documented(pytestconfig):
 def test_a_recipe_is_checked_without_importing_torch():
     code = "import sys; from tracker.training import Recipe; Recipe(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "unused"),
+    [
+        (
+            {"optimizer": "torch.optim:Adam", "weight_decay": 0.1, "betas": (0.5, 0.9)},
+            ["betas", "weight_decay"],
+        ),
+        ({"momentum": 0.5, "betas": (0.5, 0.9), "weight_decay": 0.1}, ["momentum"]),
+        ({"optimizer": "sgd", "momentum": 0.5, "betas": (0.5, 0.9)}, ["betas"]),
+        ({"schedule": "cosine", "factor": 0.5, "power": 2, "restarts": 1}, ["factor", "power"]),
+        ({"decay_kind": "l1", "scheduler_interval": "epoch"}, ["scheduler_interval", "decay_kind"]),
+        ({"decay": 0.1, "decay_kind": "l1", "huber_delta": 2}, ["huber_delta"]),
+        (Recipe(optimizer="sgd", epochs=1).model_dump(mode="json"), []),
+    ],
+)
+def test_settings_without_effect_are_named(run_dir, caplog, recipe, unused):
+    trained(run_dir, mlp(), blobs(4), **{"epochs": 1} | recipe)
+    assert [message.partition(" has no effect")[0] for message in caplog.messages] == [
+        f"tracker: recipe.{name}" for name in unused
+    ]
+
+
+def test_the_rate_has_no_effect_on_an_optimizer_that_is_given(run_dir, caplog):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with tracker.start(run_dir, plugins=[]) as run:
+        fit(run, model, blobs(4), None, Recipe(epochs=1, lr=0.5, device="cpu"), optimizer=optimizer)
+    assert caplog.messages == ["tracker: recipe.lr has no effect with your own optimizer"]

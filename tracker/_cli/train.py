@@ -1,9 +1,12 @@
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import click
 
-from tracker.errors import ResumeError, UsageError
+from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
 
 
 @click.command("train")
@@ -18,7 +21,7 @@ from tracker.errors import ResumeError, UsageError
 @click.option(
     "--rewind-to", type=click.IntRange(min=0), metavar="STEP", help="Go back to a checkpoint first."
 )
-@click.option("--check", is_flag=True, help="Check the config, data and model, and do not train.")
+@click.option("--check", is_flag=True, help="Check the config and try one batch; do not train.")
 def command(
     config: Path,
     overrides: tuple[str, ...],
@@ -33,6 +36,7 @@ def command(
     """
     from tracker._cli._common import say
     from tracker._cli._launching import launch, tied_to_launcher
+    from tracker._cli._resuming import vet_resume
     from tracker.training._config import load
 
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
@@ -54,11 +58,31 @@ def command(
         raise click.exceptions.Exit(launch(nproc, arguments))
     else:
         options = {"resume": "auto" if resume is None else resume, "rewind_to": rewind_to}
-        with tied_to_launcher():
-            try:
-                experiment.train(say, **options)
-            except ResumeError as error:
-                raise ResumeError(_in_flags(str(error))) from None
+        vet = partial(vet_resume, experiment, resume, rewind_to)
+        with tied_to_launcher(), _explained():
+            experiment.train(say, vet=vet, **options)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """With no traceback shown, an error in the user's own code needs its file and line."""
+    from tracker._core.text import describe
+    from tracker.training._fields import place_of
+
+    try:
+        yield
+    except ResumeError as error:
+        raise ResumeError(_in_flags(str(error))) from None
+    except ClientError as error:
+        if place := place_of(error.__cause__):
+            raise ClientError(f"{error} (raised{place})") from error
+        raise
+    except Exception as error:
+        if isinstance(error, TrackerError | BrokenPipeError) or not (place := place_of(error)):
+            raise
+        raise TrackerError(
+            f"{describe(error)}{place} (set TRACKER_DEBUG=1 for the traceback)"
+        ) from error
 
 
 def _in_flags(refusal: str) -> str:

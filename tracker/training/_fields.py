@@ -2,6 +2,8 @@
 
 import difflib
 import pkgutil
+import sys
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
@@ -18,6 +20,7 @@ from pydantic import (
 from tracker.errors import UsageError
 
 _MOST_CHOICES = 60
+_NOT_THE_USERS = {"tracker", "torch", "numpy", *sys.stdlib_module_names}
 
 
 def nearest(word: str, words: Iterable[str]) -> str:
@@ -30,13 +33,27 @@ def nearest(word: str, words: Iterable[str]) -> str:
     return (f"did you mean {close[0]!r}? " if close else "") + f"choose from: {listed}"
 
 
+def place_of(error: BaseException | None) -> str:
+    """`` at FILE:LINE`` for the last line reached in the user's code, if any was."""
+    places = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
+        and not frame.f_code.co_filename.startswith("<")
+    ]
+    own = [place for place in places if "-packages" not in place]
+    return (own or places or [""])[-1]
+
+
 def _imported(path: str) -> Any:
     try:
         found = pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot import {path!r} ({error}); write it as module:callable") from None
     except Exception as error:  # the module is there, and its own code failed
-        raise ValueError(f"importing {path!r} raised {type(error).__name__}: {error}") from error
+        raise ValueError(
+            f"importing {path!r} raised {type(error).__name__}: {error}{place_of(error)}"
+        ) from error
     if not callable(found):
         raise ValueError(f"{path!r} is a {type(found).__name__}; name a function or a class")
     return found

@@ -26,6 +26,7 @@ from tracker.training._snapshot import best_weights, unchanged
 from tracker.training._task import class_count
 from tracker.training._tracing import Trace, drive
 from tracker.training._transfer import carry_curve, load_weights
+from tracker.training._unused import warn_of_unused
 from tracker.training._update import Update
 
 #: For each open run, the last epoch of each call so far.
@@ -138,6 +139,7 @@ class _Training:
         set_goal(run, recipe)
         if run.rank == 0:
             check_warmup(recipe, recipe.epochs, "epochs")
+            warn_of_unused(recipe, optimizer, scheduler)
         if run.world_size > 1:
             join_group(device)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from tracker.training._fields import (
     AS_TEXT,
@@ -48,6 +48,8 @@ class Transfer(Settings):
     carry_curve: bool = Field(
         default=False, description="Copy the source run's metrics from before start_epoch."
     )
+    #: Where a config found ``source``. That stays as written, to read the same from any folder.
+    _found: Path | None = PrivateAttr(default=None)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tracker import Run, checkpoints, load
-from tracker.errors import CheckpointError, UsageError
+from tracker.errors import CheckpointError, LogError, UsageError
 from tracker.events import Alert, EpochEnd, Metrics, PassEnd
 from tracker.training._blocks import check_blocks, plain, within
 from tracker.training._recipe import Transfer
@@ -16,9 +16,49 @@ from tracker.training._recipe import Transfer
 _MOST_LISTED = 8
 
 
+def source_of(transfer: Transfer) -> Path:
+    return transfer._found or transfer.source.expanduser()
+
+
 def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
     """Loads what fits, and records the rest. Across ranks, only rank 0 need call it."""
     model = plain(model)
+    report = load_what_fits(model, transfer)
+    lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
+    run.log_text("transfer", "\n".join(lines))
+    whole = not (report["missing"] or report["shape-mismatched"])
+    message = f"transfer from {transfer.source}: {_summary(report)}"
+    run.emit(Alert(kind="transfer", message=message, level="info" if whole else "warning"))
+
+    ours = run.config.get("class_names")
+    if isinstance(ours, list) and _head(model, len(ours)) in report["loaded"]:
+        theirs = _class_names(source_of(transfer))
+        if isinstance(theirs, list) and theirs != ours:
+            message = (
+                f"the head from {transfer.source} was trained for the classes{_some(theirs)}, and "
+                f"its outputs now stand for{_some(ours)}; put the classes in that order, or leave "
+                "the head out of transfer.blocks"
+            )
+            run.emit(Alert(kind="transfer", message=message))
+
+
+def _head(model: nn.Module, classes: int) -> str | None:
+    """The last parameter with a row for each class, or else the last of all."""
+    named = {n: each for n, each in model.named_parameters() if not nn.parameter.is_lazy(each)}
+    likely = [name for name, each in named.items() if each.shape[:1] == (classes,)]
+    return next(reversed(likely or list(named)), None)
+
+
+def _class_names(source: Path) -> object:
+    """Of a run, or of the run that a checkpoint file lies in."""
+    try:
+        return load(source if source.is_dir() else source.parent.parent).config.get("class_names")
+    except LogError:
+        return None
+
+
+def load_what_fits(model: nn.Module, transfer: Transfer) -> dict[str, list[str]]:
+    """Returns the names of the weights, by what became of them."""
     check_blocks(model, transfer.blocks, "transfer.blocks")
     own = model.state_dict()
     offered = _read(transfer)
@@ -33,7 +73,7 @@ def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
         "missing": [name for name in wanted if name not in offered],
         "shape-mismatched": [f"{n} {_shape(offered[n])} -> {_shape(own[n])}" for n in clashing],
     }
-    summary = "; ".join(f"{len(names)} {kind}{_some(names)}" for kind, names in report.items())
+    summary = _summary(report)
     if not fitting:
         raise CheckpointError(
             f"nothing in {transfer.source} fits the model ({summary}); check the source and blocks"
@@ -45,11 +85,11 @@ def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
             f"({summary}); check the source, or name the blocks that you want in blocks"
         )
     model.load_state_dict(own | fitting)
-    lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
-    run.log_text("transfer", "\n".join(lines))
-    whole = len(fitting) == len(wanted)
-    message = f"transfer from {transfer.source}: {summary}"
-    run.emit(Alert(kind="transfer", message=message, level="info" if whole else "warning"))
+    return report
+
+
+def _summary(report: Mapping[str, list[str]]) -> str:
+    return "; ".join(f"{len(names)} {kind}{_some(names)}" for kind, names in report.items())
 
 
 def _matrices(model: nn.Module, fitting: Mapping[str, Any]) -> set[str]:
@@ -67,13 +107,13 @@ def _shape(value: Any) -> list[int] | None:
     return list(value.shape) if isinstance(value, Tensor) else None
 
 
-def _some(names: list[str]) -> str:
+def _some(names: list[Any]) -> str:
     more = ", ..." if len(names) > _MOST_LISTED else ""
-    return f" ({', '.join(names[:_MOST_LISTED])}{more})" if names else ""
+    return f" ({', '.join(map(str, names[:_MOST_LISTED]))}{more})" if names else ""
 
 
 def _read(transfer: Transfer) -> dict[str, Any]:
-    source = transfer.source.expanduser()
+    source = source_of(transfer)
     is_run = source.is_dir()
     held = checkpoints.read(source, _which(source, transfer)) if is_run else _read_file(source)
     keys = ("ema",) if transfer.averaged else ("model", "state_dict", "model_state_dict")
@@ -112,9 +152,9 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def carry_curve(run: Run, transfer: Transfer) -> int:
     """Copies the source's epochs before ``start_epoch``, and returns the step they end at."""
-    if not transfer.source.expanduser().is_dir():
+    if not source_of(transfer).is_dir():
         raise UsageError(f"carry_curve needs a run folder, and {transfer.source} is a file")
-    record, last = load(transfer.source), transfer.start_epoch - 1
+    record, last = load(source_of(transfer)), transfer.start_epoch - 1
     ends = {e.epoch: e.step for e in record.events() if isinstance(e, EpochEnd)}
     if last not in ends:
         raise UsageError(

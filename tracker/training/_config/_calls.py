@@ -6,7 +6,6 @@ import os
 import pkgutil
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from pydantic import ConfigDict, Field, create_model
 from tracker.errors import TrackerError, UsageError
 from tracker.training._config._checking import checked, folded, respell
 from tracker.training._config._yaml import Node
-from tracker.training._fields import nearest
+from tracker.training._fields import nearest, place_of
 
 _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
@@ -96,8 +95,7 @@ def blamed_on(node: Node, doing: str) -> Iterator[None]:
     except TrackerError as error:
         raise node.error(str(error)) from None
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if frame.filename.startswith("<") else f" at {frame.filename}:{frame.lineno}"
+        place = place_of(error)
         raise node.error(f"{doing} raised {type(error).__name__}: {error}{place}") from error
 
 

@@ -6,15 +6,16 @@ import os
 import zipfile
 from collections.abc import Container
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import Field
 from torch.utils.data import TensorDataset
 
 from tracker.errors import UsageError
-from tracker.training._config._datasets import Data
+from tracker.training._config._datasets import Data, Standardization
 from tracker.training._config._folder_scan import scan
 from tracker.training._config._folder_split import split_pictures
 from tracker.training._config._images import ImageFiles, check_images
@@ -38,7 +39,7 @@ def breast_cancer(*, valid: _Share = 0.2, test: _Share = 0.0, seed: _Seed = 0) -
 
     loaded = load_breast_cancer()
     parts = _split({"train": (loaded.data, loaded.target)}, valid, test, seed)
-    return _in_memory(_standardized(parts), 2, loaded.target_names.tolist())
+    return _standardized(parts, 2, loaded.target_names.tolist())
 
 
 def folder(
@@ -82,13 +83,13 @@ def npz(
     *,
     path: Path,
     standardize: bool = False,
-    continuous: bool = False,
+    continuous: bool | None = None,
     classes: list[str] | None = None,
     valid: _Share = 0.2,
     test: _Share = 0.0,
     seed: _Seed = 0,
 ) -> Data:
-    parts = read_npz(path)
+    parts, unused = read_npz(path)
     every = np.concatenate([y for _, y in parts.values()])
     count, names = None, None
     whole = every.dtype.kind != "f" or np.array_equal(every, every.round())
@@ -97,11 +98,29 @@ def npz(
             names = classes or np.unique(every).astype(str).tolist()
             parts = {split: (x, numbered(y, names, path)) for split, (x, y) in parts.items()}
         count = len(names) if names else int(every.max()) + 1
+        if continuous is None and not classes and every.dtype.kind != "U":
+            _refuse_amounts(every, count, path)
     parts = _split(parts, valid, test, seed, stratified=count is not None)
-    data = _in_memory(_standardized(parts) if standardize else parts, count, names)
+    data = (_standardized if standardize else _in_memory)(parts, count, names)
     with zipfile.ZipFile(path) as file:
         checksums = sorted((member.filename, member.CRC) for member in file.infolist())
-    return data._replace(fingerprint=_digest(checksums))
+    warning = (
+        f"{path} has arrays that are not used: {', '.join(unused)}; "
+        "the splits are named as in x_train, x_valid and x_test"
+    )
+    return data._replace(fingerprint=_digest(checksums), warnings=(warning,) if unused else ())
+
+
+def _refuse_amounts(targets: NDArray[Any], classes: int, path: Path) -> None:
+    """As classes, prices and counts would mostly have one example, or none."""
+    distinct = len(np.unique(targets))
+    if distinct > max(10, len(targets) / 2) or classes > max(100, 2 * distinct):
+        raise UsageError(
+            f"the {len(targets):,} targets in {path} go from {int(targets.min()):,} to "
+            f"{int(targets.max()):,}, which would make {classes:,} classes; for amounts set "
+            "recipe.step: regression (or continuous: true, with a step of your own), and for "
+            "classes continuous: false"
+        )
 
 
 def _digest(listing: object) -> str:
@@ -141,14 +160,16 @@ def _refuse_empty(empty: list[str]) -> None:
         raise UsageError(f"there are too few examples for a {empty[0]} split; set {empty[0]}: 0")
 
 
-def _standardized(parts: dict[str, Arrays]) -> dict[str, Arrays]:
+def _standardized(parts: dict[str, Arrays], classes: int | None, names: list[str] | None) -> Data:
     """By feature or by channel, with the statistics of the training examples alone."""
     train = parts["train"][0]
     axes = (0, *range(2, train.ndim))
     mean = train.mean(axes, keepdims=True, dtype=np.float64)
     deviation = train.std(axes, keepdims=True, dtype=np.float64)
     deviation[deviation == 0] = 1
-    return {split: ((x - mean) / deviation, y) for split, (x, y) in parts.items()}
+    scaled = {split: ((x - mean) / deviation, y) for split, (x, y) in parts.items()}
+    kept = Standardization(torch.tensor(mean[0]), torch.tensor(deviation[0]))
+    return _in_memory(scaled, classes, names)._replace(standardization=kept)
 
 
 def _in_memory(

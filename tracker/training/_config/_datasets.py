@@ -16,6 +16,19 @@ SPLIT_NAMES = {
 }
 
 
+class Standardization(NamedTuple):
+    """Saved in checkpoints, since the weights are of no use on new data without it."""
+
+    mean: torch.Tensor
+    deviation: torch.Tensor
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self._asdict()
+
+    def load_state_dict(self, state: object) -> None:
+        """Keeps the present values, which are the ones that the data has been scaled by."""
+
+
 class Data(NamedTuple):
     train: Any
     valid: Any = None
@@ -28,6 +41,7 @@ class Data(NamedTuple):
     #: Images in formats that are not read, as in "5 .dcm".
     left_out: str = ""
     warnings: tuple[str, ...] = ()
+    standardization: Standardization | None = None
 
 
 def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
@@ -100,9 +114,19 @@ def output_count(data: Data) -> int | None:
     return max(2, *map(_class_count, _datasets(data)))
 
 
+def own_class_names(dataset: Any) -> list[str] | None:
+    """As torchvision's datasets list them."""
+    names = getattr(_whole(dataset), "classes", None)
+    listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    return list(names) if names is not None and listed else None
+
+
+def _whole(dataset: Any) -> Any:
+    return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
+
+
 def _class_count(dataset: Any) -> int:
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
+    dataset = _whole(dataset)
     if isinstance(classes := getattr(dataset, "classes", None), Sized):
         return len(classes)
     if isinstance(dataset, TensorDataset):

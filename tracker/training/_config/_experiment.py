@@ -21,12 +21,21 @@ from tracker.training._config._datasets import (
     identity,
     input_shape,
     output_count,
+    own_class_names,
     summary,
+)
+from tracker.training._config._guards import (
+    check_freeze,
+    refuse_other_classes,
+    try_a_batch,
+    warn_if_diverged,
 )
 from tracker.training._config._steps import regression
 from tracker.training._config._yaml import Node
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._recipe import Recipe
+from tracker.training._transfer import load_what_fits, source_of
+from tracker.training._unused import warn_of_unused
 from tracker.training.federated._federate import in_process
 from tracker.training.federated._rules import Rule
 from tracker.training.federated._settings import Federation
@@ -59,7 +68,7 @@ class Experiment:
     def train(self, say: Callable[[str], None] | None = None, **options: Any) -> None:
         """Trains in ``dir``, from where the run there left off.
 
-        ``say`` is told what the data holds. The options are ``tracker.start``'s.
+        ``say`` is told what the data holds. The options are ``start``'s.
         """
         data, clients, model = self._prepared()
         datasets = self._client_datasets(data, clients)
@@ -73,14 +82,25 @@ class Experiment:
                 tracker.training.fit(run, model, data.train, valid, recipe, test=test)
             else:
                 in_process(run, model, datasets, valid, recipe, section, test=test, rule=rule)
+        if run.rank == 0:
+            warn_if_diverged(self.dir)
 
     def check(self, *, quiet: bool = False) -> str:
         """Builds the data and the model, for the errors that only they can show.
 
-        Returns what the data holds, in a line. ``quiet`` leaves out the warnings.
+        Returns what the data holds, in a line. ``quiet`` is for a launcher, whose ranks will give
+        the warnings and need the devices: it tries no batch.
         """
-        data, clients, _ = self._prepared(quiet=quiet)
-        self._client_datasets(data, clients)
+        data, clients, model = self._prepared(quiet=quiet)
+        datasets = self._client_datasets(data, clients)
+        if not quiet:
+            warn_of_unused(self.recipe)
+            if (transfer := self.recipe.transfer) and not self.dir.exists():
+                with self._blamed_on("recipe", "transfer"):
+                    load_what_fits(model, transfer)
+            train = max(datasets.values(), key=len, default=data.train)
+            with blamed_on(self._tree.children().get("recipe", self._tree), "the first batch"):
+                try_a_batch(model, train, data, self.recipe)
         return _in_a_line(summary, data, clients)
 
     def needed_from_data(self) -> list[str]:
@@ -113,6 +133,8 @@ class Experiment:
         made = call(**supplied)
         with blamed_on(call.node, call.name):
             data = as_data(made, call.name, may_be_empty=client is not None)
+        if client is None and not call.built_in:
+            data = data._replace(class_names=own_class_names(data.train))
         if call.built_in and data.classes is None and self.recipe.step is None:
             raise call.node.error("these targets are not classes; set recipe.step to regression")
         by_name = call.built_in and "classes" in call.parameters and data.class_names
@@ -137,6 +159,13 @@ class Experiment:
                     supplied[name] = found
                 elif call.parameters[name].default is call.parameters[name].empty:
                     raise call.node.error(f"the data does not show {name}; set model.{name}")
+        if call.built_in and self.recipe.step is None and "classes" in call.options:
+            needed = max((each.classes or 0 for each in data), default=0)
+            if max(2, call.options["classes"]) < needed:  # one logit does for two
+                raise call.node.value["classes"].error(
+                    f"model.classes is {call.options['classes']} and the data has {needed}; "
+                    "leave it out"
+                )
         seed_all(self.recipe.seed)
         model = call(**supplied)
         if not isinstance(model, nn.Module):
@@ -150,9 +179,16 @@ class Experiment:
         return model
 
     def start(
-        self, data: Data, clients: Mapping[str, Data] | None = None, **options: Any
+        self,
+        data: Data,
+        clients: Mapping[str, Data] | None = None,
+        vet: Callable[[dict[str, Any]], None] | None = None,
+        **options: Any,
     ) -> tracker.Run:
-        """Opens the run, with a config that ``load`` can read back from its config.yaml."""
+        """Opens the run, with a config that ``load`` can read back from its config.yaml.
+
+        ``vet`` sees that config first, and may refuse it. The options are ``tracker.start``'s.
+        """
         config: dict[str, Any] = {}
         if self._places.used:
             config["root"] = os.path.relpath(self._places.root.resolve(), self.dir.resolve())
@@ -165,12 +201,23 @@ class Experiment:
                 sources = {k: {"name": c.name, **c.options} for k, c in self._sources.items()}
                 config["federated"]["clients"] = sources
         config["plugins"] = self._plugins
-        config |= {
-            key: getattr(data, key) for key in ("classes", "class_names") if getattr(data, key)
-        }
+        if data.classes:
+            config["classes"] = data.classes
+        for each in (data, *(clients or {}).values()):
+            if each.class_names:
+                config.setdefault("class_names", each.class_names)
         if found := _in_a_line(identity, data, clients or {}):
             config["data_found"] = found
-        return tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
+        if options.get("resume") is not False:
+            refuse_other_classes(self.dir, config)
+        if vet:
+            vet(config)
+        if self.federated:  # else fit does
+            warn_of_unused(self.recipe)
+        run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
+        if data.standardization:
+            run.attach(standardize=data.standardization)
+        return run
 
     def _prepared(self, *, quiet: bool = False) -> tuple[Data, dict[str, Data], nn.Module]:
         data = self.data(quiet=quiet)
@@ -185,7 +232,7 @@ class Experiment:
         self._compare_shapes(data, clients)
         model = self.model(*sources)
         with self._blamed_on("recipe", "freeze"):
-            check_blocks(model, self.recipe.freeze, "freeze")
+            check_freeze(model, self.recipe)
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         if ranks > 1 or self.recipe.device != "auto":  # else a launcher would take hold of a GPU
             with self._blamed_on("recipe", "device"):
@@ -194,7 +241,7 @@ class Experiment:
             with self._blamed_on("recipe", "transfer"):
                 check_blocks(model, transfer.blocks, "transfer.blocks")
                 needed = not self.dir.exists() and os.environ.get("RANK", "0") == "0"
-                if needed and not transfer.source.expanduser().exists():
+                if needed and not source_of(transfer).exists():
                     raise UsageError(f"there is no {transfer.source}; name a run or a weights file")
         return data, clients, model
 

@@ -63,6 +63,10 @@ def load(
     places.open_modules(tree)
     settings = checked(tree, _File)
     plugins = _plugins.checked_plugins(sections["plugins"])
+    if transfer := settings.recipe.transfer:
+        transfer._found = places.path(transfer.source)
+        # Found or not: the source may be gone by a resume, whose config must be the same.
+        places.used |= not expanded(transfer.source).is_absolute()
 
     federated, sources = settings.federated, {}
     if federated and isinstance(federated.clients, dict):

@@ -17,18 +17,20 @@ _INPUTS = ("x", "images", "inputs", "features", "data")
 _TARGETS = ("y", "labels", "targets", "target")
 
 
-def read_npz(path: Path) -> dict[str, Arrays]:
-    """Each split's inputs, with any channels first, and its targets."""
-    parts = {split: (_inputs(x), _targets(y)) for split, (x, y) in _pairs(path).items()}
+def read_npz(path: Path) -> tuple[dict[str, Arrays], list[str]]:
+    """Each split's inputs, with any channels first, and its targets; and the other arrays' names."""
+    pairs, unused = _pairs(path)
+    parts = {split: (_inputs(x), _targets(y)) for split, (x, y) in pairs.items()}
     if len({(x.shape[1:], y.shape[1:]) for x, y in parts.values()}) > 1:
         raise UsageError(f"the splits in {path} have examples of different shapes; make them alike")
-    return parts
+    return parts, unused
 
 
-def _pairs(path: Path) -> dict[str, Arrays]:
+def _pairs(path: Path) -> tuple[dict[str, Arrays], list[str]]:
     if not zipfile.is_zipfile(path):
         raise UsageError(f"{path} is not an .npz file; write one with numpy.savez(file, x=x, y=y)")
     found: dict[str, dict[str, NDArray[Any]]] = {}
+    unused = []
     with np.load(path, allow_pickle=False) as file:
         keys = ", ".join(file.files) or "nothing"
         for key in file.files:
@@ -41,6 +43,8 @@ def _pairs(path: Path) -> dict[str, Arrays]:
                         f"{path} holds {keys}: two arrays are the {split} {role}; keep one"
                     )
                 found[split][role] = _array(file, key, "biuf" if role == "x" else "biufSU", path)
+            else:
+                unused.append(key)
     if "train" not in found or any(len(pair) < 2 for pair in found.values()):
         raise UsageError(
             f"{path} holds {keys}; it needs x and y, or x_train and y_train with the same for "
@@ -52,7 +56,7 @@ def _pairs(path: Path) -> dict[str, Arrays]:
                 f"{path} has {len(pair['x'])} {split} inputs and {len(pair['y'])} labels; "
                 "give one label for each input"
             )
-    return {split: (pair["x"], pair["y"]) for split, pair in found.items()}
+    return {split: (pair["x"], pair["y"]) for split, pair in found.items()}, unused
 
 
 def _array(file: Any, key: str, kinds: str, path: Path) -> NDArray[Any]:

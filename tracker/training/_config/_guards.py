@@ -1,0 +1,87 @@
+"""What would otherwise go wrong only once training has begun, or in silence."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import tracker
+from tracker.errors import LogError, ResumeError, UsageError
+from tracker.plugin import warn
+from tracker.training._blocks import frozen, train_mode
+from tracker.training._config._datasets import Data
+from tracker.training._data import Batches
+from tracker.training._devices import choose_device, to_device
+from tracker.training._recipe import Recipe
+from tracker.training._update import Update
+
+
+def check_freeze(model: nn.Module, recipe: Recipe) -> None:
+    with frozen(model, recipe.freeze):
+        if recipe.freeze and not any(each.requires_grad for each in model.parameters()):
+            raise UsageError("freeze leaves no parameter to train; freeze less of the model")
+
+
+def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> None:
+    """Takes the first batch through the step function and back. The model is not fit for use after."""
+    recipe = recipe.model_copy(update={"compile": False, "workers": 0})
+    batches, device = Batches(train, recipe), choose_device(recipe, model)
+    if not batches.updates:
+        raise UsageError(f"drop_last leaves none of {len(train)} samples; lower batch_size")
+    batch = next(iter(batches.training(1)))
+    with frozen(model.to(device), recipe.freeze):
+        train_mode(model, recipe.freeze)
+        result = Update(model, recipe, device).backward(to_device(batch, device), batches.piece(0))
+    if recipe.step is None:
+        batches.check_labels("train", result.output.shape, batch)
+        for name, dataset in {"valid": data.valid, "test": data.test}.items():
+            if dataset is not None:
+                Batches(dataset, recipe).check_labels(name, result.output.shape)
+
+
+def refuse_other_classes(folder: Path, config: Mapping[str, Any]) -> None:
+    """The weights would load, and each output would stand for another class."""
+    try:
+        earlier = tracker.load(folder).config if tracker.checkpoints.kept(folder) else {}
+    except LogError:
+        return
+    for key in ("class_names", "classes"):
+        if (old := earlier.get(key)) and (new := config.get(key)) and old != new:
+            moved = isinstance(old, list) and _loosely(old) == _loosely(new)
+            cure = "restore them" + (", list the run's as data.classes" if moved else "")
+            raise ResumeError(
+                f"the classes differ from those that the run in {folder} has learnt "
+                f"({_change(old, new)}); {cure}, or start from its weights in another folder, "
+                f"with recipe.transfer={folder}"
+            )
+
+
+def _loosely(names: list[Any]) -> set[str]:
+    return {str(name).casefold() for name in names}
+
+
+def _change(old: Any, new: Any) -> str:
+    if isinstance(old, list):
+        for label, (was, now) in enumerate(zip(old, new, strict=False)):
+            if was != now:
+                return f"{reprlib.repr(old)} -> {reprlib.repr(new)}: output {label} was {was!r}"
+    return f"{reprlib.repr(old)} -> {reprlib.repr(new)}"
+
+
+def warn_if_diverged(folder: Path) -> None:
+    record = tracker.load(folder)
+    for name in ("loss", "valid/loss"):
+        if name in record.names:
+            steps, _, values = record.metric(name).to_numpy()
+            since = len(values)
+            while since and not math.isfinite(values[since - 1]):
+                since -= 1
+            if since < len(values):
+                warn(
+                    f"{name} has been NaN or infinite since step {steps[since]}; lower recipe.lr, "
+                    "set recipe.clip_norm, or check the scale of the data"
+                )
+                return

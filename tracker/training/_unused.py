@@ -1,0 +1,46 @@
+"""Settings that a recipe's other choices leave without effect."""
+
+from tracker.plugin import warn
+from tracker.training._recipe import Recipe
+
+_OF_OPTIMIZER = {
+    "momentum": ("sgd", "rmsprop"),
+    "rmsprop_decay": ("rmsprop",),
+    "betas": ("adam", "adamw"),
+    "eps": ("adam", "adamw", "rmsprop"),
+    "amsgrad": ("adam", "adamw"),
+    "weight_decay": ("adam", "adamw", "sgd", "rmsprop"),
+}
+_OF_SCHEDULE = {
+    "factor": ("step", "exponential"),
+    "every": ("exponential",),
+    "power": ("polynomial",),
+    "restarts": ("cosine",),
+}
+
+
+def warn_of_unused(recipe: Recipe, optimizer: object = None, scheduler: object = None) -> None:
+    """Only a warning: a sweep over optimizers or schedules shares the other settings."""
+    reasons: dict[str, str] = {}
+    for key, own, takers in (
+        ("optimizer", optimizer, _OF_OPTIMIZER),
+        ("schedule", scheduler, _OF_SCHEDULE),
+    ):
+        choice = getattr(recipe, key) if own is None else None
+        reason = f"with {key} {choice}" if isinstance(choice, str) else f"with your own {key}"
+        reasons |= {name: reason for name, among in takers.items() if choice not in among}
+    if optimizer is not None:
+        reasons |= dict.fromkeys(("optimizer", "lr"), "with your own optimizer")
+    if scheduler is None and not callable(recipe.schedule):
+        reasons["scheduler_interval"] = "without a scheduler of your own"
+    if not recipe.decay:
+        names = ("decay_kind", "huber_delta", "decay_scheduled", "decay_all")
+        reasons |= dict.fromkeys(names, "without decay")
+    elif recipe.decay_kind != "pseudo_huber":
+        reasons["huber_delta"] = f"with decay_kind {recipe.decay_kind}"
+    if not recipe.ema:
+        reasons["evaluate_ema"] = "without ema"
+
+    for name, reason in reasons.items():
+        if getattr(recipe, name) != Recipe.model_fields[name].default:
+            warn(f"recipe.{name} has no effect {reason}")
