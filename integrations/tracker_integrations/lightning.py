@@ -8,6 +8,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from lightning.fabric.loggers.logger import rank_zero_experiment
@@ -168,7 +169,11 @@ class _Stage(Callback):
             self._saw_epoch_begin, self._partial = True, set()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._saw_epoch_begin:  # a checkpoint does not hold the sums behind the means
+        if self._saw_epoch_begin:
+            return
+        # A checkpoint does not hold the sums behind the means. Only Lightning's private record says
+        # which values are means, and a change to that must not end the training.
+        with suppress(AttributeError):
             logged = (result.meta for result in trainer.fit_loop._results.values())
             means = (meta for meta in logged if meta.on_epoch and meta.fx not in _ONCE_AN_EPOCH)
             self._partial = {meta.forked_name(on_step=False) for meta in means}

@@ -212,8 +212,6 @@ class Experiment:
             refuse_other_classes(self.dir, config)
         if vet:
             vet(config)
-        if self.federated:  # else fit does
-            warn_of_unused(self.recipe)
         run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
         if data.standardization:
             run.attach(standardize=data.standardization)

@@ -19,6 +19,7 @@ from tracker.training._recipe import Recipe
 from tracker.training._snapshot import best_weights
 from tracker.training._tracing import Trace
 from tracker.training._transfer import carry_curve, load_weights
+from tracker.training._unused import warn_of_unused
 from tracker.training.federated import _weights
 from tracker.training.federated._costs import summed
 from tracker.training.federated._messages import TrainRequest, Transport, Weights
@@ -100,6 +101,7 @@ class _Server:
         self._first_step = self._first
         if recipe.transfer and recipe.transfer.carry_curve and not self._account.restored:
             self._first_step = carry_curve(run, recipe.transfer) + 1
+        warn_of_unused(recipe)
         self._rate = Rate(model, recipe, self._rounds)
         self._average = Average(model, recipe.ema) if recipe.ema else None
         parts = {
