@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import tracker
 from tracker._cli._common import say
 from tracker._core.config import differences, normalise
+from tracker._log.history import History
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Checkpoint, EpochEnd
 
@@ -62,5 +63,6 @@ def _is_past(record: tracker.Record, last: Checkpoint, epochs: int) -> bool:
     """A checkpoint's epoch is the one that it was taken in, which may not be over."""
     if last.epoch != epochs:
         return last.epoch > epochs
-    ends = (event for event in record.events() if isinstance(event, EpochEnd))
+    events = History(record.dir).events(metrics=False)
+    ends = (event for event in events if isinstance(event, EpochEnd))
     return any(end.epoch == epochs and end.step <= last.step for end in ends)

@@ -18,9 +18,9 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     """
     from tracker._checkpoints.index import read_index
     from tracker._log.columns import Columns
-    from tracker._log.digest import digest_columns
+    from tracker._log.digest import digest_columns, stat_of
     from tracker._log.liveness import is_open
-    from tracker._view.fields import SYSTEM, chosen_metrics, matches
+    from tracker._view.fields import chosen_metrics, for_samples, matches
     from tracker._view.pages import details
     from tracker._view.points import Line, read_samples
     from tracker._view.readable import readable_history
@@ -43,10 +43,10 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
         checkpoints = []
     alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
     samples = read_samples(history, patterns)
-    asked = [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
+    asked = for_samples(patterns)
     names = chosen_metrics([*summary.metrics, *samples], patterns)
     names = [name for name in names if name in summary.metrics or matches(name, asked)]
-    stats = {name: line.stat() for name, line in samples.items()} | summary.metrics
+    stats = {name: stat_of(*line) for name, line in samples.items()} | summary.metrics
     summary = summary.model_copy(update={"metrics": {name: stats[name] for name in names}})
 
     def line_of(name: str) -> Line:

@@ -39,7 +39,7 @@ def command(
     """
     from tracker._core.text import encodable
     from tracker._view import watching
-    from tracker._view.fields import SYSTEM, WHERE_SAMPLES_ARE, chosen_metrics
+    from tracker._view.fields import WHERE_SAMPLES_ARE, chosen_metrics, for_samples
     from tracker._view.live import LiveRun
     from tracker._view.summary import summarise
 
@@ -47,7 +47,7 @@ def command(
     live = LiveRun(run, patterns)
     if patterns and live.status != "running":  # a live run may yet log them
         chosen_metrics(summarise(run).metrics, patterns)
-    elif not live.last and any(pattern.startswith(SYSTEM) for pattern in patterns):
+    elif not live.last and for_samples(patterns):
         caution(WHERE_SAMPLES_ARE)
     on_screen = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     show = watching.show_screen if on_screen else watching.show_lines

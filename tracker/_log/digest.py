@@ -13,6 +13,9 @@ from tracker._log.reader import read_events
 from tracker.events import EpochEnd, Metrics, Model, PassEnd, Position
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from tracker._log.columns import Columns
 
 _FACT_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal"})
@@ -46,17 +49,19 @@ class Digest:
         return max(steps + ([self.mark.step] if self.mark else []), default=0)
 
 
-def digest_columns(columns: "Columns") -> Digest:
+def stat_of(steps: "NDArray[np.int64]", values: "NDArray[np.float64]") -> Stat:
     import numpy as np
 
+    low, high = ((values == pick.reduce(values)).argmax() for pick in (np.fmin, np.fmax))
+    return _stat(len(values), *((float(values[at]), int(steps[at])) for at in (-1, low, high)))
+
+
+def digest_columns(columns: "Columns") -> Digest:
     facts, metrics = Facts(), {}
     for after, event in columns.events(_FACT_TYPES):
         facts.absorb(event, after)
     for name in columns.names:
-        steps, values = columns.array(name, "steps"), columns.array(name, "values")
-        low, high = ((values == pick.reduce(values)).argmax() for pick in (np.fmin, np.fmax))
-        ends = [(float(values[at]), int(steps[at])) for at in (-1, low, high)]
-        metrics[name] = _stat(len(values), *ends)
+        metrics[name] = stat_of(columns.array(name, "steps"), columns.array(name, "values"))
     marks = (event for _, event in columns.events(("epoch_end", "pass_end"), backwards=True))
     mark = next((event for event in marks if isinstance(event, EpochEnd | PassEnd)), None)
     return Digest(facts, metrics, mark, columns.latest)

@@ -197,6 +197,11 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
     return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
 
 
+def for_samples(patterns: Sequence[str]) -> list[str]:
+    """Samples follow the clock, so they would spoil a table by step unless it asks for them."""
+    return [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
+
+
 def chosen_metrics(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     """The matching names. A pattern that matches nothing is an error."""
     names = list(dict.fromkeys(names))

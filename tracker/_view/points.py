@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from tracker._log.columns import read_blocks
 from tracker._log.columns.table import Floats, Integers, Table
-from tracker._log.digest import Stat
 from tracker._log.history import WHOLE, History
-from tracker._view.fields import SYSTEM, chosen_metrics, matches
+from tracker._view.fields import SYSTEM, chosen_metrics, for_samples, matches
 from tracker._view.readable import readable_history
 from tracker._view.summary import summarise
 from tracker.errors import LogError
@@ -37,18 +36,10 @@ class Line(NamedTuple):
     steps: NDArray[np.int64]
     values: Floats
 
-    def stat(self) -> Stat:
-        steps, values = self
-        low, high = ((values == pick.reduce(values)).argmax() for pick in (np.fmin, np.fmax))
-        ends = {"last": -1, "min": low, "max": high}
-        found = {end: float(values[at]) for end, at in ends.items()}
-        found |= {f"{end}_step": int(steps[at]) for end, at in ends.items()}
-        return Stat.model_validate({"count": len(values)} | found)
-
 
 def read_samples(history: History, patterns: Sequence[str]) -> dict[str, Line]:
     """All the samples of the machine by name, if a pattern asks for any."""
-    tables = list(_samples(history)) if _for_samples(patterns) else []
+    tables = list(_samples(history)) if for_samples(patterns) else []
     if not tables:
         return {}
     table = Table.joined(tables)
@@ -64,7 +55,7 @@ def read_points(run_dir: Path, patterns: Sequence[str] = ()) -> Iterator[Points]
     readable_history(run_dir)
     history = History(run_dir)  # this one names damaged lines
     yield from _matching((table for _, _, table in read_blocks(history)), patterns)
-    if of_samples := _for_samples(patterns):
+    if of_samples := for_samples(patterns):
         yield from _matching(_samples(history), of_samples)
 
 
@@ -73,16 +64,11 @@ def check_patterns(runs: Iterable[Path], patterns: Sequence[str]) -> None:
     names: list[str] = []
     for run in runs if patterns else ():
         names += summarise(run).metrics
-        if _for_samples(patterns):
+        if for_samples(patterns):
             with suppress(LogError):  # named when its points are read
                 tables = _samples(readable_history(run))
                 names += {name for table in tables for name in table.names}
     chosen_metrics(names, patterns)
-
-
-def _for_samples(patterns: Sequence[str]) -> list[str]:
-    """Samples follow the clock, so they would spoil a table by step unless it asks for them."""
-    return [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
 
 
 def _samples(history: History) -> Iterator[Table]:

@@ -185,6 +185,17 @@ class Batches:
         elif batch is not None:
             check_labels(name, batch[1], logits)
 
+    def check_all_labels(self, logits: torch.Size, batch: Any, **others: Any) -> None:
+        """These, as the training data, and then those of the other datasets that are not None."""
+        self.check_labels("train", logits, batch)
+        for name, dataset in others.items():
+            if dataset is not None:
+                Batches(dataset, self._recipe).check_labels(name, logits)
+
+    def check_updates(self) -> None:
+        if not self.updates:
+            raise UsageError(f"drop_last leaves none of {self._size} samples; lower batch_size")
+
     def _pieces_of(self, samples: int) -> int:
         return min(self._recipe.accumulate, -(-samples // self._world_size))
 

@@ -60,8 +60,7 @@ def fit(
         if dataset is not None or name == "train":
             check_dataset(name, dataset)
     batches = Batches(train, recipe, run.rank, run.world_size)
-    if not batches.updates:
-        raise UsageError(f"drop_last leaves none of {len(train)} samples; lower batch_size")
+    batches.check_updates()
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
 
@@ -219,10 +218,7 @@ class _Training:
 
     def _check_classes(self, batch: Any, logits: Tensor, **others: Any) -> None:
         """Before the first update. Only the model's output tells what the labels must be."""
-        self._batches.check_labels("train", logits.shape, batch)
-        for name, dataset in others.items():
-            if dataset is not None:
-                Batches(dataset, self._recipe).check_labels(name, logits.shape)
+        self._batches.check_all_labels(logits.shape, batch, **others)
         if "classes" not in self._run.config:
             self._run.update_config({"classes": class_count(logits)})
 

@@ -29,17 +29,13 @@ def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> Non
     """Takes the first batch through the step function and back. The model is not fit for use after."""
     recipe = recipe.model_copy(update={"compile": False, "workers": 0})
     batches, device = Batches(train, recipe), choose_device(recipe, model)
-    if not batches.updates:
-        raise UsageError(f"drop_last leaves none of {len(train)} samples; lower batch_size")
+    batches.check_updates()
     batch = next(iter(batches.training(1)))
     with frozen(model.to(device), recipe.freeze):
         train_mode(model, recipe.freeze)
         result = Update(model, recipe, device).backward(to_device(batch, device), batches.piece(0))
     if recipe.step is None:
-        batches.check_labels("train", result.output.shape, batch)
-        for name, dataset in {"valid": data.valid, "test": data.test}.items():
-            if dataset is not None:
-                Batches(dataset, recipe).check_labels(name, result.output.shape)
+        batches.check_all_labels(result.output.shape, batch, valid=data.valid, test=data.test)
 
 
 def refuse_other_classes(folder: Path, config: Mapping[str, Any]) -> None:
