@@ -18,7 +18,7 @@ def rows(width: int = 10, count: int = 1000) -> list[dict[str, float]]:
 
 def with_mlflow(store: str) -> list[object]:
     """The default plugins, and MLflow on an SQLite file."""
-    from tracker._core.plugins import DEFAULTS
+    from tracker._shared.plugins import DEFAULTS
 
     return [*DEFAULTS, {"mlflow": {"uri": f"sqlite:///{store}"}}]
 

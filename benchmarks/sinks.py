@@ -27,8 +27,8 @@ def _logged(run_dir: Path, steps: int, width: int) -> Path:
 def deliver(
     folder: Path, sink: str, options: dict[str, Any], steps: int, width: int
 ) -> dict[str, float]:
-    from tracker._core.plugins import build, installed
     from tracker._delivery.delivery import Delivery
+    from tracker._shared.plugins import build, installed
 
     def seconds(run_dir: Path) -> float:
         delivery = Delivery(run_dir, build(sink, options, installed()))

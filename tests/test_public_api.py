@@ -8,7 +8,7 @@ import click
 from pydantic import BaseModel
 
 from tracker._cli import cli
-from tracker._core.plugins import installed
+from tracker._shared.plugins import installed
 
 LISTED = Path(__file__).parent / "golden" / "api.txt"
 MODULES = [

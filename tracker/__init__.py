@@ -6,7 +6,7 @@ from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
     from tracker import checkpoints, errors, events, hooks, plugin, testing, training
-    from tracker._log.record import Record, Series, load
+    from tracker._record.record import Record, Series, load
     from tracker._run.branching import fork
     from tracker._run.opening import start
     from tracker._run.run import Run
@@ -36,13 +36,13 @@ __all__ = [
 
 # Names load on first use, so that `tracker --help` and the follower pay only for what they touch.
 _HOMES = {
-    "Record": "_log.record",
+    "Record": "_record.record",
     "Run": "_run.run",
-    "Series": "_log.record",
+    "Series": "_record.record",
     "TrackerError": "errors",
     "fork": "_run.branching",
     "hookimpl": "hooks",
-    "load": "_log.record",
+    "load": "_record.record",
     "load_metrics": "_view.frames",
     "load_runs": "_view.frames",
     "start": "_run.opening",

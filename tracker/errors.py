@@ -1,4 +1,7 @@
-"""Every error that tracker raises on purpose. Each message names the cause and the cure."""
+"""Every error that tracker raises on purpose. A message gives the cause and what to do about it."""
+
+from collections.abc import Mapping
+from typing import Literal
 
 __all__ = [
     "CheckpointError",
@@ -11,6 +14,8 @@ __all__ = [
     "UnknownMetricError",
     "UsageError",
 ]
+
+ResumeReason = Literal["exists", "finished", "config_changed", "in_use"]
 
 
 class TrackerError(Exception):
@@ -27,6 +32,18 @@ class MetricError(UsageError, TypeError):
 
 class ResumeError(TrackerError):
     """The run in a folder cannot be opened as asked: it is finished, changed or in use."""
+
+    def __init__(
+        self,
+        *args: object,
+        reason: ResumeReason | None = None,
+        changes: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(*args)
+        #: Why it was refused, or None for a cause that only the message gives.
+        self.reason: ResumeReason | None = reason
+        #: Maps each dotted config key that differs to the text ``old -> new``.
+        self.changes: dict[str, str] = dict(changes or {})
 
 
 class LogError(TrackerError):

@@ -80,7 +80,7 @@ class Event(Model):
     time: float = 0.0
 
     #: A lasting event is about the job, not about a step of training, so no rewind abandons it.
-    _lasting: ClassVar[bool] = False
+    _persistent: ClassVar[bool] = False
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -123,7 +123,7 @@ class Parent(Model):
 class Start(Event):
     """A process opened the run. ``step`` is where it goes on from."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["start"] = "start"
     run_id: str
     attempt: int
@@ -153,7 +153,7 @@ class Supersede(Event):
 class Config(Event):
     """The whole config as it now stands, with secrets masked."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["config"] = "config"
     values: dict[str, Any]
     #: The keys that came from ``run.update_config`` rather than from ``start``.
@@ -163,7 +163,7 @@ class Config(Event):
 class Parameters(Event):
     """The parameter counts of the attached modules."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["parameters"] = "parameters"
     trainable: int
     total: int
@@ -172,7 +172,7 @@ class Parameters(Event):
 class Goal(Event):
     """The metric that says which weights are best. Without this event it is ``valid/loss``."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["goal"] = "goal"
     name: str
     mode: Mode
@@ -181,7 +181,7 @@ class Goal(Event):
 class Horizon(Event):
     """Where the run expects to end, as far as the loops can tell: for an ETA from the log."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["horizon"] = "horizon"
     epochs: int | None = None
     last_step: int | None = None
@@ -190,7 +190,7 @@ class Horizon(Event):
 class Tags(Event):
     """Tags to add or change. A plain tag has the empty string as its value."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["tags"] = "tags"
     tags: dict[str, str]
 
@@ -198,7 +198,7 @@ class Tags(Event):
 class Note(Event):
     """A remark on the run."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["note"] = "note"
     text: str
 
@@ -206,7 +206,7 @@ class Note(Event):
 class Alert(Event):
     """Something a person should know. The core raises ``lost_events`` and ``inexact_resume``."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["alert"] = "alert"
     kind: str
     message: str
@@ -216,7 +216,7 @@ class Alert(Event):
 class SystemSample(Event):
     """Readings of the machine. They follow the clock, so a step may have several."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["system"] = "system"
     values: dict[str, float]
 
@@ -224,7 +224,7 @@ class SystemSample(Event):
 class End(Event):
     """An attempt ended. Another may follow it."""
 
-    _lasting = True
+    _persistent = True
     type: Literal["end"] = "end"
     status: Literal["finished", "failed", "killed"]
     reason: str = ""

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from tracker._core.config import flatten, is_secret, mask_text
-from tracker._core.direction import direction
-from tracker._core.files import inside, write_atomically
-from tracker._core.text import printable, spreadsheet_safe, warn
+from tracker._shared.config import flatten, is_secret, mask_text
+from tracker._shared.direction import direction
+from tracker._shared.files import inside, write_atomically
+from tracker._shared.plugins import Portable
+from tracker._shared.text import printable, spreadsheet_safe, warn
 from tracker.events import Checkpoint, End, Mode, Role, Score
 
 if TYPE_CHECKING:
@@ -40,14 +41,6 @@ class Options(BaseModel):
     """The base of a plugin's ``Options``. Field descriptions appear in ``tracker plugins``."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Portable:
-    """Marks a sink's option as safe to take from a run folder: ``Annotated[int, Portable]``.
-
-    Only such options are written to the log and reused by ``tracker sync``. Never mark an address,
-    a path or a secret: a folder may come from a stranger.
-    """
 
 
 class Retry(Exception):

@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from tracker._core.bus import hooks_of, is_sink
-from tracker._core.plugins import Plugin, build, installed
-from tracker._core.text import choices, describe
+from tracker._bus import hooks_of, is_sink
 from tracker._delivery.rehearsal import Rehearsal
+from tracker._shared.plugins import Plugin, build, installed
+from tracker._shared.text import choices, describe
 from tracker.errors import UsageError
 from tracker.events import Unknown
 

@@ -21,7 +21,7 @@ from support.mlflow_server import client
 from support.proxy import FaultProxy
 from tracker import events
 from tracker._cli.import_ import command
-from tracker._view.summary import summarise
+from tracker._record.summary import summarise
 from tracker.errors import TrackerError
 from tracker_plugins.mlflow import MlflowSink
 

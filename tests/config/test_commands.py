@@ -145,7 +145,7 @@ def test_the_demo(project):
 )
 def test_the_demo_shows_no_credentials_and_says_how_to_get_tensorboard(monkeypatch, uri, shown):
     from support.handmade import HandmadeRun
-    from tracker._core.plugins import resolve
+    from tracker._shared.plugins import resolve
 
     sinks = [resolve([{"mlflow": {"uri": uri}}])[0].sink_info(), SinkInfo(name="tensorboard")]
     HandmadeRun(Path("run"), sinks=sinks).end()

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tracker
-from tracker._core.plugins import Plugin
 from tracker._delivery.delivery import Delivery
 from tracker._log.writer import LogWriter
+from tracker._shared.plugins import Plugin
 from tracker.events import Metrics, Start, Supersede
 
 

@@ -6,8 +6,8 @@ import tracker
 from support.jobs import Crash, points
 from support.processes import wait_for
 from tracker import hookimpl
-from tracker._core.plugins import Plugin, resolve
 from tracker._delivery.delivery import Delivery
+from tracker._shared.plugins import Plugin, resolve
 from tracker.errors import UsageError
 from tracker.plugin import Retry
 

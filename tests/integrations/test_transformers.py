@@ -12,7 +12,7 @@ from support import transformers_job
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
 from support.transformers_job import DATA, Hook, crash_at, trainer
-from tracker._view.summary import summarise
+from tracker._record.summary import summarise
 from tracker.errors import ResumeError
 from tracker_integrations.transformers import TrackerCallback
 

@@ -16,14 +16,15 @@ from hypothesis import strategies as st
 
 import tracker
 from support.handmade import HandmadeRun
-from tracker._log import columns, record, stamps
+from tracker._log import columns, stamps
 from tracker._log.columns import Columns, alike
 from tracker._log.columns import block as columns_block
 from tracker._log.columns.bulk import parse_bulk
 from tracker._log.digest import digest_columns, digest_events
 from tracker._log.history import History
 from tracker._log.reader import Damage
-from tracker._view.summary import summary_of
+from tracker._record import record
+from tracker._record.summary import summary_of
 from tracker.events import EpochEnd, Metrics, Position, Start, Supersede, Text
 
 
@@ -304,17 +305,17 @@ def test_metrics_logged_together_share_steps_that_cannot_be_changed(run_dir):
         a -= 1
 
 
-def test_a_long_log_without_its_facts_is_searched_only_for_them(run_dir, monkeypatch):
+def test_a_long_log_without_its_metadata_is_searched_only_for_them(run_dir, monkeypatch):
     monkeypatch.setattr(record, "_LONG_LOG_BYTES", 0)
     with tracker.start(run_dir, config={"lr": 1}, plugins=[]) as run:
         run.log(a=2)
-    facts = run_dir / ".cache" / "facts.json"
-    facts.unlink()
+    metadata = run_dir / ".cache" / "metadata.json"
+    metadata.unlink()
     loaded = tracker.load(run_dir)
-    assert (loaded.metric("a").values, facts.exists()) == ([2], False)
+    assert (loaded.metric("a").values, metadata.exists()) == ([2], False)
     tracker.start(run_dir, config={"lr": 3}, plugins=[], resume=True).finish()
-    facts.unlink()
-    assert (loaded.status, loaded.config, facts.exists()) == ("finished", {"lr": 1}, True)
+    metadata.unlink()
+    assert (loaded.status, loaded.config, metadata.exists()) == ("finished", {"lr": 1}, True)
     assert tracker.load(run_dir).config == {"lr": 3}
 
 
@@ -329,9 +330,9 @@ def test_a_record_lets_go_of_long_series(run_dir, monkeypatch):
 def test_a_runs_status_and_a_short_summary_need_no_numpy(run_dir):
     HandmadeRun(run_dir).log(range(3), a=0).end()
     script = """if True:
-        import sys, tracker, tracker._view.summary
+        import sys, tracker, tracker._record.summary
         record = tracker.load(sys.argv[1])
-        tracker._view.summary.leave_summary(record.dir)
+        tracker._record.summary.leave_summary(record.dir)
         print(record.status, "numpy" in sys.modules)
     """
     assert subprocess.check_output([sys.executable, "-c", script, run_dir]) == b"finished False\n"

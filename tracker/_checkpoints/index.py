@@ -4,9 +4,9 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from tracker._core.files import inside, read_small, write_atomically
 from tracker._log.history import History
 from tracker._log.reader import read_events
+from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Model, Role
 

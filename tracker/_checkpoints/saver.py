@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tracker._checkpoints.index import FOLDER, retained, write_index
-from tracker._core.files import PARTIAL, inside, replacing
-from tracker._core.text import describe
 from tracker._log.writer import LogWriter
+from tracker._shared.files import PARTIAL, inside, replacing
+from tracker._shared.text import describe
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Role, Score
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from tracker._checkpoints.codec import sharded, unpack
 from tracker._checkpoints.index import is_whole
-from tracker._core.files import inside
-from tracker._core.text import describe
+from tracker._shared.files import inside
+from tracker._shared.text import describe
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint
 

@@ -32,7 +32,7 @@ class _Commands(click.Group):
         if args and not args[0].startswith("-") and not ctx.resilient_parsing:
             names = self.list_commands(ctx)
             if args[0] not in names:
-                from tracker._core.text import choices
+                from tracker._shared.text import choices
 
                 raise click.UsageError(f"no command {args[0]!r}; {choices(args[0], names)}")
         return super().resolve_command(ctx, args)

@@ -49,7 +49,7 @@ runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metava
 
 def say(text: str, *, err: bool = False) -> None:
     """Prints one line, with users' text made harmless to the terminal."""
-    from tracker._core.text import printable
+    from tracker._shared.text import printable
 
     click.echo(printable(text), err=err)
 
@@ -59,8 +59,8 @@ def caution(problem: str) -> None:
 
 
 def complain(error: Exception) -> None:
-    from tracker._core.config import mask_text
-    from tracker._core.text import describe
+    from tracker._shared.config import mask_text
+    from tracker._shared.text import describe
 
     if isinstance(error, click.ClickException):
         message = error.format_message()

@@ -66,14 +66,14 @@ def tags(context: click.Context, param: click.Parameter, begun: str) -> list[str
 
 
 def plugins(context: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    from tracker._core.plugins import installed
+    from tracker._shared.plugins import installed
 
     return _offered(sorted(installed()), begun)
 
 
 def sinks(context: click.Context, param: click.Parameter, begun: str) -> list[str]:
-    from tracker._core.bus import SINK_HOOKS
-    from tracker._core.plugins import installed, load_class
+    from tracker._bus import SINK_HOOKS
+    from tracker._shared.plugins import installed, load_class
 
     found, points = [], installed()
     for name in _offered(sorted(points), begun):

@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tracker._core.config import MASK, normalise
+from tracker._shared.config import MASK, normalise
 from tracker.errors import UsageError
 from tracker.training._config import _yaml, load
 from tracker.training._config._loading import overridden

@@ -7,11 +7,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from tracker._core.config import normalise
-from tracker._core.files import PARTIAL
-from tracker._log.record import load
 from tracker._log.writer import LogWriter
+from tracker._record.record import load
 from tracker._run import media
+from tracker._shared.config import normalise
+from tracker._shared.files import PARTIAL
 from tracker.errors import LogError
 from tracker.events import Config, Event, Start
 

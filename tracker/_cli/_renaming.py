@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tracker._cli._importing import Read
-from tracker._core.text import choices
-from tracker._log.record import load
+from tracker._record.record import load
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.events import End, Event, Goal, Metrics, Tags
 

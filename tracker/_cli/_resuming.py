@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import tracker
 from tracker._cli._common import say
-from tracker._core.config import differences, normalise
 from tracker._log.history import History
+from tracker._shared.config import normalise
+from tracker._shared.resume_policy import config_changes
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Checkpoint, EpochEnd
 
@@ -36,7 +37,9 @@ def vet_resume(
     if resume is False or record.status == "running" or (finished and not resume):
         return  # tracker.start refuses these
     old = {k: v for k, v in record.config.items() if k in config or k in _OPTIONAL_SECTIONS}
-    changes = differences(old, normalise(config)) if old else []
+    changes = (
+        [f"{k}: {v}" for k, v in config_changes(old, normalise(config)).items()] if old else []
+    )
     credited = [each for each in changes if finished or not each.startswith(_TO_FINISH)]
     if credited and (cure := _cure_if_spent(experiment, record, rewind_to)):
         raise ResumeError(

@@ -12,7 +12,7 @@ from tracker._cli._common import say
 from tracker.errors import TrackerError, UsageError
 
 if TYPE_CHECKING:
-    from tracker._core.plugins import Plugin
+    from tracker._shared.plugins import Plugin
 
 option_flags = click.option(
     "-o", "--option", "flags", multiple=True, metavar="NAME.OPTION=VALUE", help="A sink's option."
@@ -27,7 +27,7 @@ timeout_option = click.option(
 
 
 def parse_options(flags: Sequence[str], sinks: Collection[str]) -> dict[str, dict[str, Any]]:
-    from tracker._core.text import choices
+    from tracker._shared.text import choices
 
     options: dict[str, dict[str, Any]] = {}
     for flag in flags:
@@ -49,8 +49,8 @@ def parse_options(flags: Sequence[str], sinks: Collection[str]) -> dict[str, dic
 
 
 def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
-    from tracker._core.bus import hooks_of, is_sink
-    from tracker._core.plugins import build, installed
+    from tracker._bus import hooks_of, is_sink
+    from tracker._shared.plugins import build, installed
 
     plugin = build(name, options, installed())
     if not is_sink(hooks_of(plugin)):
@@ -61,8 +61,8 @@ def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
 
 
 def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> None:
-    from tracker._core.text import locate, printable
     from tracker._delivery.delivery import Delivery, DeliveryError
+    from tracker._shared.text import locate, printable
 
     label, stream = f"{run} -> {sink.name}", sys.stderr
     hidden = not stream.isatty()

@@ -48,8 +48,8 @@ def one_run(path: Path | None) -> Path:
     """The run itself, or of a folder of runs the newest that is running, or else the newest."""
     from tracker._log.liveness import is_open
     from tracker._log.reader import attempt_files
+    from tracker._record.readable import readable_history
     from tracker._view.discover import require_runs
-    from tracker._view.readable import readable_history
 
     def freshness(run: Path) -> tuple[bool, float]:
         try:
@@ -74,7 +74,7 @@ def one_run(path: Path | None) -> Path:
 @contextmanager
 def writing(output: Path) -> Iterator[BinaryIO]:
     """A file takes the place of an older one only once it is whole."""
-    from tracker._core.files import replacing
+    from tracker._shared.files import replacing
 
     if output == STANDARD_OUTPUT:
         yield sys.stdout.buffer

@@ -16,7 +16,7 @@ from tracker._cli._common import say
 def command() -> None:
     """Train a small CNN on digits, in a new folder under runs/, and say how to look at it."""
     import tracker
-    from tracker._core.plugins import build, installed
+    from tracker._shared.plugins import build, installed
     from tracker.training._config import load
 
     build("mlflow", {}, installed())  # a bad MLFLOW_TRACKING_URI is no fault of the demo's config

@@ -60,8 +60,8 @@ def _import(
 
     from tracker._cli._importing import folder_for, write_run
     from tracker._cli._renaming import Renames
-    from tracker._core.config import mask_text
-    from tracker._core.text import describe
+    from tracker._shared.config import mask_text
+    from tracker._shared.text import describe
     from tracker.errors import TrackerError, UsageError
 
     renames = Renames(rename)

@@ -11,8 +11,8 @@ def command(names: tuple[str, ...]) -> None:
     """List the installed plugins and their options."""
     import inspect
 
-    from tracker._core.bus import CALLBACK_HOOKS, SINK_HOOKS
-    from tracker._core.plugins import DEFAULTS, installed, load_class, options_model
+    from tracker._bus import CALLBACK_HOOKS, SINK_HOOKS
+    from tracker._shared.plugins import DEFAULTS, installed, load_class, options_model
 
     points = installed()
     for name in names or sorted(points):

@@ -20,11 +20,11 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._log.columns import Columns
     from tracker._log.digest import digest_columns, stat_of
     from tracker._log.liveness import is_open
+    from tracker._record.readable import readable_history
+    from tracker._record.summary import summary_of
     from tracker._view.fields import chosen_metrics, for_samples, matches
     from tracker._view.pages import details
     from tracker._view.points import Line, read_samples
-    from tracker._view.readable import readable_history
-    from tracker._view.summary import summary_of
     from tracker._view.terminal import emit, strict_json, summary_data
     from tracker.errors import LogError
     from tracker.events import Alert

@@ -8,7 +8,7 @@ from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options
 from tracker.errors import UsageError
 
 if TYPE_CHECKING:
-    from tracker._core.plugins import Plugin
+    from tracker._shared.plugins import Plugin
     from tracker.events import SinkInfo
 
 
@@ -22,7 +22,7 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
     Addresses come from -o or the environment, never from the folder.
     """
     from tracker._delivery.cursor import sinks_of
-    from tracker._view.readable import readable_history
+    from tracker._record.readable import readable_history
 
     failures = Failures()
     recorded: dict[Path, list[SinkInfo]] = {}
@@ -42,7 +42,7 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
 
 
 def _rebuild(run: Path, recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
-    from tracker._core.plugins import installed, load_class, portable_options
+    from tracker._shared.plugins import installed, load_class, portable_options
 
     trusted = portable_options(load_class(recorded.name, installed()))
     kept = {key: value for key, value in recorded.options.items() if key in trusted}

@@ -66,7 +66,7 @@ def command(
 @contextmanager
 def _explained() -> Iterator[None]:
     """With no traceback shown, an error in the user's own code needs its file and line."""
-    from tracker._core.text import describe
+    from tracker._shared.text import describe
     from tracker.training._fields import place_of
 
     try:

@@ -37,11 +37,11 @@ def command(
 
     Given a folder of runs, it follows the latest. Piped, it prints a line for each update.
     """
-    from tracker._core.text import encodable
+    from tracker._record.summary import summarise
+    from tracker._shared.text import encodable
     from tracker._view import watching
     from tracker._view.fields import WHERE_SAMPLES_ARE, chosen_metrics, for_samples
     from tracker._view.live import LiveRun
-    from tracker._view.summary import summarise
 
     run = one_run(run)
     live = LiveRun(run, patterns)

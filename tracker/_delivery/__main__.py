@@ -12,11 +12,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._core.plugins import build, installed
-from tracker._core.text import warn
 from tracker._delivery.delivery import POLL_SECONDS, Threads
 from tracker._delivery.follower import read_order
-from tracker._run.signals import SIGNALS
+from tracker._shared.plugins import build, installed
+from tracker._shared.signals import STOP_SIGNALS
+from tracker._shared.text import warn
 from tracker.errors import TrackerError
 
 #: After the trainer is killed: enough to deliver the tail, too short to be in the next one's way.
@@ -25,9 +25,9 @@ _ORPHAN_SECONDS = 3.0
 
 def main() -> None:
     # Schedulers signal every process of a job, and the trainer's last events are still to come.
-    for number in SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     with suppress(AttributeError, OSError):
         # Linux: the same share of the CPU, but its threads do not push the trainer aside on waking.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

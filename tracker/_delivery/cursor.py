@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from tracker._core.files import inside, read_small, write_atomically
 from tracker._log.history import BEGINNING, History
+from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import LogError
 from tracker.events import Position, SinkInfo
 

@@ -9,16 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tracker._core.bus import hooks_of
-from tracker._core.config import mask_text
-from tracker._core.files import FileLock
-from tracker._core.plugins import Plugin
-from tracker._core.text import describe, locate, warn
+from tracker._bus import hooks_of
 from tracker._delivery.cursor import cursor_path, read_cursor
-from tracker._log.facts import read_facts
 from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
+from tracker._log.metadata import read_metadata
 from tracker._log.reader import CHUNK, Damage, read_events
+from tracker._shared.config import mask_text
+from tracker._shared.files import FileLock
+from tracker._shared.plugins import Plugin
+from tracker._shared.text import describe, locate, warn
 from tracker.errors import TrackerError
 from tracker.events import End, Event, Position
 from tracker.plugin import Retry, SinkContext
@@ -170,7 +170,7 @@ class Delivery:
     def _mourn(self) -> None:
         """Supplies the ``End`` that a killed process could not write."""
         last = self._history.attempts[self._history.end.attempt]
-        if self._cursor.mourned == last.number or read_facts(self._history).end:
+        if self._cursor.mourned == last.number or read_metadata(self._history).end:
             return
         tail = read_events(last.path, max(0, last.size - CHUNK), last.size, Damage(quiet=True))
         events = [event for _, _, event in tail]

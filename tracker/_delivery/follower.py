@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._core.config import MASK, normalise
-from tracker._core.plugins import Plugin
-from tracker._core.text import describe, warn
 from tracker._delivery.cursor import cursor_path, read_cursor
 from tracker._delivery.delivery import Threads
-from tracker._run.signals import SIGNALS
+from tracker._shared.config import MASK, normalise
+from tracker._shared.plugins import Plugin
+from tracker._shared.signals import STOP_SIGNALS
+from tracker._shared.text import describe, warn
 from tracker.events import Position
 
 _MOST_STARTS = 10
@@ -57,7 +57,7 @@ class Follower:
         self._stop()
         command = [sys.executable, "-P", "-m", __package__, str(self._dir), str(os.getpid())]
         # Blocked until it can ignore them: it inherits this thread's mask.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, bufsize=0, cwd=self._cwd, env=_environment()

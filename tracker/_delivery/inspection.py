@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tracker._checkpoints import index
-from tracker._core.files import inside
 from tracker._delivery.cursor import FOLDER, Cursor, cursor_path, read_cursor, sinks_of
-from tracker._log.facts import read_facts
 from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
+from tracker._log.metadata import read_metadata
 from tracker._log.reader import Damage, read_chunks, read_events
+from tracker._shared.files import inside
 from tracker.errors import LogError
 from tracker.events import Artifact, Image, Position
 
@@ -25,7 +25,7 @@ class Finding(NamedTuple):
 def inspect_run(run_dir: Path) -> list[Finding]:
     alive = is_open(run_dir)
     history = History(run_dir, Damage(quiet=True))
-    status = read_facts(history).status(alive)
+    status = read_metadata(history).status(alive)
     return [
         Finding("status", status),
         _log(history),

@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tracker._core.plugins import Plugin
 from tracker._delivery.delivery import Delivery
 from tracker._log.liveness import RunLock
 from tracker._log.writer import LogWriter
+from tracker._shared.plugins import Plugin
 from tracker.events import Config, End, EpochEnd, Event, Metrics, PassEnd, Start, Tags, Text
 
 #: ``before`` or ``after``, and a hook.

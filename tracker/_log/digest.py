@@ -1,4 +1,4 @@
-"""A log in brief: its facts, and the extremes and end of each metric.
+"""A log in brief: its metadata, and the extremes and end of each metric.
 
 A long log is digested from its columns. A short one is quicker event by event, with no NumPy.
 """
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from tracker._log.facts import Facts
 from tracker._log.history import WHOLE, History
+from tracker._log.metadata import RunMetadata
 from tracker._log.reader import read_events
 from tracker.events import EpochEnd, Metrics, Model, PassEnd, Position
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from tracker._log.columns import Columns
 
-_FACT_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal"})
+_METADATA_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal"})
 WIDE_STEP = "its step does not fit in 64 bits"
 
 
@@ -36,7 +36,7 @@ class Stat(Model):
 
 @dataclass(frozen=True)
 class Digest:
-    facts: Facts
+    metadata: RunMetadata
     metrics: dict[str, Stat]
     #: The last pass or epoch to end.
     mark: EpochEnd | PassEnd | None
@@ -57,18 +57,18 @@ def stat_of(steps: "NDArray[np.int64]", values: "NDArray[np.float64]") -> Stat:
 
 
 def digest_columns(columns: "Columns") -> Digest:
-    facts, metrics = Facts(), {}
-    for after, event in columns.events(_FACT_TYPES):
-        facts.absorb(event, after)
+    metadata, metrics = RunMetadata(), {}
+    for after, event in columns.events(_METADATA_TYPES):
+        metadata.apply(event, after)
     for name in columns.names:
         metrics[name] = stat_of(columns.array(name, "steps"), columns.array(name, "values"))
     marks = (event for _, event in columns.events(("epoch_end", "pass_end"), backwards=True))
     mark = next((event for event in marks if isinstance(event, EpochEnd | PassEnd)), None)
-    return Digest(facts, metrics, mark, columns.latest)
+    return Digest(metadata, metrics, mark, columns.latest)
 
 
 def digest_events(history: History) -> Digest:
-    facts, mark, rules = Facts(), None, history.rules()
+    metadata, mark, rules = RunMetadata(), None, history.rules()
     latest: dict[int, float] = {}
     series: dict[str, list[tuple[float, int]]] = {}
     for number, attempt in history.attempts.items():
@@ -82,14 +82,14 @@ def digest_events(history: History) -> Digest:
                     series.setdefault(name, []).append((value, event.step))
             elif isinstance(event, EpochEnd | PassEnd):
                 mark = event
-            elif event and event.type in _FACT_TYPES:
-                facts.absorb(event, Position(number, end))
+            elif event and event.type in _METADATA_TYPES:
+                metadata.apply(event, Position(number, end))
     metrics = {}
     for name, points in series.items():
         numbers = [point for point in points if point[0] == point[0]] or points[:1]
         low, high = (pick(numbers, key=itemgetter(0)) for pick in (min, max))
         metrics[name] = _stat(len(points), points[-1], low, high)
-    return Digest(facts, metrics, mark, latest)
+    return Digest(metadata, metrics, mark, latest)
 
 
 def _stat(

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from tracker._core.files import inside
 from tracker._log.format import LOG_DIR, file_name
 from tracker._log.reader import (
     Damage,
@@ -20,6 +19,7 @@ from tracker._log.reader import (
     read_events,
     read_start,
 )
+from tracker._shared.files import inside
 from tracker.errors import LogError
 from tracker.events import Checkpoint, Event, Metrics, PassEnd, Position, Start, Supersede
 
@@ -47,7 +47,7 @@ class Rule:
 
     def apply(self, event: Event, offset: int) -> Event | None:
         """The event, what is left of it, or None."""
-        if event._lasting:
+        if event._persistent:
             return event
         if isinstance(event, Checkpoint):
             return event if self.keeps(event) else None

@@ -5,8 +5,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._core.files import FileLock, inside, read_small, write_atomically
-from tracker.errors import LogError, ResumeError
+from tracker._shared.files import FileLock, inside, read_small, write_atomically
+from tracker._shared.resume_policy import refusal
+from tracker.errors import LogError
 from tracker.events import Model
 
 BEAT_SECONDS = 5.0
@@ -57,7 +58,7 @@ class RunLock:
             self._lock.release()
             beat = _last_beat(run_dir)
             holder = f"process {beat.pid} on {beat.host}" if beat else "another process"
-            raise ResumeError(f"{run_dir} is open in {holder}; stop that, or use another folder")
+            raise refusal(run_dir, "in_use", holder=holder)
         self.beat()
 
     def _still_beats_elsewhere(self) -> bool:

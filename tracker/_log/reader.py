@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from tracker._core.files import inside
-from tracker._core.text import warn
 from tracker._log.format import (
     ATTEMPT_FILE,
     FORMAT,
@@ -18,6 +16,8 @@ from tracker._log.format import (
     decode,
     file_name,
 )
+from tracker._shared.files import inside
+from tracker._shared.text import warn
 from tracker.errors import LogError
 from tracker.events import Event, Start
 

@@ -7,10 +7,10 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._core.files import fsync_path, inside
-from tracker._core.text import warn
-from tracker._log.facts import Facts
 from tracker._log.format import LOG_DIR, Header, encode, file_name
+from tracker._log.metadata import RunMetadata
+from tracker._shared.files import fsync_path, inside
+from tracker._shared.text import warn
 from tracker.errors import LogError
 from tracker.events import Alert, Event, Position, Start
 
@@ -19,19 +19,19 @@ class LogWriter:
     """Creates the file, with its header and ``start``.
 
     It has no lock. Each write is one append, so threads cannot mix their lines, but they must take
-    turns with lasting events, which change ``facts``.
+    turns with lasting events, which change ``metadata``.
     """
 
     def __init__(
-        self, run_dir: Path, start: Start, facts: Facts | None = None, rank: int = 0
+        self, run_dir: Path, start: Start, metadata: RunMetadata | None = None, rank: int = 0
     ) -> None:
-        self.facts = facts or Facts()
+        self.metadata = metadata or RunMetadata()
         #: Events that could not be written.
         self.lost = 0
         #: Media files that ``sync`` has to make safe along with the events that name them.
         self.unsynced: deque[str] = deque(maxlen=10_000)
         self._reported = 0
-        self._facts_offset = 0
+        self._metadata_offset = 0
         self._dir = run_dir
         self._attempt = start.attempt
         self._rank = rank
@@ -50,7 +50,7 @@ class LogWriter:
                 f"cannot create {self.path}: {error.strerror}; "
                 "give a folder that can be written to and has room"
             ) from None
-        self.facts.absorb(start, self.position)
+        self.metadata.apply(start, self.position)
 
     @property
     def position(self) -> Position:
@@ -67,8 +67,8 @@ class LogWriter:
             with suppress(OSError):  # or the next line would be glued to this stump
                 os.ftruncate(self._descriptor, self.position.offset - written)
             return self._lose(os.strerror(errno.ENOSPC))
-        if event._lasting:
-            self.facts.absorb(event, self.position)
+        if event._persistent:
+            self.metadata.apply(event, self.position)
         return True
 
     def _lose(self, cause: str | None) -> bool:
@@ -89,12 +89,12 @@ class LogWriter:
             else:
                 self.lost -= 1
 
-    def save_facts(self, after_bytes: int = 0) -> None:
-        """Updates the cache of facts, if the log has grown that much since the last time."""
+    def save_metadata(self, after_bytes: int = 0) -> None:
+        """Updates the cache of metadata, if the log has grown that much since the last time."""
         position = self.position
-        if self._rank == 0 and position.offset - self._facts_offset >= after_bytes:
-            self.facts.position, self._facts_offset = position, position.offset
-            self.facts.save(self._dir)
+        if self._rank == 0 and position.offset - self._metadata_offset >= after_bytes:
+            self.metadata.position, self._metadata_offset = position, position.offset
+            self.metadata.save(self._dir)
 
     def sync(self) -> None:
         while self.unsynced:
@@ -107,6 +107,6 @@ class LogWriter:
     def close(self) -> None:
         with suppress(OSError):
             self.sync()
-        self.save_facts()
+        self.save_metadata()
         os.close(self._descriptor)
         self._descriptor = -1

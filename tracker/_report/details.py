@@ -8,16 +8,16 @@ from typing import Any, Self, TypeVar
 
 from tracker import events
 from tracker._checkpoints.index import best_of, read_index
-from tracker._core.config import flatten
 from tracker._log.columns import Columns
 from tracker._log.history import History
 from tracker._log.reader import Damage
+from tracker._record.summary import Summary
 from tracker._report.curves import Clock, Curve, Points
 from tracker._report.federation import Federation
 from tracker._report.moments import Moment, moment
 from tracker._report.overview import rank
 from tracker._report.plain import digest, line, settings, spaced
-from tracker._view.summary import Summary
+from tracker._shared.config import flatten
 from tracker.errors import TrackerError
 
 _Item = TypeVar("_Item")
@@ -109,7 +109,7 @@ class RunData:
                 case events.Image():
                     self._images.setdefault(event.name, {}).setdefault(event.step, []).append(event)
                 case events.ClientResult() | events.ClientFailure() | events.RoundEnd():
-                    self._federation.absorb(event)
+                    self._federation.apply(event)
             if found := moment(event, on_disk, best.path if best else ""):
                 self._moments["pruned" if found.mark == "pruned" else found.kind].append(found)
 

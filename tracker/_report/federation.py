@@ -40,7 +40,7 @@ class Federation:
     def __bool__(self) -> bool:
         return bool(self._rounds or self.clients)
 
-    def absorb(self, event: ClientResult | ClientFailure | RoundEnd) -> None:
+    def apply(self, event: ClientResult | ClientFailure | RoundEnd) -> None:
         if isinstance(event, RoundEnd):
             self._rounds.append(event)
             return

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracker._core.files import inside
-from tracker._core.text import printable
+from tracker._record.summary import Summary, summarise
 from tracker._report.curves import drawn
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.overview import overview, version
 from tracker._report.pictures import picture
 from tracker._report.plain import line
+from tracker._shared.files import inside
+from tracker._shared.text import printable
 from tracker._view.discover import find_runs
-from tracker._view.summary import Summary, summarise
 from tracker.errors import LogError
 
 _POINTS = 1600

@@ -5,10 +5,10 @@ from collections.abc import Container, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from tracker._record.summary import Summary
 from tracker._report.plain import digest, line, settings
 from tracker._report.seeds import experiment, seed_groups, shared_stem
 from tracker._view.configs import config_differences, identity, setting, telling_keys
-from tracker._view.summary import Summary
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30

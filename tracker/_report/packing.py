@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracker._core.text import printable
+from tracker._record.summary import summarise
 from tracker._report.curves import drawn
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.document import document
 from tracker._report.overview import MOST_ROWS, newest, overview, problem
 from tracker._report.pictures import picture
 from tracker._report.plain import line, to_json
+from tracker._shared.text import printable
 from tracker._view.discover import labels, require_runs
-from tracker._view.summary import summarise
 from tracker.errors import LogError, TrackerError
 
 #: The runs share this many bytes equally, but each may have the least however many there are.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import PIL.Image
 
-from tracker._core.files import inside
+from tracker._shared.files import inside
 from tracker.errors import LogError
 
 #: Up to this many bytes a picture stays exact. Beyond it, WebP is several times smaller.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import pydantic_core
 
-from tracker._core.text import encodable, printable
+from tracker._shared.text import encodable, printable
 from tracker._view.configs import setting
 
 _Item = TypeVar("_Item")

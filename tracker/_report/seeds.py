@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from tracker._core.config import flatten
+from tracker._record.summary import Summary
+from tracker._shared.config import flatten
 from tracker._view.configs import identity, key_words, without_own_folder
-from tracker._view.summary import Summary
 
 _SEED_WORDS = frozenset({"seed", "seeds"})
 

@@ -7,16 +7,16 @@ import uuid
 from pathlib import Path
 
 from tracker._checkpoints import index
-from tracker._core.files import inside
-from tracker._core.text import encodable
-from tracker._log.facts import read_facts
 from tracker._log.format import encode
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
+from tracker._log.metadata import read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
 from tracker._run.config_file import write_config
 from tracker._run.values import whole
+from tracker._shared.files import inside
+from tracker._shared.text import encodable
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Artifact, Checkpoint, End, Image, Parent, Start
 
@@ -43,10 +43,10 @@ def fork(
     """
     history = History(Path(source).expanduser().resolve())
     target = Path(dir).expanduser().resolve()
-    first = read_facts(history).start
+    first = read_metadata(history).start
     parent_id = first.run_id if first else ""
     if attempt_numbers(target):
-        parent = read_facts(History(target)).parent
+        parent = read_metadata(History(target)).parent
         if parent and parent.run_id == parent_id and step in (None, parent.step):
             return target
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -107,8 +107,8 @@ def _copy_file(source: Path, relative: str, draft: Path) -> Path:
 
 def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | None) -> None:
     """Writes an attempt that does nothing but go back to the checkpoint."""
-    facts, now = read_facts(history), time.time()
-    before = None if parent else facts.start
+    metadata, now = read_metadata(history), time.time()
+    before = None if parent else metadata.start
     first = Start(
         step=checkpoint.step,
         time=now,
@@ -121,9 +121,9 @@ def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | 
         parent=parent,
         from_position=checkpoint.position,
     )
-    writer = LogWriter(history.dir, first, facts)
+    writer = LogWriter(history.dir, first, metadata)
     if parent:
-        write_config(history.dir, facts.config, facts.parameters)
+        write_config(history.dir, metadata.config, metadata.parameters)
     reason = f"{'forked at' if parent else 'rewound to'} step {checkpoint.step}"
     writer.write(End(step=checkpoint.step, time=now, status="killed", reason=reason))
     writer.close()

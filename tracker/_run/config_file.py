@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tracker._core.files import read_small, write_atomically
+from tracker._shared.files import read_small, write_atomically
 from tracker.events import Parameters
 
 _MARK = b"# Written by tracker. Editing this file does not change the run.\n"

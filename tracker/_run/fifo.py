@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from tracker._core.text import describe, warn
 from tracker._run.device import TorchTransport, Transfer, Transport
+from tracker._shared.text import describe, warn
 
 _Item = TypeVar("_Item")
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tracker._core.text import warn
 from tracker._run.gradients import is_optimizer
+from tracker._shared.text import warn
 
 _MEANT = {"training": "train", "Train": "train", "val": "valid", "validation": "valid"}
 

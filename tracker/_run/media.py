@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tracker._core.files import inside, replacing, write_atomically
-from tracker._core.text import encodable
+from tracker._shared.files import inside, replacing, write_atomically
+from tracker._shared.text import encodable
 from tracker.errors import UsageError
 from tracker.events import Artifact, Histogram, Image
 

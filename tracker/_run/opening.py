@@ -8,12 +8,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from tracker._bus import Callbacks, hooks_of, is_sink
 from tracker._checkpoints.index import read_index, write_index
 from tracker._checkpoints.saver import Saver
-from tracker._core import plugins as registry
-from tracker._core.bus import Callbacks, hooks_of, is_sink
-from tracker._core.config import SECRET_KEYS, mask_command, normalise
-from tracker._core.text import encodable
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.writer import LogWriter
@@ -23,6 +20,9 @@ from tracker._run.plan import Plan, Resume, make_plan, no_run
 from tracker._run.run import Run
 from tracker._run.session import Settings
 from tracker._run.values import whole
+from tracker._shared import plugins as registry
+from tracker._shared.config import SECRET_KEYS, mask_command, normalise
+from tracker._shared.text import encodable
 from tracker.errors import LogError, TrackerError, UsageError
 from tracker.events import Start
 
@@ -114,8 +114,8 @@ def start(
             from_step=plan.from_step,
             supersedes=plan.supersedes,
         )
-        resumed = plan.facts.start is not None
-        writer = LogWriter(plan.dir, first, plan.facts, ranks.rank)
+        resumed = plan.metadata.start is not None
+        writer = LogWriter(plan.dir, first, plan.metadata, ranks.rank)
         on_failure.callback(writer.close)
         saver = _saver(plan, writer) if ranks.rank == 0 else Saver(plan.dir, [], [], writer)
         settings = Settings(deadline, signals, secrets, every or (100 if ranks.size == 1 else 20))

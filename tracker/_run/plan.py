@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tracker._checkpoints.index import at_step, is_whole, read_index
-from tracker._core.config import differences
-from tracker._core.text import warn
-from tracker._log.facts import Facts, read_facts
 from tracker._log.history import History
+from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers
-from tracker.errors import CheckpointError, ResumeError
+from tracker._shared.resume_policy import config_changes, refusal, refuse_changes
+from tracker._shared.text import warn
+from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Position
 
 Resume = bool | Literal["auto"]
@@ -24,7 +24,7 @@ class Plan:
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     attempt: int = 1
     step: int = 0
-    facts: Facts = field(default_factory=Facts)
+    metadata: RunMetadata = field(default_factory=RunMetadata)
     #: The checkpoint's packed contents.
     saved: dict[str, Any] | None = None
     from_position: Position | None = None
@@ -38,12 +38,8 @@ class Plan:
 
 
 def check_config(plan: Plan, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if not plan.may_change_config and (changes := differences(old, new)):
-        listed = "; ".join(changes[:20]) + ("; ..." if len(changes) > 20 else "")
-        raise ResumeError(
-            f"the config differs from that of the run in {plan.dir} ({listed}); "
-            "pass resume=True to go on with the new one, or use another folder"
-        )
+    if not plan.may_change_config:
+        refuse_changes(plan.dir, config_changes(old, new))
 
 
 def make_plan(
@@ -58,24 +54,27 @@ def make_plan(
             raise no_run(run_dir)
         return Plan(run_dir, step=step or 0)
     history = History(run_dir)
-    facts = read_facts(history)
-    plan = Plan(run_dir, attempt=history.end.attempt + 1, facts=facts)
-    if facts.start is None and not history.damage.messages:
+    metadata = read_metadata(history)
+    plan = Plan(run_dir, attempt=history.end.attempt + 1, metadata=metadata)
+    if metadata.start is None and not history.damage.messages:
         plan.step = step or 0
         return plan  # killed before its first event: there is no run yet
     if resume is False:
-        raise ResumeError(f"{run_dir} holds a run; use another folder, or leave out resume=False")
-    if resume == "auto" and rewind_to is None and facts.end and facts.end.status == "finished":
-        raise ResumeError(
-            f"the run in {run_dir} is finished; use another folder, or resume=True to go on with it"
-        )
-    plan.run_id = facts.start.run_id if facts.start else plan.run_id
-    just_forked = bool(facts.start and facts.start.parent)
-    plan.may_change_config = resume is True or just_forked or not facts.has_config
+        raise refusal(run_dir, "exists")
+    if (
+        resume == "auto"
+        and rewind_to is None
+        and metadata.end
+        and metadata.end.status == "finished"
+    ):
+        raise refusal(run_dir, "finished")
+    plan.run_id = metadata.start.run_id if metadata.start else plan.run_id
+    just_forked = bool(metadata.start and metadata.start.parent)
+    plan.may_change_config = resume is True or just_forked or not metadata.has_config
     if config is not None:
         old, new = (
-            {key: value for key, value in each.items() if key not in facts.later_config}
-            for each in (facts.config, config)
+            {key: value for key, value in each.items() if key not in metadata.later_config}
+            for each in (metadata.config, config)
         )
         check_config(plan, old, new)
 
@@ -84,7 +83,7 @@ def make_plan(
     elif rewind_to is not None:
         _go_on_from(plan, at_step(history, rewind_to), None)
     elif checkpoint := _newest_usable(plan, history):
-        _go_on_from(plan, checkpoint, facts.finished_at)
+        _go_on_from(plan, checkpoint, metadata.finished_at)
     else:
         plan.supersedes = True
     return plan
@@ -96,11 +95,11 @@ def no_run(run_dir: Path) -> CheckpointError:
 
 def _newest_usable(plan: Plan, history: History) -> Checkpoint | None:
     """A final checkpoint comes after code that a rerun repeats, so it serves only a finished run."""
-    facts = plan.facts
+    metadata = plan.metadata
     candidates: list[Checkpoint] = []
     for checkpoint in history.surviving(read_index(history)):
-        finished = facts.finished_at is not None and facts.finished_at >= checkpoint.position
-        chosen = facts.start is not None and facts.start.from_position == checkpoint.position
+        finished = metadata.finished_at is not None and metadata.finished_at >= checkpoint.position
+        chosen = metadata.start is not None and metadata.start.from_position == checkpoint.position
         usable = "final" not in checkpoint.roles or finished or chosen
         (candidates if usable else plan.useless).append(checkpoint)
     for checkpoint in reversed(candidates):

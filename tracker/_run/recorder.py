@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tracker._core.bus import Callbacks
+from tracker._bus import Callbacks
 from tracker._log.format import encode
 from tracker._log.writer import LogWriter
 from tracker._run.fifo import Fifo
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 STAND_IN = "train/loss"
 _QUIET_SECONDS = 0.2
-_FACTS_EVERY_BYTES = 2**20
+_METADATA_EVERY_BYTES = 2**20
 
 
 class _Call(NamedTuple):
@@ -110,7 +110,9 @@ class Recorder:
             )
             if isinstance(event, Metrics) and not self.watched.isdisjoint(event.values):
                 self.evaluated = True
-            if self.fifo.entries and not event._lasting:  # an alert cannot wait for a hung device
+            if (
+                self.fifo.entries and not event._persistent
+            ):  # an alert cannot wait for a hung device
                 encode(event)  # so that a bad event fails at its own call
                 self.fifo.put(event.model_copy(deep=True))
                 self._pump(wait=False)
@@ -234,7 +236,7 @@ class Recorder:
         if self.lock.acquire(timeout=_QUIET_SECONDS):
             try:
                 self.writer.report_losses(self.step)
-                self.writer.save_facts(_FACTS_EVERY_BYTES)
+                self.writer.save_metadata(_METADATA_EVERY_BYTES)
             finally:
                 self.lock.release()
 

@@ -35,7 +35,7 @@ class Repeats:
 
     def screen(self, event: Event) -> list[Event]:
         """What to write in this event's place."""
-        if event._lasting:
+        if event._persistent:
             return [event]
         is_past = self._finished_step is None or event.step < self._finished_step
         dropped = self._dropped.get(event.type, ()) if is_past else ()

@@ -6,13 +6,9 @@ from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
+from tracker._bus import Callbacks
 from tracker._checkpoints.index import best_of, not_found
 from tracker._checkpoints.saver import Saver
-from tracker._core.bus import Callbacks
-from tracker._core.config import normalise
-from tracker._core.direction import direction
-from tracker._core.plugins import Plugin
-from tracker._core.text import encodable
 from tracker._log.liveness import RunLock
 from tracker._log.writer import LogWriter
 from tracker._run import media
@@ -29,6 +25,10 @@ from tracker._run.run_config import RunConfig
 from tracker._run.session import Session, Settings
 from tracker._run.source import Source
 from tracker._run.values import merged, number, weight, whole
+from tracker._shared.config import normalise
+from tracker._shared.direction import direction
+from tracker._shared.plugins import Plugin
+from tracker._shared.text import encodable
 from tracker.errors import CheckpointError, TrackerError, UsageError
 from tracker.events import (
     Alert,
@@ -73,7 +73,7 @@ class Run:
         self.rank: int = ranks.rank
         self.world_size: int = ranks.size
         self._plan, self._settings, self._ranks, self._saver = plan, settings, ranks, saver
-        self._facts = writer.facts
+        self._metadata = writer.metadata
 
         saved = plan.saved
         finished_step = None if plan.interrupted else plan.step
@@ -108,7 +108,7 @@ class Run:
             self._session.begin(sinks)
             self._recorder.watched.add(self.goal.name)
             self._recorder.callbacks.call("on_run_start", self)
-            self._recorder.callbacks.call("on_record", self, self._facts.start)
+            self._recorder.callbacks.call("on_record", self, self._metadata.start)
             if saved and len(saved["ranks"]) != self.world_size:
                 self._doubt(f"it ran on {len(saved['ranks'])} ranks and now on {self.world_size}")
             elif self._loop.uneven:
@@ -158,7 +158,7 @@ class Run:
     @property
     def config(self) -> Mapping[str, Any]:
         """The config as recorded: plain JSON data, with secrets masked."""
-        return MappingProxyType(self._facts.config)
+        return MappingProxyType(self._metadata.config)
 
     @property
     def attached(self) -> Mapping[str, Any]:
@@ -167,7 +167,7 @@ class Run:
     @property
     def goal(self) -> Goal:
         """The metric that the checkpointer and early stop watch."""
-        return self._facts.goal or Goal(name="valid/loss", mode="min")
+        return self._metadata.goal or Goal(name="valid/loss", mode="min")
 
     # Loops
 

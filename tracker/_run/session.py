@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from tracker._checkpoints.saver import Saver
-from tracker._core.config import mask_text
-from tracker._core.plugins import Plugin
-from tracker._core.text import describe, encodable, warn
 from tracker._delivery.follower import Follower
 from tracker._log.liveness import BEAT_SECONDS, RunLock
 from tracker._run.device import BACKGROUND
 from tracker._run.ranks import Ranks
 from tracker._run.recorder import Recorder
 from tracker._run.signals import Listener, exit_for
+from tracker._shared.config import mask_text
+from tracker._shared.plugins import Plugin
+from tracker._shared.text import describe, encodable, warn
 from tracker.errors import CheckpointError
 from tracker.events import End
 
@@ -188,7 +188,7 @@ class Session:
             warn(f"{writer.lost} events could not be written to {writer.path} and are lost")
 
     def _release(self) -> None:
-        from tracker._view.summary import leave_summary
+        from tracker._record.summary import leave_summary
 
         writer = self._recorder.writer
         end = writer.position

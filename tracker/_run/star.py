@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from tracker._core.text import warn
 from tracker._run.ranks import Ranks
+from tracker._shared.text import warn
 from tracker.errors import RankError
 
 _Result = TypeVar("_Result")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tracker._core.config import flatten
+from tracker._shared.config import flatten
 
 _FEW_KEYS = 4
 #: Keys that say where a run goes, whatever their value: the folder may have been renamed since.

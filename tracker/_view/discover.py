@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tracker._core.files import PARTIAL
-from tracker._core.text import encodable, warn
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
+from tracker._shared.files import PARTIAL
+from tracker._shared.text import encodable, warn
 from tracker.errors import LogError
 
 _NEVER_RUNS = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})

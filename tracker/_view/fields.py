@@ -11,9 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracker._core.config import flatten
-from tracker._core.text import choices
-from tracker._view.summary import Summary, summarise
+from tracker._record.summary import Summary, summarise
+from tracker._shared.config import flatten
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 
 #: What ``Row.get`` gives for a field that the run lacks. None is a value that a config can hold.

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from pydantic_core import to_json
 
-from tracker._core.text import printable, spreadsheet_safe
 from tracker._log.columns.table import Floats, Integers
+from tracker._shared.text import printable, spreadsheet_safe
 from tracker._view.points import COLUMNS, Points
 from tracker._view.terminal import strict_json
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tracker._core.text import encodable, warn
+from tracker._shared.text import encodable, warn
 from tracker._view.discover import require_runs, short_labels
 from tracker._view.fields import ABSENT, TIME_FIELDS, all_fields, readable_rows
 from tracker._view.points import COLUMNS, check_patterns, read_points

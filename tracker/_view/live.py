@@ -11,9 +11,9 @@ from tracker._log.columns import Columns
 from tracker._log.digest import digest_columns
 from tracker._log.history import WHOLE
 from tracker._log.liveness import is_open
+from tracker._record.readable import readable_history
+from tracker._record.summary import Target, goal_of, summary_of
 from tracker._view.fields import matches
-from tracker._view.readable import readable_history
-from tracker._view.summary import Target, goal_of, summary_of
 from tracker._view.thin import thin
 from tracker.errors import LogError
 from tracker.events import Alert, EpochEnd, Event, Horizon, Metrics, PassEnd, Status
@@ -83,7 +83,7 @@ class LiveRun:
         self._rules = self._history.rules()
         columns = Columns(self._history)
         digest = digest_columns(columns)
-        self._position, self.facts = columns.end, digest.facts
+        self._position, self.metadata = columns.end, digest.metadata
         summary = summary_of(self._history, digest, self._alive)
         self._step, self._updated, self._epoch = summary.step, summary.updated or 0.0, 0
         self._epoch_end: EpochEnd | None = None
@@ -103,11 +103,11 @@ class LiveRun:
 
     @property
     def status(self) -> Status:
-        return self.facts.status(self._alive)
+        return self.metadata.status(self._alive)
 
     @property
     def goal(self) -> Target:
-        return goal_of(self.facts.goal, self.last)
+        return goal_of(self.metadata.goal, self.last)
 
     @property
     def damage(self) -> list[str]:
@@ -130,7 +130,7 @@ class LiveRun:
         for position, events in history.batches(self._position):
             self._position = position
             for event in events:
-                self.facts.absorb(event, self._position)
+                self.metadata.apply(event, self._position)
                 self._absorb(event)
 
     def _absorb(self, event: Event) -> None:
@@ -176,7 +176,7 @@ class LiveRun:
 
     def _pace(self) -> float | None:
         """Seconds per step in this attempt alone, from the curve that spans the most steps."""
-        begun = self.facts.start.time if self.facts.start else 0.0
+        begun = self.metadata.start.time if self.metadata.start else 0.0
         spans = []
         for curve in self.curves.values():
             steps, times, _ = curve.arrays()

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from tracker._core.config import flatten
+from tracker._record.summary import Summary
+from tracker._shared.config import flatten
 from tracker._view.configs import config_differences, setting, telling_keys, without_own_folder
 from tracker._view.fields import ABSENT, STATISTICS, TIME_FIELDS, Row
-from tracker._view.summary import Summary
 from tracker._view.terminal import (
     GAP,
     cells,
@@ -88,7 +88,7 @@ def details(
     from tracker._view.thin import thin
 
     parent = summary.parent
-    facts = {
+    metadata = {
         "folder": str(summary.dir),
         "id": summary.id,
         "status": f"{summary.status}: {summary.reason}" if summary.reason else summary.status,
@@ -101,7 +101,7 @@ def details(
         "tags": tag_list(summary.tags),
     }
     lines = [heading(summary.name)]
-    lines += table([[key, text] for key, text in facts.items() if text], header=False)
+    lines += table([[key, text] for key, text in metadata.items() if text], header=False)
     if config := flatten(summary.config):
         lines += ["", *table([["config", ""], *([k, setting(v)] for k, v in config.items())])]
     if names := chosen or list(summary.metrics)[:MOST_METRICS]:

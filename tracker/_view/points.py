@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from tracker._log.columns import read_blocks
 from tracker._log.columns.table import Floats, Integers, Table
 from tracker._log.history import WHOLE, History
+from tracker._record.readable import readable_history
+from tracker._record.summary import summarise
 from tracker._view.fields import SYSTEM, chosen_metrics, for_samples, matches
-from tracker._view.readable import readable_history
-from tracker._view.summary import summarise
 from tracker.errors import LogError
 from tracker.events import Metrics, SystemSample
 

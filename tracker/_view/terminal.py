@@ -13,8 +13,8 @@ from typing import Any
 import click
 from pydantic_core import to_json
 
-from tracker._core.text import encodable, printable
-from tracker._view.summary import Summary
+from tracker._record.summary import Summary
+from tracker._shared.text import encodable, printable
 
 _STATUS_COLOURS = {"running": "cyan", "finished": "green", "failed": "red", "killed": "yellow"}
 _BEYOND_ASCII = re.compile(r"[^\x00-\x7e]+")

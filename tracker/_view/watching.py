@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from tracker._core.text import encodable, printable
+from tracker._shared.text import encodable, printable
 from tracker._view.curves import plot
 from tracker._view.live import LiveRun, Progress
 from tracker._view.terminal import GAP, cells, duration, emit, fit, number, strict_json
@@ -49,7 +49,7 @@ def _status_fields(progress: Progress) -> list[str]:
 
 def _remarks(run: LiveRun) -> list[str]:
     alerts = [f"{alert.level} at step {alert.step:,}: {alert.message}" for alert in run.alerts]
-    end = run.facts.end
+    end = run.metadata.end
     return [*alerts, *run.damage, *([f"{end.status}: {end.reason}"] if end and end.reason else [])]
 
 

@@ -15,11 +15,11 @@ import numpy as np
 from google_crc32c import value as crc32c
 from numpy.typing import NDArray
 
-from tracker._core.files import inside, read_small, write_atomically
 from tracker._log.columns.block import Block, Outline
 from tracker._log.columns.table import Table
 from tracker._log.history import Attempt
 from tracker._log.stamps import Stamp, checksum, settled_stamp
+from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import LogError
 from tracker.events import Model
 

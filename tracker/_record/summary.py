@@ -9,14 +9,14 @@ from typing import Any
 
 from pydantic import Field
 
-from tracker._core.files import inside, write_atomically
-from tracker._core.text import encodable
 from tracker._log.digest import Digest, Stat, digest_columns, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
-from tracker._view.readable import readable_history
+from tracker._record.readable import readable_history
+from tracker._shared.files import inside, write_atomically
+from tracker._shared.text import encodable
 from tracker.errors import TrackerError
 from tracker.events import Goal, Mode, Model, Parent, Status
 
@@ -138,32 +138,32 @@ def goal_of(goal: Goal | None, names: Container[str]) -> Target:
 
 
 def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
-    facts, metrics = digest.facts, digest.metrics
-    goal, best = goal_of(facts.goal, metrics), None
+    metadata, metrics = digest.metadata, digest.metrics
+    goal, best = goal_of(metadata.goal, metrics), None
     if (own := metrics.get(goal.name)) and own.min == own.min:
         value, at = (own.min, own.min_step) if goal.mode == "min" else (own.max, own.max_step)
         best = BestValue(name=goal.name, mode=goal.mode, value=value, step=at)
     spans = [
         max(0.0, digest.latest.get(number, 0.0) - attempt.start.time)
         for number, attempt in history.attempts.items()
-        if attempt.start and attempt.start.time >= (facts.started or 0)  # not a fork's parent's
+        if attempt.start and attempt.start.time >= (metadata.started or 0)  # not a fork's parent's
     ]
     return Summary(
         dir=history.dir,
         name=encodable(history.dir.name),
-        id=facts.start.run_id if facts.start else "",
-        status=facts.status(alive),
-        reason=facts.end.reason if facts.end else "",
-        started=facts.started,
+        id=metadata.start.run_id if metadata.start else "",
+        status=metadata.status(alive),
+        reason=metadata.end.reason if metadata.end else "",
+        started=metadata.started,
         updated=max(digest.latest.values(), default=0.0) or None,
         seconds=sum(spans),
         step=digest.step,
         epoch=digest.mark.epoch if digest.mark else 0,
         attempts=len(history.attempts),
-        config=facts.config,
-        tags=facts.tags,
-        notes=facts.notes,
-        parent=facts.parent,
+        config=metadata.config,
+        tags=metadata.tags,
+        notes=metadata.notes,
+        parent=metadata.parent,
         goal=goal if own else None,
         best=best,
         metrics=metrics,
@@ -185,7 +185,7 @@ def _from_log(run_dir: Path) -> Summary:
     still = all(logs[each.path.name].size == each.size for each in history.attempts.values())
     # Problems name the folder, which may move: a damaged run is read again each time.
     if still and summary.status != "running" and not summary.problems:
-        ended = digest.facts.end is not None
+        ended = digest.metadata.end is not None
         portable = summary.model_copy(update={"dir": Path(), "name": ""})
         cached = _Cached(version=_VERSION, logs=logs, ended=ended, summary=portable)
         with suppress(OSError, TrackerError):

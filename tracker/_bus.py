@@ -6,8 +6,8 @@ from typing import Any
 
 import pluggy
 
-from tracker._core.plugins import Plugin
-from tracker._core.text import choices, locate, warn
+from tracker._shared.plugins import Plugin
+from tracker._shared.text import choices, locate, warn
 from tracker.errors import UsageError
 from tracker.hooks import CallbackHooks, SinkHooks
 

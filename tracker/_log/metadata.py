@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from tracker._core.files import inside, read_small, write_atomically
 from tracker._log.format import LOG_DIR, file_name
 from tracker._log.history import BEGINNING, History
 from tracker._log.reader import read_events
+from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import LogError
 from tracker.events import (
     Config,
@@ -30,10 +30,10 @@ from tracker.events import (
     Tags,
 )
 
-_CACHE = ".cache/facts.json"
+_CACHE = ".cache/metadata.json"
 
 
-class Facts(BaseModel):
+class RunMetadata(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
     #: How far the log has been folded.
@@ -55,7 +55,7 @@ class Facts(BaseModel):
     #: Where the latest attempt that finished came to its end.
     finished_at: Position | None = None
 
-    def absorb(self, event: Event, after: Position) -> None:
+    def apply(self, event: Event, after: Position) -> None:
         match event:
             case Start():
                 self.start, self.end = event, None
@@ -82,7 +82,7 @@ class Facts(BaseModel):
         self.position = after
 
     def status(self, alive: bool) -> Status:
-        """Find out ``alive`` before reading the facts, or a run that ends in between seems killed."""
+        """Find out ``alive`` before reading the metadata, or a run that ends in between seems killed."""
         return self.end.status if self.end else "running" if alive else "killed"
 
     def save(self, run_dir: Path) -> None:
@@ -91,30 +91,34 @@ class Facts(BaseModel):
             write_atomically(inside(run_dir, _CACHE), self.model_dump_json().encode())
 
 
-def read_facts(history: History) -> Facts:
-    facts = _cached(history) or Facts()
-    known = facts.position
+def read_metadata(history: History) -> RunMetadata:
+    metadata = _cached(history) or RunMetadata()
+    known = metadata.position
     for attempt in history.attempts.values():
         if attempt.number >= known.attempt:
             begin = known.offset if attempt.number == known.attempt else 0
             lines = read_events(attempt.path, begin, attempt.size, history.damage, metrics=False)
             for _, end, event in lines:
-                facts.absorb(event, Position(attempt.number, end))
-    return facts
+                metadata.apply(event, Position(attempt.number, end))
+    return metadata
 
 
-def has_cached_facts(history: History) -> bool:
+def has_cached_metadata(history: History) -> bool:
     return _cached(history) is not None
 
 
-def _cached(history: History) -> Facts | None:
+def _cached(history: History) -> RunMetadata | None:
     try:
-        facts = Facts.model_validate_json(read_small(inside(history.dir, _CACHE)))
+        metadata = RunMetadata.model_validate_json(read_small(inside(history.dir, _CACHE)))
     except (OSError, ValueError, LogError):
         return None
-    attempt = history.attempts.get(facts.position.attempt)
-    if attempt and attempt.start == facts.start and 0 <= facts.position.offset <= attempt.size:
-        return facts if facts.tail == _tail(attempt.path, facts.position) else None
+    attempt = history.attempts.get(metadata.position.attempt)
+    if (
+        attempt
+        and attempt.start == metadata.start
+        and 0 <= metadata.position.offset <= attempt.size
+    ):
+        return metadata if metadata.tail == _tail(attempt.path, metadata.position) else None
     return None
 
 

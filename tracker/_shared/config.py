@@ -1,4 +1,4 @@
-"""Turning a user's config into plain, masked JSON, and comparing two of them."""
+"""Turning a user's config into plain, masked JSON."""
 
 import argparse
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tracker._core.text import encodable
+from tracker._shared.text import encodable
 from tracker.errors import UsageError
 
 MASK = "***"
@@ -159,17 +159,3 @@ def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
                 name += "'"
             flat[name] = item
     return flat
-
-
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """One ``key: old -> new`` for each key that differs."""
-    before, after = flatten(old), flatten(new)
-
-    def show(values: Mapping[str, Any], key: str) -> str:
-        return repr(values[key])[:200] if key in values else "(absent)"
-
-    return [
-        f"{key}: {show(before, key)} -> {show(after, key)}"
-        for key in sorted(before.keys() | after.keys())
-        if key not in before or key not in after or before[key] != after[key]
-    ]

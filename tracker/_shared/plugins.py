@@ -10,15 +10,22 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from tracker._core.config import normalise
-from tracker._core.text import choices, describe
+from tracker._shared.config import normalise
+from tracker._shared.text import choices, describe
 from tracker.errors import TrackerError, UsageError
 from tracker.events import SinkInfo
-from tracker.plugin import Portable
 
 GROUP = "tracker"
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint")
 ENVIRONMENT = "TRACKER_PLUGINS"
+
+
+class Portable:
+    """Marks a sink's option as safe to take from a run folder: ``Annotated[int, Portable]``.
+
+    Only such options are written to the log and reused by ``tracker sync``. Never mark an address,
+    a path or a secret: a folder may come from a stranger.
+    """
 
 
 @dataclass(frozen=True)

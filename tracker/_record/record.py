@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints.index import best_of, read_index
-from tracker._core.files import inside
-from tracker._core.text import choices
 from tracker._log.digest import digest_columns
-from tracker._log.facts import Facts, has_cached_facts, read_facts
 from tracker._log.history import History
 from tracker._log.liveness import is_open
+from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
+from tracker._shared.files import inside
+from tracker._shared.text import choices
 from tracker.errors import UnknownMetricError
 from tracker.events import Event, Parent, Status
 
@@ -92,40 +92,40 @@ class Record:
         self._history = history = History(self.dir)
         self._kept: OrderedDict[str, Series] = OrderedDict()
         self._kept_points = 0
-        # Without their cache, a long log's facts take a search, which its curves need not wait for.
-        if history.end.offset <= _LONG_LOG_BYTES or has_cached_facts(history):
-            self._facts = read_facts(history)
+        # Without their cache, a long log's metadata take a search, which its curves need not wait for.
+        if history.end.offset <= _LONG_LOG_BYTES or has_cached_metadata(history):
+            self._metadata = read_metadata(history)
 
     @cached_property
-    def _facts(self) -> Facts:
-        facts = read_facts(self._history)
+    def _metadata(self) -> RunMetadata:
+        metadata = read_metadata(self._history)
         if not self._alive:
-            facts.save(self.dir)
-        return facts
+            metadata.save(self.dir)
+        return metadata
 
     @property
     def id(self) -> str:
-        return self._facts.start.run_id if self._facts.start else ""
+        return self._metadata.start.run_id if self._metadata.start else ""
 
     @property
     def status(self) -> Status:
-        return self._facts.status(self._alive)
+        return self._metadata.status(self._alive)
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._facts.config
+        return self._metadata.config
 
     @property
     def tags(self) -> dict[str, str]:
-        return self._facts.tags
+        return self._metadata.tags
 
     @property
     def notes(self) -> list[str]:
-        return self._facts.notes
+        return self._metadata.notes
 
     @property
     def parent(self) -> Parent | None:
-        return self._facts.parent
+        return self._metadata.parent
 
     def __repr__(self) -> str:
         return f"<Record {str(self.dir)!r}: {self.status}>"

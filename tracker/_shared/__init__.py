@@ -1,0 +1,1 @@
+"""Private helpers that the core shares with the built-in loops, plugins and integrations."""

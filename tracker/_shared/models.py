@@ -1,0 +1,52 @@
+"""Looking at a model through DDP, ``DataParallel`` and ``torch.compile`` wrappers."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+
+from tracker.events import Parameters
+
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_COMPILED = "_orig_mod"
+
+
+def layers_of_wrapping(model: nn.Module) -> Iterator[nn.Module]:
+    """Yields the model and then what each wrapper holds, from the outside in."""
+    yield model
+    if isinstance(model, _PARALLEL):
+        yield from layers_of_wrapping(model.module)
+    elif (inner := model._modules.get(_COMPILED)) is not None:
+        yield from layers_of_wrapping(inner)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Returns the model inside all of its wrappers."""
+    return list(layers_of_wrapping(model))[-1]
+
+
+def without_compile_prefix(key: str) -> str:
+    """Returns a state dict's key as it would be if no part of the model were compiled."""
+    return key.replace(f"{_COMPILED}.", "")
+
+
+def plain_keys(model: nn.Module, keys: Iterable[str]) -> list[str]:
+    """Returns the keys of the model's state as they would be with no wrapper at any depth."""
+    wrapped = [name for name, module in model.named_modules() if isinstance(module, _PARALLEL)]
+    plain = list(keys)
+    for name in sorted(wrapped, key=len, reverse=True):
+        outer = f"{name}." if name else ""
+        inner = f"{outer}module."
+        plain = [outer + key[len(inner) :] if key.startswith(inner) else key for key in plain]
+    return [without_compile_prefix(key) for key in plain]
+
+
+def count_parameters(models: Iterable[nn.Module]) -> Parameters:
+    """Counts a shared parameter once, and leaves out lazy ones, which have no size yet."""
+    distinct = {
+        id(parameter): parameter
+        for model in models
+        for parameter in model.parameters()
+        if not nn.parameter.is_lazy(parameter)
+    }.values()
+    trainable = sum(parameter.numel() for parameter in distinct if parameter.requires_grad)
+    return Parameters(trainable=trainable, total=sum(parameter.numel() for parameter in distinct))

@@ -1,0 +1,78 @@
+"""When a run that exists may be opened again, and how a refusal is worded.
+
+``tracker.start``, ``tracker train`` and the trainer integrations all use these rules.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from tracker._shared.config import flatten
+from tracker.errors import ResumeError, ResumeReason, UsageError
+
+Resume = bool | Literal["auto"]
+
+_MOST_LISTED = 20
+
+
+class Wording(NamedTuple):
+    """What the ways on are called in an interface. The defaults are ``tracker.start``'s."""
+
+    force: str = "resume=True"
+    forbid: str = "resume=False"
+    folder: str = "another folder"
+    config: str = "the config"
+
+
+_PYTHON = Wording()
+
+
+def check_resume_argument(resume: object) -> Resume:
+    if resume not in ("auto", True, False):
+        raise UsageError(f"resume is {resume!r}; choose from: 'auto', True, False")
+    return "auto" if resume == "auto" else bool(resume)
+
+
+def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """Compares two normalised configs, and maps each dotted key that differs to ``old -> new``."""
+    before, after = flatten(old), flatten(new)
+
+    def show(values: Mapping[str, Any], key: str) -> str:
+        return repr(values[key])[:200] if key in values else "(absent)"
+
+    return {
+        key: f"{show(before, key)} -> {show(after, key)}"
+        for key in sorted(before.keys() | after.keys())
+        if key not in before or key not in after or before[key] != after[key]
+    }
+
+
+def list_changes(changes: Mapping[str, str], most: int = _MOST_LISTED) -> str:
+    lines = [f"{key}: {change}" for key, change in changes.items()]
+    return "; ".join(lines[:most]) + ("; ..." if len(lines) > most else "")
+
+
+def refusal(
+    run_dir: Path,
+    reason: ResumeReason,
+    changes: Mapping[str, str] | None = None,
+    wording: Wording = _PYTHON,
+    holder: str = "another process",
+) -> ResumeError:
+    """Builds the error for a run that may not be opened. ``holder`` is for ``in_use``."""
+    force, forbid, folder, config = wording
+    messages = {
+        "exists": f"{run_dir} holds a run; use {folder}, or leave out {forbid}",
+        "finished": f"the run in {run_dir} is finished; use {folder}, or {force} to go on with it",
+        "in_use": f"{run_dir} is open in {holder}; stop that, or use {folder}",
+        "config_changed": (
+            f"{config} differs from that of the run in {run_dir} ({list_changes(changes or {})}); "
+            f"pass {force} to go on with the new one, or use {folder}"
+        ),
+    }
+    return ResumeError(messages[reason], reason=reason, changes=changes)
+
+
+def refuse_changes(run_dir: Path, changes: Mapping[str, str]) -> None:
+    if changes:
+        raise refusal(run_dir, "config_changed", changes)
