@@ -33,7 +33,7 @@ def deliver(
     def seconds(run_dir: Path) -> float:
         delivery = Delivery(run_dir, build(sink, options, installed()))
         began = time.perf_counter()
-        delivery.catch_up(from_start=True, patience=0)
+        delivery.catch_up(from_start=True, timeout=0)
         return time.perf_counter() - began
 
     seconds(_logged(folder / "warm-up", 10, width))

@@ -136,7 +136,7 @@ def test_what_is_meant_as_text_keeps_its_spelling():
         ("plugins:\n- early_stop:\n    patiense: 2", 5, "did you mean 'patience'?"),
         ("plugins:\n- early_stop:\n  patience: 2", 5, "indent it under its plugin"),
         ("plugins:\n- checkpoint:\n    keep_best: yes", 5, "it should be a number"),
-        ("plugins:\n- stats:\n    path: a", 5, "it takes none"),
+        ("plugins:\n- stats:\n    path: a", 5, "is not a key of plugins.stats; there are none"),
         ("plugins:\n- mlflow: {uri: nowhere}", 4, "not an MLflow tracking URI"),
         ("plugins:\n- mlflow: {uri: 'http://***@host'}", 4, "again as plugins.mlflow.uri=VALUE"),
         ("augment:\n  shift: 4", 4, "less than 1"),

@@ -53,7 +53,7 @@ def test_the_reader_and_a_sink_agree_with_the_model(actions, torn):
 
     def deliver():
         before, resets = list(mirror.points), mirror.resets
-        Delivery(folder, Plugin("mirror", mirror)).catch_up(from_start=False, patience=0)
+        Delivery(folder, Plugin("mirror", mirror)).catch_up(from_start=False, timeout=0)
         assert mirror.points == model
         assert (mirror.resets > resets) == (model[: len(before)] != before)
 

@@ -170,7 +170,7 @@ def test_a_sink_with_a_large_state_gets_fewer_and_larger_batches(tmp_path):
             run.log({"x" * 100_000: 1})
     light, heavy = Counting(0), Counting(200_000)
     for sink in (light, heavy):
-        Delivery(tmp_path, Plugin("counting", sink)).catch_up(from_start=True, patience=0)
+        Delivery(tmp_path, Plugin("counting", sink)).catch_up(from_start=True, timeout=0)
         assert sink.steps == list(range(1, 31))
     assert heavy.flushes * 2 < light.flushes
 

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tracker._shared.config import MASK, normalise
+from tracker._shared.yaml import dump_yaml
 from tracker.errors import UsageError
-from tracker.training._config import _yaml, load
+from tracker.training._config import load
 from tracker.training._config._loading import overridden
 
 _MODULE = "tracker_flower_app"
@@ -78,7 +79,8 @@ def write_app(
             "the app; give it through the SuperLink's environment instead"
         )
     # A site reads the app's YAML to see what will run, so the overrides belong in it.
-    text = f"{_HEADING}{_yaml.written(tree)}\n".encode() if overrides else config.read_bytes()
+    rewritten = f"{_HEADING}\n{dump_yaml(tree.plain(as_spelt=True))}"
+    text = rewritten.encode() if overrides else config.read_bytes()
     # Libraries put folders on the path too, as setuptools does for the packages that it carries.
     added = [each for each in map(Path, set(sys.path) - path) if _INSTALLED.isdisjoint(each.parts)]
     folders = [config.parent, Path.cwd(), *added]

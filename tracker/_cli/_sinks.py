@@ -70,7 +70,7 @@ def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> N
         try:
             Delivery(run.resolve(), sink).catch_up(
                 from_start=from_start,
-                patience=timeout,
+                timeout=timeout,
                 progress=lambda fraction: bar.update(round(fraction * 1000) - bar.pos),
             )
         except DeliveryError as error:

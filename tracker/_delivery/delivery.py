@@ -49,7 +49,7 @@ class Delivery:
         self._info = plugin.sink_info()
         self._ending = False
         self._give_up_at = float("inf")
-        self._patience = float("inf")
+        self._timeout = float("inf")
         self._wake = threading.Event()
         self._warned = False
         self._cursor_bytes = 0
@@ -73,10 +73,10 @@ class Delivery:
         self._wake.set()
 
     def catch_up(
-        self, *, from_start: bool, patience: float, progress: Callable[[float], None] | None = None
+        self, *, from_start: bool, timeout: float, progress: Callable[[float], None] | None = None
     ) -> None:
-        """Delivers what there is. Gives up on a sink that stays away for ``patience`` seconds."""
-        self._ending, self._patience = True, patience
+        """Delivers what there is. Gives up on a sink that stays away for ``timeout`` seconds."""
+        self._ending, self._timeout = True, timeout
         self._deliver(from_start, progress)
 
     def _deliver(self, from_start: bool, progress: Callable[[float], None] | None) -> None:
@@ -100,7 +100,7 @@ class Delivery:
             lock.release()
 
     def _acquire(self, lock: FileLock) -> None:
-        if not lock.acquire(patience=6.0):  # the follower of a killed attempt may be finishing
+        if not lock.acquire(6.0):  # the follower of a killed attempt may be finishing
             raise Retry("another process is feeding it this run")
 
     def _open(self, from_start: bool) -> None:
@@ -198,7 +198,7 @@ class Delivery:
                 if failures == 0 or getattr(error, "progressed", False):
                     failures, since = 0, time.monotonic()
                 failures += 1
-                self._pause(error, failures, min(self._give_up_at, since + self._patience))
+                self._pause(error, failures, min(self._give_up_at, since + self._timeout))
 
     def _pause(self, error: Exception, failures: int, limit: float) -> None:
         cause = mask_text(str(error) or describe(error))

@@ -114,7 +114,7 @@ class Rehearsal:
         self._last_delivery = delivery = _MortalDelivery(self.dir, self._make_sink())
         delivery.crash = crash
         with suppress(_Died):
-            delivery.catch_up(from_start=from_start, patience=_PATIENCE)
+            delivery.catch_up(from_start=from_start, timeout=_PATIENCE)
         return self
 
     def bury(self) -> Self:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracker.training._blocks import plain
+from tracker._shared.models import unwrap
 
 
 class Average:
@@ -17,7 +17,7 @@ class Average:
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self._source = plain(model)
+        self._source = unwrap(model)
         self._decay = decay
         self.model = copy.deepcopy(self._source).requires_grad_(False).eval()
 

@@ -7,16 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from tracker._shared.models import unwrap
+from tracker._shared.text import choices
 from tracker.errors import UsageError
-from tracker.training._fields import nearest
-
-
-def plain(model: nn.Module) -> nn.Module:
-    """The model inside any DDP and ``torch.compile`` wrappers."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return plain(model.module)
-    inner = dict(model.named_children()).get("_orig_mod")
-    return model if inner is None else plain(inner)
 
 
 def within(name: str, blocks: Iterable[str]) -> bool:
@@ -28,7 +21,7 @@ def check_blocks(model: nn.Module, blocks: Iterable[str], setting: str) -> None:
     everything = [*names, *model.state_dict()]
     for block in blocks:
         if not any(within(name, [block]) for name in everything):
-            cure = nearest(block, names or everything)
+            cure = choices(block, names or everything)
             raise UsageError(f"{setting} names {block!r}, which is not in the model; {cure}")
 
 
@@ -39,7 +32,7 @@ def keeps_statistics(module: nn.Module) -> bool:
 @contextmanager
 def frozen(model: nn.Module, blocks: Sequence[str]) -> Iterator[None]:
     """Turns the blocks' gradients off, and on again afterwards."""
-    model = plain(model)
+    model = unwrap(model)
     check_blocks(model, blocks, "freeze")
     named = model.named_parameters(remove_duplicate=False)
     chosen = [each for name, each in named if each.requires_grad and within(name, blocks)]
@@ -56,7 +49,7 @@ def train_mode(model: nn.Module, frozen_blocks: Sequence[str]) -> None:
     """``model.train()``, except that frozen blocks keep their running statistics."""
     model.train()
     if frozen_blocks:
-        for name, module in plain(model).named_modules():
+        for name, module in unwrap(model).named_modules():
             if keeps_statistics(module) and within(name, frozen_blocks):
                 module.eval()
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from tracker import Run
+from tracker._shared.models import unwrap
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.events import Metrics
-from tracker.training._blocks import keeps_statistics, plain
+from tracker.training._blocks import keeps_statistics
 from tracker.training._data import Batches
 from tracker.training._devices import autocast, to_device
 from tracker.training._distributed import gathered, share_buffers
-from tracker.training._fields import nearest
 from tracker.training._recipe import Recipe
 from tracker.training._task import Result, as_result, classify
 
@@ -39,7 +40,7 @@ def evaluate(
     phase: str = "valid",
 ) -> dict[str, float]:
     """Records and returns ``<phase>/<name>`` over all ranks. The model is left in eval mode."""
-    model = plain(model).eval()
+    model = unwrap(model).eval()
     if run.world_size > 1:
         share_buffers(model)
     batches, sizes = Batches(dataset, recipe, run.rank, run.world_size).evaluation()
@@ -65,7 +66,7 @@ def evaluate(
     if collects:
         means |= _use_predictions(run, _joined(columns, run.world_size), recipe, phase)
     if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
-        cure = nearest(recipe.score, run.last_pass.means)
+        cure = choices(recipe.score, run.last_pass.means)
         raise UsageError(
             f"score is {recipe.score!r}, which the step function does not give; {cure}"
         )

@@ -1,10 +1,9 @@
 """What the fields of settings are made of, and how their faults are told."""
 
-import difflib
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import (
@@ -17,20 +16,10 @@ from pydantic import (
     WrapValidator,
 )
 
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 
-_MOST_CHOICES = 60
 _NOT_THE_USERS = {"tracker", "torch", "numpy", *sys.stdlib_module_names}
-
-
-def nearest(word: str, words: Iterable[str]) -> str:
-    """The cure for a name that is not among ``words``: the closest one, and what there is."""
-    known = list(words)
-    if not known:
-        return "it takes none"
-    close = difflib.get_close_matches(word[:100].lower(), known, n=1)
-    listed = ", ".join(known[:_MOST_CHOICES]) + (", ..." if len(known) > _MOST_CHOICES else "")
-    return (f"did you mean {close[0]!r}? " if close else "") + f"choose from: {listed}"
 
 
 def place_of(error: BaseException | None) -> str:
@@ -146,7 +135,7 @@ class Settings(BaseModel):
         where = ".".join(map(str, fault["loc"]))
         message: str = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
-            cure = f"; {nearest(where, cls.model_fields)}" if len(fault["loc"]) == 1 else ""
+            cure = f"; {choices(where, cls.model_fields)}" if len(fault["loc"]) == 1 else ""
             return f"there is no setting {where!r}{cure}"
         if fault["type"] == "missing":
             return f"{where} is needed"

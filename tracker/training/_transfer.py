@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from tracker import Run, checkpoints, load
+from tracker._shared.models import unwrap, without_compile_prefix
 from tracker.errors import CheckpointError, LogError, UsageError
 from tracker.events import Alert, EpochEnd, Metrics, PassEnd
-from tracker.training._blocks import check_blocks, plain, within
+from tracker.training._blocks import check_blocks, within
 from tracker.training._recipe import Transfer
 
 _MOST_LISTED = 8
@@ -22,7 +23,7 @@ def source_of(transfer: Transfer) -> Path:
 
 def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
     """Loads what fits, and records the rest. Across ranks, only rank 0 need call it."""
-    model = plain(model)
+    model = unwrap(model)
     report = load_what_fits(model, transfer)
     lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
     run.log_text("transfer", "\n".join(lines))
@@ -124,7 +125,7 @@ def _read(transfer: Transfer) -> dict[str, Any]:
         raise CheckpointError(
             f"{source} holds {_some(list(map(str, held))).strip()} and no 'model'"
         )
-    return {str(name).replace("_orig_mod.", ""): value for name, value in (weights or held).items()}
+    return {without_compile_prefix(str(name)): value for name, value in (weights or held).items()}
 
 
 def _which(source: Path, transfer: Transfer) -> str | int:

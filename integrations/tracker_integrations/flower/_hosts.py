@@ -10,9 +10,10 @@ from flwr.app import ConfigRecord, Context, RecordDict
 from flwr.serverapp import Grid
 from torch import nn
 
+from tracker._shared.models import unwrap
 from tracker.errors import UsageError
 from tracker.plugin import warn
-from tracker.training._blocks import frozen, plain
+from tracker.training._blocks import frozen
 from tracker.training._config import load
 from tracker.training._config._datasets import Data, output_count
 from tracker.training._config._experiment import Experiment
@@ -20,7 +21,7 @@ from tracker.training.federated._client import Client
 from tracker.training.federated._messages import Refusal
 from tracker.training.federated._server import serve
 from tracker.training.federated._settings import Federation
-from tracker.training.federated._splits import dealt
+from tracker.training.federated._splits import split_for_clients
 from tracker_integrations.flower import _wire
 from tracker_integrations.flower._transport import FlowerTransport
 
@@ -61,7 +62,7 @@ def answer_config(
         return own._replace(classes=max(classes, output_count(own) or 0) or None)
 
     def model() -> nn.Module:
-        built = plain(experiment.model(data()))
+        built = unwrap(experiment.model(data()))
         held.enter_context(frozen(built, recipe.freeze))
         return built
 
@@ -97,7 +98,7 @@ def _own_data(
                 "list the clients by name",
             )
         whole = experiment.data()
-        own = dealt(section, whole.train, experiment.recipe.seed)[name]
+        own = split_for_clients(section, whole.train, experiment.recipe.seed)[name]
         return Data(own, classes=output_count(whole), class_names=whole.class_names)
     if chosen is not None:
         experiment = load(config, overrides, client_paths={name: str(chosen)})

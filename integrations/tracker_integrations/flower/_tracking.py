@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 
 from tracker import Run
 from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
-from tracker.training.federated._costs import summed
+from tracker.training.federated._costs import sum_costs
 
 _RECORD = "tracker"
 _MOST_VALUES = 1000
@@ -169,7 +169,7 @@ class _TrackedGrid:
             run.emit(ClientFailure(client=self._name(node), kind=kind, message=message))
         for part in self._parts.values():
             costs = _plus(costs, bytes_up=part.costs.bytes_up, bytes_down=part.costs.bytes_down)
-        self._total = summed([self._total, costs])
+        self._total = sum_costs([self._total, costs])
         run.emit(
             RoundEnd(
                 clients=len(answered),
@@ -191,4 +191,4 @@ def _size(content: RecordDict) -> int:
 
 
 def _plus(costs: Costs, **amounts: float) -> Costs:
-    return summed([costs, Costs.model_validate(amounts)])
+    return sum_costs([costs, Costs.model_validate(amounts)])

@@ -16,10 +16,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import ConfigDict, Field, create_model
 
+from tracker._shared.text import choices
 from tracker.errors import TrackerError, UsageError
 from tracker.training._config._checking import checked, folded, respell
 from tracker.training._config._yaml import Node
-from tracker.training._fields import nearest, place_of
+from tracker.training._fields import place_of
 
 _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
@@ -81,7 +82,7 @@ def imported(node: Node, key: str) -> Callable[..., Any]:
     except AttributeError:
         names = [name for name, item in vars(module).items() if callable(item) and name[0] != "_"]
         home = getattr(module, "__file__", None) or module_name
-        raise node.error(f"{home} has no {attribute!r}; {nearest(attribute, names)}") from None
+        raise node.error(f"{home} has no {attribute!r}; {choices(attribute, names)}") from None
     if not callable(function):
         raise node.error(f"{reference} is a {type(function).__name__}; name a function or a class")
     return function
@@ -126,15 +127,15 @@ def call_of(
     """``built_in`` maps names to code in this package. The caller gives the ``supplied`` options."""
     respell(node, ["name"])
     if (named := node.value.get("name")) is None or not isinstance(named.value, str):
-        choices = ", ".join([*built_in, "module:callable"])
-        raise (named or node).error(f"{key} needs a name; choose from: {choices}")
+        names = ", ".join([*built_in, "module:callable"])
+        raise (named or node).error(f"{key} needs a name; choose from: {names}")
     name = folded(named.value) if folded(named.value) in built_in else named.value.strip()
     if name in built_in:
         function = pkgutil.resolve_name(f"{__package__}.{built_in[name]}")
     elif ":" in name:
         function = imported(named, key)
     else:
-        cure = nearest(name, [*built_in, "module:callable"])
+        cure = choices(name, [*built_in, "module:callable"])
         if "folder" in built_in:
             cure += "; or a path, with a slash in it"
         raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {cure}")

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.training._config._yaml import Node
-from tracker.training._fields import nearest
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _WANTS_TEXT = ("string_type", "path_type", "literal_error")
@@ -95,7 +95,7 @@ class _Problem:
     def message(self) -> str:
         node, key = self._node, _dotted(self._name, self.keys)
         if self.kind == "extra_forbidden":
-            cure = nearest(folded(self.keys[-1]), self._valid_keys())
+            cure = choices(folded(self.keys[-1]), self._valid_keys())
             if re.search(r"\w[:=]\S", self.keys[-1]):
                 cure = "write key: value, with a space after the colon"
             return f"{node.where}: {reprlib.repr(self.keys[-1])} is not a key of " + (
@@ -109,7 +109,7 @@ class _Problem:
         if self.kind in _WANTS_MAPPING:
             cure = "it should be a section of `key: value` lines, with a space after the colon"
         elif self.kind == "literal_error" and self._expected():
-            cure = nearest(str(node.value), self._expected())
+            cure = choices(str(node.value), self._expected())
         elif self.kind == "float_parsing":
             cure = "write a number like 0.001 or 1e-3"
         if isinstance(node.value, dict) and self.kind == "value_error":

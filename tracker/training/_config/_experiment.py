@@ -39,7 +39,7 @@ from tracker.training._unused import warn_of_unused
 from tracker.training.federated._federate import in_process
 from tracker.training.federated._rules import Rule
 from tracker.training.federated._settings import Federation
-from tracker.training.federated._splits import dealt
+from tracker.training.federated._splits import split_for_clients
 
 #: What a model's function is told about the data, if it has a parameter of that name.
 SUPPLIED = ("input_shape", "classes", "num_classes")
@@ -264,7 +264,7 @@ class Experiment:
         if self.federated is None or clients:
             return {name: own.train for name, own in clients.items()}
         with self._blamed_on("federated", "clients"):
-            return dealt(self.federated, data.train, self.recipe.seed)
+            return split_for_clients(self.federated, data.train, self.recipe.seed)
 
     def _blamed_on(self, section: str, key: str) -> AbstractContextManager[None]:
         node = self._tree.children().get(section, self._tree)

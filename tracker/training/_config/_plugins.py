@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from tracker import plugin
+from tracker._shared.text import choices
 from tracker.training._config._calls import blamed_on
 from tracker.training._config._checking import checked, respell
 from tracker.training._config._yaml import Node
-from tracker.training._fields import nearest
 
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", "summaries", "plots")
 
@@ -43,7 +43,7 @@ def checked_plugins(node: Node) -> dict[str, dict[str, Any]]:
     enabled = {}
     for name, options in node.value.items():
         if name not in installed:
-            cure = nearest(name, sorted(installed))
+            cure = choices(name, sorted(installed))
             if options.value not in (None, {}) and not isinstance(options.value, dict):
                 cure = "if it is an option, indent it under its plugin; " + cure
             raise options.error(f"no plugin named {name!r:.80} is installed; {cure}")

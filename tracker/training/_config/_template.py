@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from tracker._shared.yaml import dump_yaml
 from tracker.errors import UsageError
 from tracker.training._recipe import Recipe
 from tracker.training.federated._settings import Federation
@@ -16,7 +17,7 @@ _TEMPLATE = """\
 # Any setting can be changed on the command line: recipe.lr=0.01 run=runs/second
 # Settings that are commented out show their defaults.
 
-run: {run}
+{run}
 
 data:
 {data}
@@ -60,13 +61,13 @@ _DIGITS = (
 )
 _FOLDER = """\
   name: folder
-  path: {path}
+  {path}
   # size: 64                    # Pictures are scaled and cropped to a square of this side.
   # grayscale: false
   # range: null                 # [low, high]: black and white in 16-bit and float images."""
 _NPZ = """\
   name: npz
-  path: {path}
+  {path}
   # standardize: false          # Give each feature a mean of 0 and a deviation of 1."""
 
 
@@ -76,15 +77,19 @@ def template(config: Path, data: Path | None) -> str:
         if not data.is_dir() and data.suffix.lower() != ".npz":
             raise UsageError(f"{data} is not data; give a folder of images or an .npz file")
         path = data if data.is_absolute() else os.path.relpath(data, config.parent)
-        section = (_FOLDER if data.is_dir() else _NPZ).format(path=_quoted(str(path)))
+        section = (_FOLDER if data.is_dir() else _NPZ).format(path=_setting("path", str(path)))
         name = data.resolve().stem
     return _TEMPLATE.format(
-        run=_quoted(f"runs/{name if config.stem == 'config' else config.stem}"),
+        run=_setting("run", f"runs/{name if config.stem == 'config' else config.stem}"),
         data=section,
         model="mlp" if data and not data.is_dir() else "cnn",
         recipe=_options(Recipe, "  # ", active=("epochs", "batch_size", "lr", "optimizer")),
         federated=_options(Federation, "#   "),
     )
+
+
+def _setting(key: str, value: str) -> str:
+    return dump_yaml({key: value}).rstrip().replace("\n", "\n  ")  # a long value may be folded
 
 
 def _options(model: type[BaseModel], indent: str, active: tuple[str, ...] = ()) -> str:
@@ -95,8 +100,3 @@ def _options(model: type[BaseModel], indent: str, active: tuple[str, ...] = ()) 
             setting = f"{'  ' if name in active else indent}{name}: {value} "
             lines.append(f"{setting:<{_COMMENT_COLUMN}}# {field.description}")
     return "\n".join(lines)
-
-
-def _quoted(path: str) -> str:
-    plain = all(character.isalnum() or character in "/._-" for character in path)
-    return path if plain else json.dumps(path, ensure_ascii=False)

@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from tracker._shared.yaml import Verbatim
 from tracker.errors import UsageError
 
 MAX_BYTES = 2**20
@@ -42,11 +43,14 @@ class Node:
     #: How an unquoted scalar was spelt, in case it turns out to be meant as text: ``no``, ``1.10``.
     spelling: str | None = None
 
-    def plain(self) -> Any:
+    def plain(self, *, as_spelt: bool = False) -> Any:
+        """Returns ordinary data. With ``as_spelt``, ``dump_yaml`` will keep each spelling."""
         if isinstance(self.value, dict):
-            return {key: node.plain() for key, node in self.value.items()}
+            return {key: node.plain(as_spelt=as_spelt) for key, node in self.value.items()}
         if isinstance(self.value, list):
-            return [node.plain() for node in self.value]
+            return [node.plain(as_spelt=as_spelt) for node in self.value]
+        if as_spelt and self.spelling and not isinstance(self.value, str):
+            return Verbatim(self.spelling)
         return self.value
 
     def children(self) -> dict[Any, Node]:
@@ -101,26 +105,6 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
             # An unclosed quote or bracket is noticed only later.
             line = line if "block" in error.context else error.context_mark.line
         raise UsageError(f"{builder.at(line)}: this is not YAML ({problem}); {cure}") from None
-
-
-def written(node: Node, indent: str = "") -> str:
-    """YAML that reads back as this node. A section begins with a line break."""
-    if node.children():
-        lines = []
-        for key, child in node.value.items() if isinstance(node.value, dict) else ():
-            lines.append(f"\n{indent}{_written_text(key)}:{written(child, indent + '  ')}")
-        for child in node.value if isinstance(node.value, list) else ():
-            lines.append(f"\n{indent}-{written(child, indent + '  ')}")
-        return "".join(lines)
-    if isinstance(node.value, str):
-        return f" {_written_text(node.spelling or node.value, quoted=not node.spelling)}"
-    spelling = None if isinstance(node.value, dict | list) else node.spelling
-    return f" {spelling or json.dumps(node.value)}"
-
-
-def _written_text(text: str, *, quoted: bool = False) -> str:
-    plain = not quoted and re.fullmatch(r"[\w./][-\w./]*", text)
-    return text if plain else json.dumps(text, ensure_ascii=False)
 
 
 class _Builder:

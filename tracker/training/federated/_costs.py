@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from tracker.events import Costs
 
 
-def summed(costs: Iterable[Costs]) -> Costs:
+def sum_costs(costs: Iterable[Costs]) -> Costs:
     total: Counter[str] = Counter()
     for each in costs:
         total.update(each.model_dump())

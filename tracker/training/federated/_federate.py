@@ -7,8 +7,9 @@ from typing import Any, Literal
 from torch import nn
 
 from tracker import Run
+from tracker._shared.models import unwrap
 from tracker.errors import UsageError
-from tracker.training._blocks import frozen, plain
+from tracker.training._blocks import frozen
 from tracker.training._data import Batches, check_dataset
 from tracker.training._devices import choose_device
 from tracker.training._recipe import Recipe
@@ -110,7 +111,7 @@ def in_process(
     test: Any,
     rule: Rule | None,
 ) -> None:
-    model = plain(model)
+    model = unwrap(model)
     clients = {
         name: Client(index, _constant(dataset), _constant(model), recipe, options, private=False)
         for index, (name, dataset) in enumerate(datasets.items())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tracker.events import ClientFailure, ClientResult, Costs
-from tracker.training.federated._costs import summed
+from tracker.training.federated._costs import sum_costs
 from tracker.training.federated._messages import Answer, Failure, Spent, Update
 from tracker.training.federated._weights import size_of
 
@@ -32,7 +32,7 @@ class Ledger:
             bytes_up=0 if silent else size_of(answer.tensors),
             bytes_down=bytes_down if answer.delivered else 0,
         )
-        self._on_client[name] = summed([self._on_client[name], costs])
+        self._on_client[name] = sum_costs([self._on_client[name], costs])
         self._on_server[name] += answer.seconds
         self.first_error = self.first_error or answer.error
 
@@ -45,7 +45,7 @@ class Ledger:
                 client=name,
                 examples=update.examples,
                 values={key: mean for key, (mean, _) in update.means.items() if with_values},
-                costs=summed([self._on_client[name], _communication(self._on_server[name])]),
+                costs=sum_costs([self._on_client[name], _communication(self._on_server[name])]),
             )
             for name, update in self.updates.items()
         ]
@@ -58,7 +58,7 @@ class Ledger:
     def costs(self, seconds: float) -> Costs:
         """Clients on their own hosts work at once, so only the slowest one's time is the round's."""
         clients = list(self._on_client.values())
-        everyone = summed(clients)
+        everyone = sum_costs(clients)
         timed = (
             max(clients, key=lambda each: each.seconds) if self._remote and clients else everyone
         )

@@ -9,10 +9,11 @@ import numpy as np
 from torch import Tensor, nn
 
 from tracker import Run
+from tracker._shared.models import unwrap
 from tracker.errors import ClientError, UsageError
 from tracker.events import Costs, RoundEnd
 from tracker.training._average import Average
-from tracker.training._blocks import frozen, plain
+from tracker.training._blocks import frozen
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._recipe import Recipe
@@ -21,7 +22,7 @@ from tracker.training._tracing import Trace
 from tracker.training._transfer import carry_curve, load_weights
 from tracker.training._unused import warn_of_unused
 from tracker.training.federated import _weights
-from tracker.training.federated._costs import summed
+from tracker.training.federated._costs import sum_costs
 from tracker.training.federated._messages import TrainRequest, Transport, Weights
 from tracker.training.federated._rate import Rate
 from tracker.training.federated._round import Round
@@ -43,7 +44,7 @@ def serve(
     rule: Rule | None = None,
 ) -> None:
     """Plays the rounds, from wherever the run left off."""
-    model = plain(model)
+    model = unwrap(model)
     check_rule(rule, options.secure)
     if run.world_size > 1:
         raise UsageError("a federated run is one process; start it without torchrun or --nproc")
@@ -192,8 +193,8 @@ class _Server:
     def _end_round(self, validation_seconds: float) -> None:
         account = self._account
         if end := account.unvalidated:
-            costs = summed([end.costs, Costs(seconds=validation_seconds)])
-            account.total, account.unvalidated = summed([account.total, costs]), None
+            costs = sum_costs([end.costs, Costs(seconds=validation_seconds)])
+            account.total, account.unvalidated = sum_costs([account.total, costs]), None
             self._run.emit(end.model_copy(update={"costs": costs, "total": account.total}))
 
     def _evaluate(self, dataset: Any, phase: str) -> dict[str, float]:

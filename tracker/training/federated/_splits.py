@@ -49,7 +49,7 @@ def split_dirichlet(
     return [Subset(dataset, sorted(share)) for share in shares]
 
 
-def dealt(section: Federation, train: Any, seed: int) -> dict[str, Any]:
+def split_for_clients(section: Federation, train: Any, seed: int) -> dict[str, Any]:
     """The shares of a config's numbered clients, by name. Every host deals them the same way."""
     names = section.names
     if section.split == "dirichlet":
