@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,38 +17,18 @@ from hypothesis import strategies as st
 
 import tracker
 from support.handmade import HandmadeRun
-from tracker._log import columns, stamps
-from tracker._log.columns import Columns, alike
-from tracker._log.columns import block as columns_block
+from tracker._log.columns import Columns
+from tracker._log.columns.block import Thresholds
 from tracker._log.columns.bulk import parse_bulk
-from tracker._log.digest import digest_columns, digest_events
+from tracker._log.digest import digest_events
 from tracker._log.history import History
 from tracker._log.reader import Damage
-from tracker._record import record
+from tracker._record.record import SeriesCache
 from tracker._record.summary import summary_of
 from tracker.events import EpochEnd, Metrics, Position, Start, Supersede, Text
 
-
-@pytest.fixture
-def in_miniature(monkeypatch):
-    """Short logs take the paths of long ones: many blocks, the bulk parser and the cache."""
-    monkeypatch.setattr(columns, "BLOCK_BYTES", 700)
-    monkeypatch.setattr(columns, "CACHE_BYTES", 0)
-    monkeypatch.setattr(columns_block, "BULK_BYTES", 0)
-    monkeypatch.setattr(columns_block, "IMPORT_BYTES", 0)
-
-
-@pytest.fixture
-def parsed(monkeypatch):
-    """The length of each chunk of log that gets parsed."""
-    sizes, block = [], columns_block._block
-
-    def counted(path, start, chunk, bulk):
-        sizes.append(len(chunk))
-        return block(path, start, chunk, bulk)
-
-    monkeypatch.setattr(columns_block, "_block", counted)
-    return sizes
+#: Short logs take the paths of long ones: many blocks, the bulk parser and the cache.
+MINIATURE = Thresholds(block_bytes=700, cache_bytes=0, bulk_bytes=0, import_bytes=0)
 
 
 def by_events(run_dir):
@@ -60,9 +41,9 @@ def by_events(run_dir):
     return found
 
 
-def by_columns(run_dir):
+def by_columns(run_dir, thresholds):
     history = History(run_dir, Damage(quiet=True))
-    read = Columns(history)
+    read = Columns(history, thresholds)
     arrays = {
         name: [array.tolist() for array in (*read.axes(name), read.array(name, "values"))]
         for name in read.names
@@ -196,11 +177,8 @@ ATTEMPTS = st.tuples(
 
 @settings(max_examples=150, suppress_health_check=list(HealthCheck))
 @given(st.lists(ATTEMPTS, min_size=1, max_size=3), SPLICES, st.sampled_from([0, 256]))
-def test_columns_equal_events_for_any_log_as_it_changes(
-    in_miniature, monkeypatch, attempts, splice, few_points
-):
-    monkeypatch.setattr(columns, "_FEW_POINTS", few_points)
-    monkeypatch.setattr(alike, "LEAST_SHARE", 0.97 if few_points else 0)
+def test_columns_equal_events_for_any_log_as_it_changes(attempts, splice, few_points):
+    thresholds = replace(MINIATURE, join_below_points=few_points)
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder)
         (run / "log").mkdir()
@@ -210,14 +188,14 @@ def test_columns_equal_events_for_any_log_as_it_changes(
             path = run / "log" / f"{number:04d}.jsonl"
             for contents in whole[: len(whole) * 2 // 3], whole:
                 path.write_bytes(contents)
-                assert by_columns(run)[0] == by_events(run)
+                assert by_columns(run, thresholds)[0] == by_events(run)
         path.write_bytes(spliced(whole, *splice))
-        cached = by_columns(run)
+        cached = by_columns(run, thresholds)
         assert cached[0] == by_events(run)
         shutil.rmtree(run / ".cache", ignore_errors=True)
-        assert by_columns(run) == cached
+        assert by_columns(run, thresholds) == cached
         history = History(run, Damage(quiet=True))
-        digests = digest_columns(Columns(history)), digest_events(history)
+        digests = Columns(history, thresholds).digest(), digest_events(history)
         long, short = (summary_of(history, digest, alive=False) for digest in digests)
         assert json.loads(long.model_dump_json()) == json.loads(short.model_dump_json())
 
@@ -232,8 +210,7 @@ def test_every_line_that_the_writer_writes_takes_the_bulk_path():
     assert repr(table.values.tolist()) == repr(values * len(names))
 
 
-def alike_lines(odd_one):
-    """Enough lines of the same names for one that differs to be the odd one out."""
+def among_regular_lines(odd_one):
     usual = handwritten(5, "1.5", [('"a"', "2.5"), ('"é"', "-1e-7")])
     return b"".join(line + b"\n" for line in [odd_one, *[usual] * 70, odd_one])
 
@@ -247,28 +224,29 @@ NEAR_NUMBERS = NUMBERS | st.text("0019.eE+-", max_size=6) | st.integers(0, 10**2
         lambda step, time, a, b: handwritten(step, time, [('"a"', a), ('"é"', b)]),
         *[st.just("3") | NEAR_NUMBERS] * 4,
     )
-    | st.builds(spliced, st.just(alike_lines(b"").split(b"\n")[1]), *SPLICE)
+    | st.builds(spliced, st.just(among_regular_lines(b"").split(b"\n")[1]), *SPLICE)
 )
-def test_lines_that_are_alike_mean_what_they_mean_to_the_decoder(line):
-    chunk = alike_lines(line)
+def test_lines_parsed_in_bulk_mean_what_they_mean_to_the_decoder(line):
+    chunk = among_regular_lines(line)
     table, left = parse_bulk(chunk)
+    if table is None:  # one name that is not valid text leaves the whole chunk to the decoder
+        assert left == [(0, len(chunk))]
+        return
     name_ids, lines, values = table.in_log_order()
     found = {}
     for name, index, value in zip(name_ids, lines, values.tolist(), strict=True):
         found.setdefault(index, {})[table.names[name]] = value
     for index, offset in enumerate(table.offsets.tolist()):
         event = Metrics.model_validate_json(chunk[offset : chunk.index(b"\n", offset)])
-        ours = table.steps[index].item(), table.times[index].item(), found[index]
-        assert repr(ours) == repr((event.step, event.time, event.values))
+        ours = table.steps[index].item(), table.times[index].item(), sorted(found[index].items())
+        assert repr(ours) == repr((event.step, event.time, sorted(event.values.items())))
     assert len(table.offsets) + len(left) == chunk.count(b"\n")
 
 
-def test_the_end_of_an_epoch_leaves_the_other_lines_alike():
-    chunk = alike_lines(written(Metrics(values={"train/a": 1.0, "train/é": 2.0})))
-    edges = np.array([0, *(at + 1 for at, byte in enumerate(chunk) if byte == ord("\n"))])
-    table, rows = alike.parse_alike(np.frombuffer(chunk, np.uint8), edges)
-    assert (table.names, rows.tolist()) == (["a", "é"], list(range(1, 71)))
-    assert table.values.tolist() == [2.5] * 70 + [-1e-7] * 70
+def test_lines_with_other_names_are_parsed_in_bulk_too():
+    table, left = parse_bulk(among_regular_lines(written(Metrics(values={"train/a": 1.0}))))
+    assert (table.names, left) == (["train/a", "a", "é"], [])
+    assert table.values.tolist() == [1.0] * 2 + [2.5] * 70 + [-1e-7] * 70
 
 
 def test_bulk_numbers_are_exact_to_the_last_bit():
@@ -305,10 +283,10 @@ def test_metrics_logged_together_share_steps_that_cannot_be_changed(run_dir):
         a -= 1
 
 
-def test_a_long_log_without_its_metadata_is_searched_only_for_them(run_dir, monkeypatch):
-    monkeypatch.setattr(record, "_LONG_LOG_BYTES", 0)
+def test_a_long_log_without_its_metadata_is_searched_only_for_them(run_dir):
     with tracker.start(run_dir, config={"lr": 1}, plugins=[]) as run:
         run.log(a=2)
+        run.emit(Text(name="padding", text="x" * 2**23))
     metadata = run_dir / ".cache" / "metadata.json"
     metadata.unlink()
     loaded = tracker.load(run_dir)
@@ -319,12 +297,13 @@ def test_a_long_log_without_its_metadata_is_searched_only_for_them(run_dir, monk
     assert tracker.load(run_dir).config == {"lr": 3}
 
 
-def test_a_record_lets_go_of_long_series(run_dir, monkeypatch):
-    monkeypatch.setattr(record, "_KEPT_POINTS", 30)
+def test_a_record_lets_go_of_long_series(run_dir):
     HandmadeRun(run_dir).log(range(10), a=0, b=0, c=0, d=0)
     loaded = tracker.load(run_dir)
-    series = {name: loaded.metric(name) for name in "abcd"}
-    assert [loaded.metric(name) is series[name] for name in "dcba"] == [True, True, True, False]
+    assert loaded.metric("a") is loaded.metric("a")
+    cache, columns = SeriesCache(most_points=30), Columns(History(run_dir))
+    series = {name: cache.get(name, columns) for name in "abcd"}
+    assert [cache.get(name, columns) is series[name] for name in "dcba"] == [True] * 3 + [False]
 
 
 def test_a_runs_status_and_a_short_summary_need_no_numpy(run_dir):
@@ -348,10 +327,10 @@ def test_a_step_beyond_64_bits_is_named_as_damage(run_dir):
 
 class TestCache:
     @pytest.fixture(autouse=True, params=["stamps", "checksums"])
-    def run(self, request, run_dir, monkeypatch, in_miniature):
+    def run(self, request, run_dir):
         """A cached run, known by its file's stamp or (as one just written is) by checksums."""
-        if request.param == "stamps":
-            monkeypatch.setattr(stamps, "SETTLE_SECONDS", -1)
+        settle_seconds = -1 if request.param == "stamps" else math.inf
+        self.thresholds = replace(MINIATURE, settle_seconds=settle_seconds)
         self.made = HandmadeRun(run_dir).log(range(100), a=0)
         self.log = run_dir / "log" / "0001.jsonl"
         assert self.values() == list(range(100))
@@ -362,37 +341,38 @@ class TestCache:
             probe.touch()
 
     def values(self, run_dir=None):
-        return tracker.load(run_dir or self.made.dir).metric("a").values
+        self.history = History(run_dir or self.made.dir)
+        self.columns = Columns(self.history, self.thresholds)
+        return self.columns.array("a", "values").tolist()
 
-    def test_only_what_was_added_is_parsed(self, parsed):
-        assert (self.values(), parsed) == (list(range(100)), [])
+    def test_only_what_was_added_is_parsed(self):
+        assert (self.values(), self.columns.parsed_bytes) == (list(range(100)), 0)
         before = self.log.stat().st_size
         self.made.log(range(100, 120), a=0)
         assert self.values() == list(range(120))
-        assert sum(parsed) == self.log.stat().st_size - before
+        assert self.columns.parsed_bytes == self.log.stat().st_size - before
 
-    def test_a_rewind_needs_no_parsing_of_the_old_log(self, run_dir, parsed):
+    def test_a_rewind_needs_no_parsing_of_the_old_log(self, run_dir):
         self.made.start(from_step=49).log(range(50, 60), a=1000)
         assert self.values() == [*range(50), *range(1050, 1060)]
-        assert sum(parsed) == (run_dir / "log" / "0002.jsonl").stat().st_size
+        assert self.columns.parsed_bytes == (run_dir / "log" / "0002.jsonl").stat().st_size
 
     def test_a_cut_log(self):
         text = self.log.read_bytes()
         os.truncate(self.log, text.index(b'"step":40,'))
         assert self.values() == list(range(40))
 
-    def test_damage_in_place_that_keeps_size_and_time(self, run_dir, parsed):
+    def test_damage_in_place_that_keeps_size_and_time(self, run_dir):
         before = self.log.stat()
         with self.log.open("r+b") as file:
             file.seek(self.log.read_bytes().index(b'"step":40,'))
             file.write(b"\0\0")
         os.utime(self.log, ns=(before.st_atime_ns, before.st_mtime_ns))
         for _ in range(2):
-            parsed.clear()
-            loaded = tracker.load(run_dir)
-            assert loaded.metric("a").values == [*range(40), *range(41, 100)]
-            assert [m.split(": ")[0] for m in loaded.damage] == [f"{self.log}, line 43"]
-        assert parsed == []
+            assert self.values() == [*range(40), *range(41, 100)]
+            places = [message.split(": ")[0] for message in self.history.damage.messages]
+            assert places == [f"{self.log}, line 43"]
+        assert self.columns.parsed_bytes == 0
 
     def test_another_runs_log_in_the_same_folder(self, run_dir, tmp_path):
         other = HandmadeRun(tmp_path / "other").log(range(100), a=100)
@@ -400,9 +380,9 @@ class TestCache:
         (other.dir / "log").rename(run_dir / "log")
         assert self.values() == list(range(100, 200))
 
-    def test_a_copy_of_the_folder_keeps_its_cache(self, run_dir, tmp_path, parsed):
+    def test_a_copy_of_the_folder_keeps_its_cache(self, run_dir, tmp_path):
         shutil.copytree(run_dir, tmp_path / "copy")
-        assert (self.values(tmp_path / "copy"), parsed) == (list(range(100)), [])
+        assert (self.values(tmp_path / "copy"), self.columns.parsed_bytes) == (list(range(100)), 0)
 
     @pytest.mark.parametrize("harm", ["delete", "empty", "zero", "swap", "folder"])
     @pytest.mark.parametrize("file", ["index.json", "0.bin"])
@@ -417,10 +397,10 @@ class TestCache:
             path.write_bytes({"empty": b"", "zero": data[:-90] + bytes(90), "swap": other}[harm])
         assert self.values() == self.values() == list(range(100))
 
-    def test_deleting_the_cache_under_a_loaded_record(self, run_dir):
-        series = tracker.load(run_dir).metric("a")
+    def test_deleting_the_cache_under_loaded_columns(self, run_dir):
+        self.values()
         shutil.rmtree(run_dir / ".cache")
-        assert series.steps == list(range(100))
+        assert self.columns.array("a", "steps").tolist() == list(range(100))
 
     def test_a_linked_cache_is_not_followed(self, run_dir, tmp_path):
         shutil.rmtree(run_dir / ".cache")

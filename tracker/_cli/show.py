@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN, caution
+from tracker._cli._common import RUN, print_warning
 from tracker._cli._viewing import json_option, metric_option, one_run
 
 
@@ -17,8 +17,7 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     folder of runs, it shows the latest.
     """
     from tracker._checkpoints.index import read_index
-    from tracker._log.columns import Columns
-    from tracker._log.digest import digest_columns, stat_of
+    from tracker._log.columns import Columns, stat_of
     from tracker._log.liveness import is_open
     from tracker._record.readable import readable_history
     from tracker._record.summary import summary_of
@@ -33,13 +32,13 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     alive = is_open(run)
     history = readable_history(run)
     columns = Columns(history)
-    summary = summary_of(history, digest_columns(columns), alive)
+    summary = summary_of(history, columns.digest(), alive)
     for problem in summary.problems:
-        caution(problem)
+        print_warning(problem)
     try:
         checkpoints = history.surviving(read_index(history))
     except LogError as error:
-        caution(str(error))
+        print_warning(str(error))
         checkpoints = []
     alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
     samples = read_samples(history, patterns)

@@ -1,14 +1,15 @@
 """The surviving history of a run. Rewinds are resolved here and nowhere else.
 
-The history is every attempt's file in order, filtered. Later attempts decide an earlier file's
-``Rule``, so the same ``Position`` means the same place before and after any rewind.
+The history is the events of every attempt's file, in order, without those that a later attempt has
+abandoned. No file is ever changed, so a ``Position`` means the same before and after any rewind.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tracker._log.format import LOG_DIR, file_name
 from tracker._log.reader import (
@@ -24,11 +25,12 @@ from tracker.errors import LogError
 from tracker.events import Checkpoint, Event, Metrics, PassEnd, Position, Start, Supersede
 
 BEGINNING = Position(0, 0)
-WHOLE = sys.maxsize
+#: The offset or step that stands for "no limit". It is also the largest step that columns can hold.
+UNLIMITED = sys.maxsize
 
 
 def series_names(event: Event) -> list[str]:
-    """The names under which a ``Supersede`` can abandon this event."""
+    """Returns the names under which a ``Supersede`` can abandon this event."""
     if isinstance(event, Metrics):
         return list(event.values)
     name = event.phase if isinstance(event, PassEnd) else getattr(event, "name", "")
@@ -37,34 +39,47 @@ def series_names(event: Event) -> list[str]:
 
 @dataclass(frozen=True)
 class Rule:
-    """What survives of one attempt's file."""
+    """Says which events of one attempt's file survive the attempts that came after it."""
 
-    #: Lines that start at or after this offset are abandoned; -1 for an abandoned branch.
-    cut: int = WHOLE
-    last_step: int = WHOLE
-    #: By event type and name, the first step that is abandoned.
-    ceilings: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    #: Lines that start at or after this offset are abandoned. It is -1 for an abandoned branch.
+    cut: int = UNLIMITED
+    last_step: int = UNLIMITED
+    #: For each event type and name that a later attempt logged again, the first abandoned step.
+    superseded: Mapping[tuple[str, str], int] = field(default_factory=dict)
+
+    def step_limits(self, event_type: str, names: Sequence[str]) -> list[int]:
+        """Returns the last step that survives for each of these series."""
+        if not self.superseded:
+            return [self.last_step] * len(names)
+        firsts = (self.superseded.get((event_type, name), UNLIMITED + 1) for name in names)
+        return [max(-UNLIMITED - 1, min(self.last_step, first - 1)) for first in firsts]
+
+    def keeps(self, offset: Any, step: Any, step_limit: Any) -> Any:
+        """The rewind rule itself. It takes integers, or NumPy arrays with an item for each point."""
+        return (offset < self.cut) & (step <= step_limit)
+
+    def keeps_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        """A checkpoint survives if the last byte of the log that it covers does."""
+        return bool(self.keeps(checkpoint.position.offset - 1, checkpoint.step, self.last_step))
 
     def apply(self, event: Event, offset: int) -> Event | None:
-        """The event, what is left of it, or None."""
+        """Returns the event, a copy with only its surviving metrics, or None if it is abandoned."""
         if event._persistent:
             return event
         if isinstance(event, Checkpoint):
-            return event if self.keeps(event) else None
-        if offset >= self.cut or event.step > self.last_step or isinstance(event, Supersede):
+            return event if self.keeps_checkpoint(event) else None
+        if not self.keeps(offset, event.step, self.last_step) or isinstance(event, Supersede):
             return None
-        if not self.ceilings:
+        if not self.superseded:
             return event
         names = series_names(event)
-        left = [n for n in names if event.step < self.ceilings.get((event.type, n), WHOLE)]
+        limits = zip(names, self.step_limits(event.type, names), strict=True)
+        left = [name for name, limit in limits if self.keeps(offset, event.step, limit)]
         if len(left) == len(names):
             return event
         if left and isinstance(event, Metrics):
             return event.model_copy(update={"values": {n: event.values[n] for n in left}})
         return None
-
-    def keeps(self, checkpoint: Checkpoint) -> bool:
-        return checkpoint.position.offset <= self.cut and checkpoint.step <= self.last_step
 
 
 class Attempt:
@@ -107,6 +122,10 @@ class History:
         self._rules: dict[int, Rule] | None = None
         self.refresh()
 
+    @property
+    def size(self) -> int:
+        return sum(attempt.size for attempt in self.attempts.values())
+
     def refresh(self) -> None:
         """Takes in what has been written since."""
         grown = [self.attempts[self.end.attempt]]
@@ -123,19 +142,21 @@ class History:
 
     def rules(self) -> Mapping[int, Rule]:
         """Each attempt's rule."""
-        found = [self._search(attempt) for attempt in self.attempts.values()]
+        found = [self._find_supersedes(attempt) for attempt in self.attempts.values()]
         if self._rules is None or any(found):
             self._rules = self._rules_at(self.end)
         return self._rules
 
     def surviving(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
         """Those that the history passes through. It reads only each file's first lines."""
-        oldest = min((c.position.attempt for c in checkpoints), default=WHOLE)
+        oldest = min((c.position.attempt for c in checkpoints), default=UNLIMITED)
         rules = self._rules_at(self.end, oldest)
-        gone = Rule(cut=-1)
-        return [c for c in checkpoints if rules.get(c.position.attempt, gone).keeps(c)]
+        abandoned = Rule(cut=-1)
+        return [
+            c for c in checkpoints if rules.get(c.position.attempt, abandoned).keeps_checkpoint(c)
+        ]
 
-    def _search(self, attempt: Attempt) -> bool:
+    def _find_supersedes(self, attempt: Attempt) -> bool:
         if attempt.searched >= attempt.size or not (attempt.start and attempt.start.supersedes):
             return False
         known = len(attempt.supersedes)
@@ -149,16 +170,16 @@ class History:
     def _rules_at(self, view: Position, oldest: int = 0) -> dict[int, Rule]:
         """The rules as they stood when the log ended at ``view``."""
         rules = {}
-        wanted, last_step = Position(view.attempt, WHOLE), WHOLE
-        ceilings: dict[tuple[str, str], int] = {}
+        wanted, last_step = Position(view.attempt, UNLIMITED), UNLIMITED
+        superseded: dict[tuple[str, str], int] = {}
         for attempt in reversed(self.attempts.values()):
             if attempt.number < oldest:
                 break
             if attempt.number > wanted.attempt:
                 rules[attempt.number] = Rule(cut=-1)
                 continue
-            cut = wanted.offset if attempt.number == wanted.attempt else WHOLE
-            rules[attempt.number] = Rule(cut, last_step, ceilings)
+            cut = wanted.offset if attempt.number == wanted.attempt else UNLIMITED
+            rules[attempt.number] = Rule(cut, last_step, superseded)
 
             seen = min(view, Position(attempt.number, cut))
             lowered = {
@@ -166,14 +187,14 @@ class History:
                 for end, event in attempt.supersedes
                 if (attempt.number, end) <= seen
                 for name in event.names
-                if event.step < ceilings.get((event.of, name), WHOLE)
+                if event.step < superseded.get((event.of, name), UNLIMITED)
             }
             if lowered:
-                ceilings = ceilings | lowered
+                superseded = superseded | lowered
             start = attempt.start
             if start and start.from_step is not None:
                 last_step = min(last_step, start.from_step)
-            wanted = Position(attempt.number - 1, WHOLE)
+            wanted = Position(attempt.number - 1, UNLIMITED)
             if start and start.from_position:
                 wanted = min(wanted, start.from_position)
         return rules
@@ -209,7 +230,7 @@ class History:
             old, new = old_rules[attempt.number], new_rules[attempt.number]
             if attempt.number > before.attempt or old == new:
                 continue
-            only_cut = (old.last_step, old.ceilings) == (new.last_step, new.ceilings)
+            only_cut = (old.last_step, old.superseded) == (new.last_step, new.superseded)
             begin = max(0, min(old.cut, new.cut)) if only_cut else 0
             end = before.offset if attempt.number == before.attempt else attempt.size
             for at, _, event in read_events(attempt.path, begin, end, self.damage):

@@ -66,6 +66,10 @@ def attempt_files(run_dir: Path) -> dict[int, Path]:
     return {n: inside(run_dir / LOG_DIR, file_name(n)) for n in attempt_numbers(run_dir)}
 
 
+def unreadable(path: Path, error: OSError) -> LogError:
+    return LogError(f"cannot read {path}: {error.strerror}; check the file")
+
+
 def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
@@ -80,35 +84,35 @@ def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:
                 start += len(block)
                 yield block
     except OSError as error:
-        raise LogError(f"cannot read {path}: {error.strerror}; check the file") from None
+        raise unreadable(path, error) from None
 
 
 def read_chunks(
     path: Path, start: int, end: int, damage: Damage, size: int = CHUNK
 ) -> Iterator[tuple[int, bytes]]:
     """Runs of whole lines, each with its offset. A last line with no newline is not there yet."""
-    held = bytearray()
+    partial_line = bytearray()
     offset = read = start
     overlong = False
     for block in _blocks(path, start, end, size):
         read += len(block)
         first = block.find(b"\n")
-        if not overlong and len(held) + (len(block) if first < 0 else first) > MAX_LINE:
+        if not overlong and len(partial_line) + (len(block) if first < 0 else first) > MAX_LINE:
             damage.report(path, offset, "longer than the limit of 16 MiB")
             overlong = True
-            held.clear()
+            partial_line.clear()
         if overlong:
             if first < 0:
                 continue
             block, overlong = block[first + 1 :], False
             offset = read - len(block)
-        if whole := block.rfind(b"\n") + 1:
-            chunk = bytes(held) + block[:whole]
-            held = bytearray(block[whole:])
+        if complete := block.rfind(b"\n") + 1:
+            chunk = bytes(partial_line) + block[:complete]
+            partial_line = bytearray(block[complete:])
             yield offset, chunk
             offset += len(chunk)
         else:
-            held += block
+            partial_line += block
 
 
 def parse_chunk(

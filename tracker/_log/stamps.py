@@ -17,10 +17,10 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp:
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def settled_stamp(path: str | os.PathLike[str]) -> Stamp | None:
+def settled_stamp(path: str | os.PathLike[str], seconds: float = SETTLE_SECONDS) -> Stamp | None:
     """A stamp that any later write will change, or None. Take it before reading the file."""
     stamp = stamp_of(path)
-    return stamp if time.time() - stamp[-1] / 1e9 > SETTLE_SECONDS else None
+    return stamp if time.time() - stamp[-1] / 1e9 > seconds else None
 
 
 def checksum(path: str | os.PathLike[str], start: int, end: int) -> int:

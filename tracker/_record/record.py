@@ -1,7 +1,6 @@
 """``tracker.load``: a run as its log tells it."""
 
 import os
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints.index import best_of, read_index
-from tracker._log.digest import digest_columns
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
@@ -24,8 +22,6 @@ if TYPE_CHECKING:
 
     from tracker._log.columns import Column, Columns
 
-#: A record holds on to the series last asked for, and so to their lists, up to this many points.
-_KEPT_POINTS = 2_000_000
 _LONG_LOG_BYTES = 2**23
 
 
@@ -73,6 +69,23 @@ class Series:
         return f"<Series {self.name!r}: {len(self):,} points>"
 
 
+class SeriesCache:
+    """Keeps the series that were asked for last, and so their lists, up to a number of points."""
+
+    def __init__(self, most_points: int = 2_000_000) -> None:
+        self._spare_points = most_points
+        self._kept: dict[str, Series] = {}
+
+    def get(self, name: str, columns: "Columns") -> Series:
+        if (series := self._kept.pop(name, None)) is None:
+            series = Series(name, columns)
+            self._spare_points -= len(series)
+        self._kept[name] = series
+        while self._spare_points < 0 and len(self._kept) > 2:
+            self._spare_points += len(self._kept.pop(next(iter(self._kept))))
+        return series
+
+
 @dataclass(frozen=True)
 class Best:
     """The best checkpoint, and the value of the metric ``name`` that made it so."""
@@ -90,8 +103,7 @@ class Record:
         self.dir = Path(dir).expanduser().absolute()
         self._alive = is_open(self.dir)
         self._history = history = History(self.dir)
-        self._kept: OrderedDict[str, Series] = OrderedDict()
-        self._kept_points = 0
+        self._series = SeriesCache()
         # Without their cache, a long log's metadata take a search, which its curves need not wait for.
         if history.end.offset <= _LONG_LOG_BYTES or has_cached_metadata(history):
             self._metadata = read_metadata(history)
@@ -153,20 +165,14 @@ class Record:
     @cached_property
     def step(self) -> int:
         """The last step of the surviving history: of its metrics, passes and epochs."""
-        return digest_columns(self._columns).step
+        return self._columns.digest().step
 
     def metric(self, name: str) -> Series:
         if name not in self._columns:
             raise UnknownMetricError(
                 f"{self.dir} has no metric {name!r}; {choices(name, self.names)}"
             )
-        if name not in self._kept:
-            self._kept[name] = Series(name, self._columns)
-            self._kept_points += len(self._kept[name])
-        self._kept.move_to_end(name)
-        while self._kept_points > _KEPT_POINTS and len(self._kept) > 2:
-            self._kept_points -= len(self._kept.popitem(last=False)[1])
-        return self._kept[name]
+        return self._series.get(name, self._columns)
 
     @cached_property
     def best(self) -> Best | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
-from tracker._log.digest import Digest, Stat, digest_columns, digest_events
+from tracker._log.digest import Digest, Stat, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
@@ -86,7 +86,7 @@ class Summary(Model):
     problems: list[str] = Field(default_factory=list)
 
 
-class _Known(Model):
+class _FileState(Model):
     """A log file as it was when it was summarised."""
 
     size: int
@@ -94,7 +94,7 @@ class _Known(Model):
     checksum: int | None
 
     @classmethod
-    def of(cls, path: str) -> "_Known":
+    def of(cls, path: str) -> "_FileState":
         stamp, size = settled_stamp(path), os.lstat(path).st_size
         small = size <= _SMALL_BYTES
         return cls(size=size, stamp=stamp, checksum=checksum(path, 0, size) if small else None)
@@ -107,9 +107,9 @@ class _Known(Model):
         return comparable and checksum(path, 0, self.size) == self.checksum
 
 
-class _Cached(Model):
+class _CacheEntry(Model):
     version: int
-    logs: dict[str, _Known]
+    logs: dict[str, _FileState]
     #: Whether the log has its last event, so that no lock can change the status.
     ended: bool
     summary: Summary
@@ -158,7 +158,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         updated=max(digest.latest.values(), default=0.0) or None,
         seconds=sum(spans),
         step=digest.step,
-        epoch=digest.mark.epoch if digest.mark else 0,
+        epoch=digest.last_end.epoch if digest.last_end else 0,
         attempts=len(history.attempts),
         config=metadata.config,
         tags=metadata.tags,
@@ -174,20 +174,20 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
 def _from_log(run_dir: Path) -> Summary:
     alive = is_open(run_dir)
     history = readable_history(run_dir)
-    logs = {each.path.name: _Known.of(str(each.path)) for each in history.attempts.values()}
-    if sum(each.size for each in history.attempts.values()) <= _SHORT_BYTES:
+    logs = {each.path.name: _FileState.of(str(each.path)) for each in history.attempts.values()}
+    if history.size <= _SHORT_BYTES:
         digest = digest_events(history)
     else:
         from tracker._log.columns import Columns
 
-        digest = digest_columns(Columns(history))
+        digest = Columns(history).digest()
     summary = summary_of(history, digest, alive)
-    still = all(logs[each.path.name].size == each.size for each in history.attempts.values())
+    unchanged = all(logs[each.path.name].size == each.size for each in history.attempts.values())
     # Problems name the folder, which may move: a damaged run is read again each time.
-    if still and summary.status != "running" and not summary.problems:
+    if unchanged and summary.status != "running" and not summary.problems:
         ended = digest.metadata.end is not None
         portable = summary.model_copy(update={"dir": Path(), "name": ""})
-        cached = _Cached(version=_VERSION, logs=logs, ended=ended, summary=portable)
+        cached = _CacheEntry(version=_VERSION, logs=logs, ended=ended, summary=portable)
         with suppress(OSError, TrackerError):
             path = inside(run_dir, f"{_CACHE_DIR}/{_CACHE_FILE}")
             write_atomically(path, cached.model_dump_json().encode())
@@ -199,7 +199,7 @@ def _from_log(run_dir: Path) -> Summary:
 
 def _from_cache(run_dir: Path) -> Summary | None:
     try:
-        cached = _Cached.model_validate_json(_read_cache(run_dir))
+        cached = _CacheEntry.model_validate_json(_read_cache(run_dir))
         if cached.version != _VERSION or (not cached.ended and is_open(run_dir)):
             return None
         logs = _log_files(run_dir)

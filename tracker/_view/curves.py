@@ -68,7 +68,7 @@ def plot(
     return [line[:width].ljust(width) for line in lines]
 
 
-def _draw(dots: NDArray[np.bool], x: NDArray[np.intp], y: NDArray[np.intp]) -> None:
+def _draw(dots: NDArray[np.bool_], x: NDArray[np.intp], y: NDArray[np.intp]) -> None:
     """Joins the points, filling each column from the least to the greatest value in it."""
     height, width = dots.shape
     order = x.argsort(kind="stable")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 from pydantic_core import to_json
@@ -14,7 +14,6 @@ from tracker._view.points import COLUMNS, Points
 from tracker._view.terminal import strict_json
 
 _BESIDE_LINE_BREAKS = re.compile(r"[^\t\r\n]+")
-_ROW_GROUP = 2**19
 
 #: Takes a run's label and some of its points.
 Writer = Callable[[str, Points], None]
@@ -72,27 +71,14 @@ def parquet_writer(file: BinaryIO) -> Iterator[Writer]:
 
     types = pa.string(), pa.string(), pa.int64(), pa.float64(), pa.float64()
     schema = pa.schema(zip(COLUMNS, types, strict=True))
-    held: list[Any] = []
-    count = 0
 
     def write(run: str, points: Points) -> None:
-        nonlocal count
         names = pa.array(points.names, pa.string()).take(points.name_ids)
         columns = [pa.repeat(run, len(names)), names, points.steps, points.times, points.values]
-        held.append(pa.record_batch(columns, schema=schema))
-        if (count := count + len(names)) >= _ROW_GROUP:
-            flush()
-
-    def flush() -> None:
-        nonlocal count
-        if held:
-            writer.write_table(pa.Table.from_batches(held))
-        held.clear()
-        count = 0
+        writer.write_batch(pa.record_batch(columns, schema=schema))
 
     with pq.ParquetWriter(file, schema, use_dictionary=["run", "name"]) as writer:
         yield write
-        flush()
 
 
 WRITERS = {"csv": csv_writer, "jsonl": jsonl_writer, "parquet": parquet_writer}

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker._log.columns import Columns
-from tracker._log.digest import digest_columns
-from tracker._log.history import WHOLE
+from tracker._log.history import UNLIMITED
 from tracker._log.liveness import is_open
 from tracker._record.readable import readable_history
 from tracker._record.summary import Target, goal_of, summary_of
@@ -82,7 +81,7 @@ class LiveRun:
     def _load(self) -> None:
         self._rules = self._history.rules()
         columns = Columns(self._history)
-        digest = digest_columns(columns)
+        digest = columns.digest()
         self._position, self.metadata = columns.end, digest.metadata
         summary = summary_of(self._history, digest, self._alive)
         self._step, self._updated, self._epoch = summary.step, summary.updated or 0.0, 0
@@ -135,7 +134,7 @@ class LiveRun:
 
     def _absorb(self, event: Event) -> None:
         self._updated = max(self._updated, event.time)
-        if isinstance(event, Metrics) and abs(event.step) <= WHOLE:
+        if isinstance(event, Metrics) and abs(event.step) <= UNLIMITED:
             self._step = max(self._step, event.step)
             for name, value in event.values.items():
                 if name not in self.last:
@@ -190,4 +189,4 @@ class LiveRun:
 
 
 def _count(value: int | None) -> int | None:
-    return value if value and 0 < value <= WHOLE else None
+    return value if value and 0 < value <= UNLIMITED else None

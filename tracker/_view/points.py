@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tracker._log.columns import read_blocks
 from tracker._log.columns.table import Floats, Integers, Table
-from tracker._log.history import WHOLE, History
+from tracker._log.history import UNLIMITED, History
 from tracker._record.readable import readable_history
 from tracker._record.summary import summarise
 from tracker._view.fields import SYSTEM, chosen_metrics, for_samples, matches
@@ -54,7 +54,7 @@ def read_points(run_dir: Path, patterns: Sequence[str] = ()) -> Iterator[Points]
     """The metrics that match, and then any samples of the machine that are asked for."""
     readable_history(run_dir)
     history = History(run_dir)  # this one names damaged lines
-    yield from _matching((table for _, _, table in read_blocks(history)), patterns)
+    yield from _matching((block.table for _, block in read_blocks(history)), patterns)
     if of_samples := for_samples(patterns):
         yield from _matching(_samples(history), of_samples)
 
@@ -73,7 +73,7 @@ def check_patterns(runs: Iterable[Path], patterns: Sequence[str]) -> None:
 
 def _samples(history: History) -> Iterator[Table]:
     for _, events in history.batches(metrics=False):
-        samples = [e for e in events if isinstance(e, SystemSample) and abs(e.step) <= WHOLE]
+        samples = [e for e in events if isinstance(e, SystemSample) and abs(e.step) <= UNLIMITED]
         if samples:
             yield Table.of_events(enumerate(map(_as_metrics, samples)))
 

@@ -1,81 +1,89 @@
 """A run's surviving metrics, read by column."""
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker._log.columns.block import Block, Outline, parse_blocks
+from tracker._log.columns.block import Block, Outline, Thresholds, parse_blocks
 from tracker._log.columns.cache import BlockCache
 from tracker._log.columns.table import Table
+from tracker._log.digest import METADATA_TYPES, Digest, Stat
 from tracker._log.history import BEGINNING, Attempt, History
-from tracker._log.reader import read_chunks, read_events
-from tracker.errors import LogError
-from tracker.events import Event, Position
-
-BLOCK_BYTES = 2**22
-#: A shorter log gets no cache, and a shorter end of a growing file waits until it is longer.
-CACHE_BYTES = 2**18
-#: With fewer points than this to a name in a table, it is quicker to join the tables first.
-_FEW_POINTS = 256
+from tracker._log.metadata import RunMetadata
+from tracker._log.reader import read_chunks, read_events, unreadable
+from tracker.events import EpochEnd, Event, PassEnd, Position
 
 Column = Literal["steps", "times", "values"]
+_DEFAULTS = Thresholds()
 
 
-def read_blocks(history: History) -> Iterator[tuple[Attempt, Outline, Table]]:
-    """The log a stretch at a time, with what survives of its points. Damage is reported."""
-    rules = history.rules()
-    cached = sum(attempt.size for attempt in history.attempts.values()) >= CACHE_BYTES
+def read_blocks(
+    history: History, thresholds: Thresholds = _DEFAULTS
+) -> Iterator[tuple[Attempt, Block]]:
+    """Yields the log's blocks with only their surviving points, and reports any damage."""
+    rules, cached = history.rules(), history.size >= thresholds.cache_bytes
     for attempt in list(history.attempts.values()):
         try:
-            for block in _blocks(history, attempt, cached):
+            for block in _blocks(history, attempt, thresholds, cached):
                 for offset, problem in block.outline.damage:
                     history.damage.report(attempt.path, offset, problem)
                 table = block.table.surviving(rules[attempt.number], block.outline.start)
-                yield attempt, block.outline, table
+                yield attempt, replace(block, table=table)
         except OSError as error:
-            raise LogError(
-                f"cannot read {attempt.path}: {error.strerror}; check the file"
-            ) from None
+            raise unreadable(attempt.path, error) from None
 
 
-def _blocks(history: History, attempt: Attempt, cached: bool) -> Iterator[Block]:
-    cache = BlockCache(history.dir, attempt) if cached else None
-    done = 0
-    for block in cache.blocks() if cache else ():
-        done = block.outline.end
-        yield block
+def _blocks(
+    history: History, attempt: Attempt, thresholds: Thresholds, cached: bool
+) -> Iterator[Block]:
+    cache, done = None, 0
+    if cached:
+        cache = BlockCache(history.dir, attempt, thresholds.settle_seconds)
+        for block in cache.blocks():
+            done = block.outline.end
+            yield block
     may_grow = attempt.number == history.end.attempt
-    chunks = read_chunks(attempt.path, done, attempt.size, history.damage, BLOCK_BYTES)
-    for block in parse_blocks(attempt.path, chunks, attempt.size - done):
-        if cache and not (may_grow and attempt.size - block.outline.start < CACHE_BYTES):
+    chunks = read_chunks(attempt.path, done, attempt.size, history.damage, thresholds.block_bytes)
+    for block in parse_blocks(attempt.path, chunks, attempt.size - done, thresholds):
+        if cache and not (may_grow and attempt.size - block.outline.start < thresholds.cache_bytes):
             cache.add(block)
         yield block
     if cache:
         cache.save()
 
 
+def stat_of(steps: NDArray[np.int64], values: NDArray[np.float64]) -> Stat:
+    low, high = ((values == pick.reduce(values)).argmax() for pick in (np.fmin, np.fmax))
+    return Stat.of(len(values), *((float(values[at]), int(steps[at])) for at in (-1, low, high)))
+
+
 class Columns:
     """Every point that ``History.events`` would give, without an event for each line."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: History, thresholds: Thresholds = _DEFAULTS) -> None:
         self._history = history
         self._rules = history.rules()
-        #: After the last whole line.
+        #: After the last complete line.
         self.end = BEGINNING
         #: By attempt, the time of its latest event.
         self.latest: dict[int, float] = {}
         self._outlines: list[tuple[Attempt, Outline]] = []
         tables = []
-        for attempt, outline, table in read_blocks(history):
+        #: How much of the log had to be parsed because the cache did not have it.
+        self.parsed_bytes = 0
+        for attempt, block in read_blocks(history, thresholds):
+            outline, table = block.outline, block.table
+            self.parsed_bytes += 0 if block.from_cache else outline.end - outline.start
             self.end = Position(attempt.number, outline.end)
             self.latest[attempt.number] = max(self.latest.get(attempt.number, 0.0), outline.latest)
             self._outlines.append((attempt, outline))
             if table.names:
                 tables.append(table)
-        groups = sum(len(table.names) for table in tables)
-        if len(tables) > 1 and sum(len(table.values) for table in tables) < groups * _FEW_POINTS:
+        few = thresholds.join_below_points * sum(len(table.names) for table in tables)
+        if len(tables) > 1 and sum(len(table.values) for table in tables) < few:
             tables = [Table.joined(tables)]
         self._axes: tuple[str, NDArray[np.int64], NDArray[np.float64]] | None = None
         self._parts: dict[str, list[tuple[Table, slice]]] = {}
@@ -98,17 +106,26 @@ class Columns:
 
     def array(self, name: str, column: Column) -> NDArray[Any]:
         """One of a metric's columns, as a new array."""
-        whole = np.empty(self.count(name), np.int64 if column == "steps" else np.float64)
+        result = np.empty(self.count(name), np.int64 if column == "steps" else np.float64)
         done = 0
         for table, part in self._parts[name]:
             array, size = getattr(table, column), part.stop - part.start
-            into = whole[done : done + size]
+            into = result[done : done + size]
             if column == "values":
                 into[:] = array[part]
             else:
                 array.take(table.lines[part], out=into, mode="clip")  # "raise" would make a copy
             done += size
-        return whole
+        return result
+
+    def digest(self) -> Digest:
+        metadata = RunMetadata()
+        for after, event in self.events(METADATA_TYPES):
+            metadata.apply(event, after)
+        metrics = {n: stat_of(self.array(n, "steps"), self.array(n, "values")) for n in self.names}
+        ends = (event for _, event in self.events(("epoch_end", "pass_end"), backwards=True))
+        last_end = next((event for event in ends if isinstance(event, EpochEnd | PassEnd)), None)
+        return Digest(metadata, metrics, last_end, self.latest)
 
     def axes(self, name: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """A metric's steps and times. Read-only, since metrics logged together share them."""

@@ -11,21 +11,34 @@ from google_crc32c import value as crc32c
 
 from tracker._log.columns.table import Table
 from tracker._log.digest import WIDE_STEP
-from tracker._log.history import WHOLE
+from tracker._log.history import UNLIMITED
 from tracker._log.reader import Damage, parse_chunk
+from tracker._log.stamps import SETTLE_SECONDS
 from tracker.events import Metrics, Model
 
 #: Lines of these types can be as many as metric lines, and no reader of columns asks for them.
 _UNLISTED = frozenset({"system", "histogram", "image", "text", "artifact", "supersede"})
 _MOST_DAMAGE = 20
-#: The bulk parser is slower than the decoder on less than this.
-BULK_BYTES = 2**14
-#: Its import takes as long as decoding this much, so a process decodes that much first.
-IMPORT_BYTES = 2**21
 _THREADS = min(4, os.cpu_count() or 1)
 _bytes_parsed = 0
 
 _Bulk = tuple[Table | None, list[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """The sizes at which the column reader changes its method. None of them changes the result."""
+
+    block_bytes: int = 2**22
+    #: A shorter log gets no cache, and neither does a shorter end of a file that may still grow.
+    cache_bytes: int = 2**18
+    #: The bulk parser is slower than the decoder on less than this.
+    bulk_bytes: int = 2**14
+    #: Importing the bulk parser takes as long as decoding this, so a process decodes this first.
+    import_bytes: int = 2**21
+    #: With fewer points than this for each name in a block, it is quicker to join the blocks.
+    join_below_points: int = 256
+    settle_seconds: float = SETTLE_SECONDS
 
 
 class Outline(Model):
@@ -46,9 +59,10 @@ class Outline(Model):
 class Block:
     outline: Outline
     table: Table
+    from_cache: bool = False
 
 
-class _Noted(Damage):
+class _BlockDamage(Damage):
     def __init__(self) -> None:
         super().__init__()
         self.found: list[tuple[int, str]] = []
@@ -58,11 +72,13 @@ class _Noted(Damage):
             self.found.append((offset, problem))
 
 
-def parse_blocks(path: Path, chunks: Iterable[tuple[int, bytes]], size: int) -> Iterator[Block]:
+def parse_blocks(
+    path: Path, chunks: Iterable[tuple[int, bytes]], size: int, thresholds: Thresholds
+) -> Iterator[Block]:
     """A block for each chunk. ``size`` is their length in all."""
     global _bytes_parsed
     _bytes_parsed += size
-    if size < BULK_BYTES or _bytes_parsed < IMPORT_BYTES:
+    if size < thresholds.bulk_bytes or _bytes_parsed < thresholds.import_bytes:
         for start, chunk in chunks:
             yield _block(path, start, chunk, (None, [(0, len(chunk))]))
         return
@@ -70,38 +86,38 @@ def parse_blocks(path: Path, chunks: Iterable[tuple[int, bytes]], size: int) -> 
     from tracker._log.columns.bulk import parse_bulk
 
     # NumPy and Arrow release the interpreter's lock, so threads parse ahead side by side.
-    ahead: deque[tuple[int, bytes, Future[_Bulk]]] = deque()
+    pending: deque[tuple[int, bytes, Future[_Bulk]]] = deque()
 
     def oldest() -> Block:
-        start, chunk, parsed = ahead.popleft()
+        start, chunk, parsed = pending.popleft()
         return _block(path, start, chunk, parsed.result())
 
     with ThreadPoolExecutor(_THREADS, "tracker-columns") as pool:
         for start, chunk in chunks:
-            ahead.append((start, chunk, pool.submit(parse_bulk, chunk)))
-            if len(ahead) > _THREADS:
+            pending.append((start, chunk, pool.submit(parse_bulk, chunk)))
+            if len(pending) > _THREADS:
                 yield oldest()
-        while ahead:
+        while pending:
             yield oldest()
 
 
 def _block(path: Path, start: int, chunk: bytes, bulk: _Bulk) -> Block:
-    table, left = bulk
-    noted = _Noted()
+    table, unparsed = bulk
+    damage = _BlockDamage()
     others: list[tuple[int, int, str]] = []
     times = [0.0]
 
     def metrics() -> Iterator[tuple[int, Metrics]]:
-        for begin, end in left:
-            for at, after, event in parse_chunk(path, start + begin, chunk[begin:end], noted):
+        for begin, end in unparsed:
+            for at, after, event in parse_chunk(path, start + begin, chunk[begin:end], damage):
                 times.append(event.time)
                 if not isinstance(event, Metrics):
                     if event.type not in _UNLISTED:
                         others.append((at, after, event.type))
-                elif -WHOLE <= event.step <= WHOLE:
+                elif -UNLIMITED <= event.step <= UNLIMITED:
                     yield at - start, event
                 else:
-                    noted.report(path, at, WIDE_STEP)
+                    damage.report(path, at, WIDE_STEP)
 
     decoded = Table.of_events(metrics())
     if table is None:
@@ -116,6 +132,6 @@ def _block(path: Path, start: int, chunk: bytes, bulk: _Bulk) -> Block:
         checksum=crc32c(chunk),
         latest=max(times),
         others=others,
-        damage=noted.found,
+        damage=damage.found,
     )
     return Block(outline, table)

@@ -26,9 +26,9 @@ from tracker.events import Model
 FOLDER = ".cache/columns"
 #: Raise it when a block's layout or meaning changes.
 _VERSION = 1
-_HEAD_SIZE = struct.Struct("<Q")
+_HEADER_SIZE = struct.Struct("<Q")
 _LARGEST_BLOCK = 2**28
-_ROOM = 2**25
+_BUFFER_BYTES = 2**25
 _UNUSABLE = (OSError, ValueError, LogError, struct.error)
 
 
@@ -46,7 +46,7 @@ class _Index(Model):
     entries: tuple[_Entry, ...] = ()
 
 
-class _Head(Model):
+class _Header(Model):
     outline: Outline
     names: list[str]
     points: int
@@ -56,17 +56,17 @@ class _Head(Model):
 class BlockCache:
     """One attempt's blocks, from the start of its file without a gap."""
 
-    def __init__(self, run_dir: Path, attempt: Attempt) -> None:
+    def __init__(self, run_dir: Path, attempt: Attempt, settle_seconds: float) -> None:
         self._run_dir, self._attempt = run_dir, attempt
         self._relative = f"{FOLDER}/{attempt.number:04d}"
-        self._stamp = settled_stamp(attempt.path)
+        self._stamp = settled_stamp(attempt.path, settle_seconds)
         self._entries: list[_Entry] = []
         self._writable = True
-        self._room = np.empty(0, np.uint8)
+        self._buffer = np.empty(0, np.uint8)
         try:
-            self._found = _Index.model_validate_json(read_small(self._path("index.json")))
+            self._stored = _Index.model_validate_json(read_small(self._path("index.json")))
         except _UNUSABLE:
-            self._found = _Index()
+            self._stored = _Index()
 
     def _path(self, name: str) -> Path:
         return inside(self._run_dir, f"{self._relative}/{name}")
@@ -77,8 +77,8 @@ class BlockCache:
 
     def blocks(self) -> Iterator[Block]:
         """The blocks that still hold, up to the first that does not."""
-        untouched = self._stamp is not None and self._stamp == self._found.stamp
-        for entry in self._found.entries if self._found.version == _VERSION else []:
+        untouched = self._stamp is not None and self._stamp == self._stored.stamp
+        for entry in self._stored.entries if self._stored.version == _VERSION else []:
             if not self._end == entry.start < entry.end <= self._attempt.size:
                 return
             try:
@@ -95,9 +95,11 @@ class BlockCache:
         """Blocks share large arrays, which get huge pages: small ones cost more than the reading."""
         with path.open("rb") as file:
             size = min(_LARGEST_BLOCK, os.fstat(file.fileno()).st_size)
-            if size > len(self._room):
-                self._room = np.empty(max(size, min(_ROOM, self._attempt.size // 4)), np.uint8)
-            data, self._room = self._room[:size], self._room[size + -size % 8 :]
+            if size > len(self._buffer):
+                self._buffer = np.empty(
+                    max(size, min(_BUFFER_BYTES, self._attempt.size // 4)), np.uint8
+                )
+            data, self._buffer = self._buffer[:size], self._buffer[size + -size % 8 :]
             return data[: file.readinto(data.data)]
 
     def add(self, block: Block) -> None:
@@ -116,7 +118,7 @@ class BlockCache:
     def save(self) -> None:
         """Lists the blocks that were used or added, and removes the rest."""
         index = _Index(version=_VERSION, stamp=self._stamp, entries=tuple(self._entries))
-        if index == self._found or not (self._entries or self._found.entries):
+        if index == self._stored or not (self._entries or self._stored.entries):
             return
         with suppress(*_UNUSABLE):
             path = self._path("index.json")
@@ -139,35 +141,35 @@ _LAYOUT = (
 
 def _pack(block: Block) -> bytes:
     table = block.table
-    head = _Head(
+    header = _Header(
         outline=block.outline, names=table.names, points=len(table.values), lines=len(table.steps)
     )
-    text = head.model_dump_json().encode()
+    text = header.model_dump_json().encode()
     text += b" " * (-len(text) % 8)  # so that the arrays are aligned
     arrays = [np.ascontiguousarray(getattr(table, name), dtype).data for name, dtype in _LAYOUT]
-    return b"".join([_HEAD_SIZE.pack(len(text)), text, *arrays])
+    return b"".join([_HEADER_SIZE.pack(len(text)), text, *arrays])
 
 
 def _unpack(data: Any, entry: _Entry) -> Block:
     """Raises ``ValueError`` unless the file is whole and its parts fit each other."""
     if crc32c(data) != entry.seal:
         raise ValueError("not the listed block")
-    at = _HEAD_SIZE.size + _HEAD_SIZE.unpack_from(data)[0]
-    head = _Head.model_validate_json(data[_HEAD_SIZE.size : at].tobytes())
-    counts = {"bounds": len(head.names) + 1, "values": head.points, "lines": head.points}
-    if not (0 <= head.points <= len(data) and 0 <= head.lines <= len(data)):
+    at = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]
+    header = _Header.model_validate_json(data[_HEADER_SIZE.size : at].tobytes())
+    counts = {"bounds": len(header.names) + 1, "values": header.points, "lines": header.points}
+    if not (0 <= header.points <= len(data) and 0 <= header.lines <= len(data)):
         raise ValueError("impossible sizes")
     arrays = {}
     for name, dtype in _LAYOUT:
-        arrays[name] = np.frombuffer(data, dtype, counts.get(name, head.lines), at)
+        arrays[name] = np.frombuffer(data, dtype, counts.get(name, header.lines), at)
         at += arrays[name].nbytes
-    table = Table(head.names, **arrays)
+    table = Table(header.names, **arrays)
     if not (
-        (head.outline.start, head.outline.end) == (entry.start, entry.end)
-        and (table.bounds[0], table.bounds[-1]) == (0, head.points)
+        (header.outline.start, header.outline.end) == (entry.start, entry.end)
+        and (table.bounds[0], table.bounds[-1]) == (0, header.points)
         and (np.diff(table.bounds) > 0).all()
-        and (not head.points or table.lines.max() < head.lines)
-        and all(entry.start <= a < b <= entry.end for a, b, _ in head.outline.others)
+        and (not header.points or table.lines.max() < header.lines)
+        and all(entry.start <= a < b <= entry.end for a, b, _ in header.outline.others)
     ):
         raise ValueError("its parts do not fit")
-    return Block(head.outline, table)
+    return Block(header.outline, table, from_cache=True)

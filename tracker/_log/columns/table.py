@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tracker._log.history import WHOLE, Rule
+from tracker._log.history import Rule
 from tracker.events import Metrics
 
 Integers = NDArray[np.integer[Any]]
@@ -116,22 +116,12 @@ class Table:
         return bool(later.all())
 
     def surviving(self, rule: Rule, start: int) -> Self:
-        """What ``rule.apply`` leaves of each line, for a table that begins at offset ``start``."""
-        if not self.names:
+        """Returns the points that the rule keeps, for a table that begins at offset ``start``."""
+        limits = rule.step_limits("metrics", self.names)
+        if not limits or rule.keeps(start + int(self.offsets[-1]), self.steps.max(), min(limits)):
             return self
-        highest = int(self.steps.max())
-        keep = None
-        if start + int(self.offsets[-1]) >= rule.cut or highest > rule.last_step:
-            early = self.offsets.astype(np.int64) + start < rule.cut
-            keep = (early & (self.steps <= rule.last_step))[self.lines]
-        if rule.ceilings:
-            ceilings = [rule.ceilings.get(("metrics", name), WHOLE) for name in self.names]
-            if min(ceilings) <= highest:
-                each = np.array([max(c, -WHOLE - 1) for c in ceilings]).repeat(np.diff(self.bounds))
-                below = self.steps[self.lines] < each
-                keep = below if keep is None else keep & below
-        if keep is None:
-            return self
+        offsets = self.offsets.astype(np.int64)[self.lines] + start
+        keep = rule.keeps(offsets, self.steps[self.lines], np.repeat(limits, np.diff(self.bounds)))
         ends = np.concatenate([[0], keep.cumsum()])[self.bounds]
         left = np.flatnonzero(np.diff(ends))
         return replace(
