@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Set before any library is imported, and inherited by every process that a test starts.
 os.environ.update(
@@ -13,6 +14,12 @@ os.environ.update(
 )
 for name in ("MLFLOW_TRACKING_URI", "TRACKER_PLUGINS"):
     os.environ.pop(name, None)
+
+# A shell starts a background job with SIGINT and SIGQUIT ignored, and every descendant inherits
+# that. A handler is not inherited, so with one here a test's children get the default behaviour.
+for number in (signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler)
 
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
