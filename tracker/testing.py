@@ -1,7 +1,7 @@
 """A contract test for sinks: ``check_sink`` puts one through what real runs will.
 
 Each check writes a log, and delivers it with the code that the follower uses, through crashes,
-repeats and rewinds. The sink must end up holding what one calm delivery of that log gives it.
+repeats and rewinds. The sink must end up holding what one uninterrupted delivery of that log gives it.
 """
 
 import difflib
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._bus import hooks_of, is_sink
-from tracker._delivery.rehearsal import Rehearsal
+from tracker._delivery.scripted_run import ScriptedRun
 from tracker._shared.plugins import Plugin, build, installed
 from tracker._shared.text import choices, describe
 from tracker.errors import UsageError
@@ -24,7 +24,7 @@ from tracker.events import Unknown
 __all__ = ["check_sink"]
 
 _MOST_DIFFERENCES = 12
-_LOOKALIKES = ["a_b", "a b", "a@b", "a/b", "A_B", "a_b/", "x" * 300, "x" * 301]
+_SIMILAR_NAMES = ["a_b", "a b", "a@b", "a/b", "A_B", "a_b/", "x" * 300, "x" * 301]
 _ODD_NAMES = ["acc@1 (top)", "a,b;'c\"\n", "损失 📉", "<b>[red]\x1b[0m", "=1+1", "a//b", "%s {0}"]
 
 
@@ -47,7 +47,7 @@ def check_sink(
     for name in skip:
         if name not in _CHECKS:
             raise UsageError(f"there is no check named {name!r}; {choices(name, _CHECKS)}")
-    make = _maker(sink)
+    make = _sink_factory(sink)
     if not is_sink(hooks_of(make())):
         raise UsageError("this plugin is a callback: it implements none of the sink hooks")
     failures = []
@@ -55,7 +55,7 @@ def check_sink(
         if name in skip:
             continue
         with tempfile.TemporaryDirectory(prefix="tracker-contract-") as folder:
-            if problem := _problem(check, _Bench(Path(folder).resolve(), make, read)):
+            if problem := _run_check(check, _Harness(Path(folder).resolve(), make, read)):
                 failures.append(f"[{name}] {problem}")
         if failures and check is _basics:
             break  # the other checks would only repeat it
@@ -63,7 +63,7 @@ def check_sink(
         raise AssertionError("the sink breaks its contract\n\n" + "\n\n".join(failures))
 
 
-def _maker(sink: Any) -> Callable[[], Plugin]:
+def _sink_factory(sink: Any) -> Callable[[], Plugin]:
     if callable(sink):
         return lambda: Plugin("sink", sink())
     named = {sink: {}} if isinstance(sink, str) else sink
@@ -77,180 +77,181 @@ def _maker(sink: Any) -> Callable[[], Plugin]:
     return lambda: build(name, options or {}, points)
 
 
-class _Broken(Exception):
+class _CheckFailed(Exception):
     """What a check saw."""
 
 
-def _problem(check: Callable[["_Bench"], None], bench: "_Bench") -> str:
-    lesson = inspect.getdoc(check)
+def _run_check(check: Callable[["_Harness"], None], harness: "_Harness") -> str:
+    advice = inspect.getdoc(check)
     try:
-        check(bench)
-    except _Broken as broken:
-        return f"{lesson}\n{broken}"
+        check(harness)
+    except _CheckFailed as failure:
+        return f"{advice}\n{failure}"
     except Exception as error:
         ours = str(Path(__file__).parent) + "/"
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
         place = "".join(traceback.format_list(theirs[:3]))
-        if check is _basics:  # its lesson is about what `read` returns
-            lesson = "This was one calm delivery of an ordinary run."
-        return f"It raised {describe(error)}\n{place}{lesson}"
+        if check is _basics:  # its advice is about what `read` returns
+            advice = "This was one uninterrupted delivery of an ordinary run."
+        return f"It raised {describe(error)}\n{place}{advice}"
     finally:
-        for run in bench.runs:
+        for run in harness.runs:
             run.release()
     return ""
 
 
-class _Bench:
+class _Harness:
     def __init__(
         self, folder: Path, make: Callable[[], Plugin], read: Callable[[Path], object]
     ) -> None:
         self.folder = folder
-        self.runs: list[Rehearsal] = []
+        self.runs: list[ScriptedRun] = []
         self._make = make
         self._read = read
 
-    def run(self) -> Rehearsal:
-        self.runs.append(
-            Rehearsal(self.folder / str(len(self.runs)) / "runs" / "a run", self._make)
-        )
+    def run(self) -> ScriptedRun:
+        folder = self.folder / str(len(self.runs)) / "runs" / "a run"
+        self.runs.append(ScriptedRun(folder, self._make))
         return self.runs[-1]
 
-    def held(self, run: Rehearsal) -> str:
+    def contents(self, run: ScriptedRun) -> str:
         """As text, in which NaN equals itself and a difference can be shown."""
         found = self._read(run.dir)
         return found if isinstance(found, str) else pprint.pformat(found, width=96)
 
-    def outcome(self, script: Callable[[Rehearsal], object]) -> str:
-        """What the sink holds after one calm delivery of the run that ``script`` writes."""
+    def outcome(self, script: Callable[[ScriptedRun], object]) -> str:
+        """What the sink holds after one uninterrupted delivery of the run that ``script`` writes."""
         run = self.run()
         script(run)
-        return self.held(run.end().deliver())
+        return self.contents(run.end().deliver())
 
-    def compare(self, run: Rehearsal) -> None:
-        found = self.held(run)
-        _same(self.held(self.run().copy_of(run).deliver()), found)
+    def compare(self, run: ScriptedRun) -> None:
+        found = self.contents(run)
+        _assert_same(self.contents(self.run().copy_of(run).deliver()), found)
 
 
-def _same(expected: str, found: str) -> None:
+def _assert_same(expected: str, found: str) -> None:
     if expected != found:
         lines = list(difflib.unified_diff(expected.splitlines(), found.splitlines(), n=0))[2:]
         shown = [f"  {line[:200]}" for line in lines if not line.startswith("@@")]
         more = ["  ..."] if len(shown) > _MOST_DIFFERENCES else []
-        heading = "Against one calm delivery, it lacks (-) and has extra (+):"
-        raise _Broken("\n".join([heading, *shown[:_MOST_DIFFERENCES], *more]))
+        heading = "Against one uninterrupted delivery, it lacks (-) and has extra (+):"
+        raise _CheckFailed("\n".join([heading, *shown[:_MOST_DIFFERENCES], *more]))
 
 
-# The checks. A docstring is the lesson that is shown when its check fails.
+# The checks. A docstring is the advice that is shown when its check fails.
 
 
-def _basics(bench: _Bench) -> None:
+def _basics(harness: _Harness) -> None:
     """``read`` must give the same for two equal runs, and something else for a different one.
     Keep runs apart by ``context.run_id``, and leave ids, folders and the clock out of ``read``.
     """
-    first = bench.outcome(lambda run: run.epochs(1, 2))
-    _same(first, bench.outcome(lambda run: run.epochs(1, 2)))
-    if first == bench.outcome(lambda run: run.epochs(1, 2, shift=8)):
-        raise _Broken(
+    first = harness.outcome(lambda run: run.epochs(1, 2))
+    _assert_same(first, harness.outcome(lambda run: run.epochs(1, 2)))
+    if first == harness.outcome(lambda run: run.epochs(1, 2, shift=8)):
+        raise _CheckFailed(
             f"Runs with different values both read as {first[:200]}: no check could fail."
         )
 
 
-def _flush(bench: _Bench) -> None:
+def _flush(harness: _Harness) -> None:
     """The process was killed after ``on_flush``, so ``on_close`` never came. The cursor had moved:
     these events will not come again. Write, commit or send everything in ``on_flush``.
     """
-    run = bench.run().epochs(1, 2).end()
-    bench.compare(run.deliver(crash=("before", "on_close")))
+    run = harness.run().epochs(1, 2).end()
+    harness.compare(run.deliver(crash=("before", "on_close")))
 
 
-def _restart(bench: _Bench) -> None:
+def _restart(harness: _Harness) -> None:
     """A new instance went on from the cursor, in mid-run and after an ``End``. Do not start afresh
     in ``on_open`` unless ``context.from_start``, and keep what you must remember in ``state_dict``.
     """
-    run = bench.run().epochs(1).deliver().epochs(2).end("failed").deliver()
-    bench.compare(run.resume().epochs(3).end().deliver())
-    _goes_on_after(bench, lambda run: run.end("failed").resume())
+    run = harness.run().epochs(1).deliver().epochs(2).end("failed").deliver()
+    harness.compare(run.resume().epochs(3).end().deliver())
+    _goes_on_after(harness, lambda run: run.end("failed").resume())
 
 
-def _crash(bench: _Bench) -> None:
+def _crash(harness: _Harness) -> None:
     """The process died before the cursor was saved, so a new instance got the same events again.
     Make writes idempotent, by name, step and ``event.time``; or keep your output's size in
     ``state_dict`` and cut back to it in ``on_open``.
     """
     for moment in ("before", "after"):
-        run = bench.run().epochs(1).deliver().epochs(2).deliver(crash=(moment, "on_flush"))
-        bench.compare(run.bury().epochs(3).end().deliver())
+        run = harness.run().epochs(1).deliver().epochs(2).deliver(crash=(moment, "on_flush"))
+        harness.compare(run.drop_crashed_sink().epochs(3).end().deliver())
 
 
-def _replay(bench: _Bench) -> None:
+def _replay(harness: _Harness) -> None:
     """``tracker replay`` delivered the whole run again, twice. When ``context.from_start`` is true,
     discard your earlier output for this run, or make writes idempotent.
     """
-    run = bench.run().epochs(1, 2).end().deliver()
-    bench.compare(run.deliver(from_start=True).deliver(from_start=True))
+    run = harness.run().epochs(1, 2).end().deliver()
+    harness.compare(run.deliver(from_start=True).deliver(from_start=True))
 
 
-def _rewind(bench: _Bench) -> None:
+def _rewind(harness: _Harness) -> None:
     """The run went back to an earlier step, which abandoned events that the sink had been given.
     In ``on_reset`` discard all that you hold of this run, and nothing of any other; it may be
     called twice. If your back end cannot take anything back, pass ``skip=["rewind"]``.
     """
-    neighbour = bench.run().epochs(1).end().deliver()
-    before = bench.held(neighbour)
-    run = bench.run().epochs(1, 2, 3).end("killed").deliver()
+    neighbour = harness.run().epochs(1).end().deliver()
+    before = harness.contents(neighbour)
+    run = harness.run().epochs(1, 2, 3).end("killed").deliver()
     run.resume(after_epoch=1).epochs(2, shift=8).end()
-    run.deliver(crash=("after", "on_reset")).bury()
-    bench.compare(run.deliver())
-    _same(before, bench.held(neighbour))
+    run.deliver(crash=("after", "on_reset")).drop_crashed_sink()
+    harness.compare(run.deliver())
+    _assert_same(before, harness.contents(neighbour))
 
 
-def _unknown_events(bench: _Bench) -> None:
+def _unknown_events(harness: _Harness) -> None:
     """Users and later releases add event types. Pick out those you know with ``isinstance``, not by
     their fields, and pass over the others.
     """
     fields = {"type": "contract.novel", "step": 2, "values": "text", "name": None, "path": 3}
     novel = Unknown.model_validate(fields)
-    _goes_on_after(bench, lambda run: run.add(Unknown(type="contract.bare", step=2), novel))
+    _goes_on_after(harness, lambda run: run.add(Unknown(type="contract.bare", step=2), novel))
 
 
-def _non_finite(bench: _Bench) -> None:
+def _non_finite(harness: _Harness) -> None:
     """NaN and infinity are values that runs really log. Store them, or stand-ins, and go on."""
     values = {"loss": math.nan, "high": math.inf, "low": -math.inf, "huge": 1e308, "zero": 0.0}
-    _goes_on_after(bench, lambda run: run.epoch(2, values))
+    _goes_on_after(harness, lambda run: run.epoch(2, values))
 
 
-def _odd_names(bench: _Bench) -> None:
+def _odd_names(harness: _Harness) -> None:
     """A name is any text. Map it to what your back end takes so that different names stay
     different, for example with ``urllib.parse.quote``, and never use it as a path as it is.
     """
-    _goes_on_after(bench, lambda run: run.epoch(2, dict.fromkeys(_ODD_NAMES, 0.5)))
+    _goes_on_after(harness, lambda run: run.epoch(2, dict.fromkeys(_ODD_NAMES, 0.5)))
 
     def holding(name: str) -> str:
-        return bench.outcome(lambda run: run.epochs(1).epoch(2, {name: 0.5}))
+        return harness.outcome(lambda run: run.epochs(1).epoch(2, {name: 0.5}))
 
     holding("../../escaped")
-    if strays := [*bench.folder.glob("*/escaped*"), *bench.folder.glob("*/runs/escaped*")]:
-        raise _Broken(f"The name '../../escaped' made {strays[0].name}, outside the run's folder.")
+    if strays := [*harness.folder.glob("*/escaped*"), *harness.folder.glob("*/runs/escaped*")]:
+        raise _CheckFailed(
+            f"The name '../../escaped' made {strays[0].name}, outside the run's folder."
+        )
     if holding("first") == holding("second"):
         return  # it keeps only names of its own choosing
     seen: dict[str, str] = {}
-    for name in _LOOKALIKES:
+    for name in _SIMILAR_NAMES:
         if (other := seen.setdefault(holding(name), name)) != name:
-            raise _Broken(f"It cannot tell {_brief(other)} from {_brief(name)}.")
+            raise _CheckFailed(f"It cannot tell {_brief(other)} from {_brief(name)}.")
 
 
-def _goes_on_after(bench: _Bench, trouble: Callable[[Rehearsal], Rehearsal]) -> None:
-    one = bench.outcome(lambda run: trouble(run.epochs(1)).epochs(3, shift=-8))
-    if one == bench.outcome(lambda run: trouble(run.epochs(1)).epochs(3, shift=8)):
-        raise _Broken("The values that came afterwards did not arrive.")
+def _goes_on_after(harness: _Harness, disturbance: Callable[[ScriptedRun], ScriptedRun]) -> None:
+    one = harness.outcome(lambda run: disturbance(run.epochs(1)).epochs(3, shift=-8))
+    if one == harness.outcome(lambda run: disturbance(run.epochs(1)).epochs(3, shift=8)):
+        raise _CheckFailed("The values that came afterwards did not arrive.")
 
 
 def _brief(name: str) -> str:
     return repr(name) if len(name) < 40 else f"a name of {len(name)} characters"
 
 
-_CHECKS: dict[str, Callable[[_Bench], None]] = {
+_CHECKS: dict[str, Callable[[_Harness], None]] = {
     check.__name__.lstrip("_"): check
     for check in (
         *(_basics, _flush, _restart, _crash, _replay, _rewind),

@@ -149,7 +149,7 @@ def test_the_demo_shows_no_credentials_and_says_how_to_get_tensorboard(monkeypat
 
     sinks = [resolve([{"mlflow": {"uri": uri}}])[0].sink_info(), SinkInfo(name="tensorboard")]
     HandmadeRun(Path("run"), sinks=sinks).end()
-    monkeypatch.setattr(demo, "find_spec", lambda _: None)
+    monkeypatch.setitem(sys.modules, "tensorboard", None)  # as if it were not installed
     monkeypatch.setenv("PATH", "")
     ways = dict(demo._ways_to_look(Path("run")))
     assert ways["MLflow"].endswith(shown) and "hunter2" not in str(ways)

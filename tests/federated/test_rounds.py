@@ -3,12 +3,13 @@
 import copy
 import math
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 import tracker
 from support.federation import (
@@ -179,10 +180,8 @@ class Clock:
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["in turn", "at once"])
-def test_times_and_bytes_are_recorded_and_waiting_is_neither(run_dir, monkeypatch, count, remote):
+def test_times_and_bytes_are_recorded_and_waiting_is_neither(run_dir, count, remote):
     clock = Clock()
-    for module in ("_client", "_local", "_round", "_server"):
-        monkeypatch.setattr(f"tracker.training.federated.{module}.perf_counter", clock)
 
     def taking(seconds, function):
         def slow(*args, **kwargs):
@@ -191,16 +190,21 @@ def test_times_and_bytes_are_recorded_and_waiting_is_neither(run_dir, monkeypatc
 
         return slow
 
-    from tracker.training.federated import _local, _round, _weights
+    def collate(samples):
+        """A batch that takes two seconds to reach the device."""
+        return SimpleNamespace(to=taking(2, lambda _: default_collate(samples)))
 
-    monkeypatch.setattr(_local, "to_device", taking(2, _local.to_device))
-    monkeypatch.setattr(_weights, "copy_of", taking(3, _weights.copy_of))
-    monkeypatch.setattr(_round, "weighted_mean", taking(7, weighted_mean))
-    recipe = IMPRINT.model_copy(update={"step": taking(5, IMPRINT.step)})
+    # Each access to the weights takes a second. A client checks, loads and copies them. The server
+    # copies them and loads the mean, and in between it undoes what the clients did to its model.
+    model = Probe()
+    model.register_state_dict_pre_hook(taking(1, lambda *_: None))
+    recipe = IMPRINT.model_copy(update={"step": taking(5, IMPRINT.step), "collate": collate})
     waiting = taking(1000, lambda *_: None)
     clients = [constant(index, index + 1) for index in range(count)]
-    transport = Tapped(Probe(), clients, recipe, waiting, remote, rounds=2, client_metrics=True)
-    record = transport.serve(run_dir)
+    transport = Tapped(
+        model, clients, recipe, waiting, remote, clock, rounds=2, client_metrics=True
+    )
+    record = transport.serve(run_dir, taking(7, weighted_mean))
 
     results = events(record, ClientResult)
     assert [(e.step, e.client, e.examples, e.values["loss"]) for e in results] == [
@@ -212,26 +216,24 @@ def test_times_and_bytes_are_recorded_and_waiting_is_neither(run_dir, monkeypatc
     in_a_row = 1 if remote else count
     whole = {name: value * in_a_row for name, value in each.items()}
     whole |= {name: value * count for name, value in bytes_.items()}
-    whole["communication_seconds"] += 3 + 7
+    whole["communication_seconds"] += 2 + 7
     whole["seconds"] = 1010 * count + 3 + 7
     first, second = events(record, RoundEnd)
     assert first.costs.model_dump() == first.total.model_dump() == whole
     assert second.total.model_dump() == {name: 2 * value for name, value in whole.items()}
 
 
-def test_a_client_that_outlasts_the_timeout_is_left_out(run_dir, monkeypatch):
+def test_a_client_that_outlasts_the_timeout_is_left_out(run_dir):
     clock = Clock()
-    monkeypatch.setattr("tracker.training.federated._client.perf_counter", clock)
 
     def step(model, batch):
         clock.now += batch[0][0].item()
         return IMPRINT.step(model, batch)
 
     model, recipe = Probe(), IMPRINT.model_copy(update={"step": step})
-    record = train(
-        run_dir, model, {"slow": constant(61, 1), "b": constant(2, 1)}, recipe, timeout=60
-    )
-    assert [(e.client, e.kind) for e in events(record, ClientFailure)] == [("slow", "no_answer")]
+    clients = [constant(61, 1), constant(2, 1)]
+    record = Tapped(model, clients, recipe, clock=clock, timeout=60).serve(run_dir)
+    assert [(e.client, e.kind) for e in events(record, ClientFailure)] == [("0", "no_answer")]
     assert model.running_mean.item() == 2
 
 

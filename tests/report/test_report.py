@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 import tracker
 from support.reports import add_image, append_points, curve_of, make_run, unpack
 from tracker import events
-from tracker._report import packing
 from tracker._report.curves import Clock, Curve, drawn
 from tracker._report.packing import build_report
 from tracker._report.plain import line, settings, spaced, to_json
@@ -126,8 +125,7 @@ def test_ten_million_points_keep_their_spikes_nans_and_mean():
     assert sum(n * mean for n, mean in pairs) == pytest.approx(1_000_000)
 
 
-def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_BYTES", 200_000)
+def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path):
     random = np.random.default_rng(0)
     run = make_run(tmp_path / "a", {f"key{i}": random.bytes(100).hex() for i in range(600)})
     names = [*(f"layer/{i}" for i in range(300)), "valid/loss"]
@@ -137,7 +135,7 @@ def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path, monke
         add_image(run, "noise", step, random.integers(0, 256, (48, 48, 3), np.uint8))
     run.add(*(events.Alert(kind="k", message=random.bytes(300).hex()) for _ in range(300)))
 
-    report = build_report([tmp_path])
+    report = build_report([tmp_path], shared_bytes=200_000)
     assert len(json.loads(re.search(b'"packed":({.*?})', report.html)[1])["a"]) <= 200_000
     details = unpack(report.html)[1]["a"]["details"]
     assert details["metrics"][0]["name"] == "valid/loss"
@@ -146,12 +144,11 @@ def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path, monke
         assert any(f" of {total}" in text for text in report.omissions)
 
 
-def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_MOST_BYTES", 1)
+def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path):
     for name, started in [("a", 1), ("b", 3), ("c", 2)]:
         log = make_run(tmp_path / name, loss=[1]).dir / "log/0001.jsonl"
         log.write_text(log.read_text().replace('"time":17', f'"time":{started}7'))
-    overview, runs = unpack(build_report([tmp_path]).html)
+    overview, runs = unpack(build_report([tmp_path], most_bytes=1).html)
     assert [row["detailed"] for row in overview["runs"]] == [False, True, False]
     assert list(runs) == ["b"]
     assert "1 of 3 runs" in overview["omissions"][0]

@@ -15,7 +15,6 @@ import pytest
 
 from support.reports import add_image, make_run, serving
 from tracker import events
-from tracker._report import server as server_module
 from tracker._report.server import open_server
 from tracker.errors import LogError, UsageError
 
@@ -43,7 +42,6 @@ def test_the_command_listens_on_loopback_until_ctrl_c(study):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
             port = int(re.search(r"http://127.0.0.1:(\d+)/", process.stdout.readline())[1])
@@ -117,11 +115,10 @@ def test_the_folder_may_be_one_run(study):
         assert get(server.server_address[1], "/api/run", run="wild")[0] == 200
 
 
-def test_a_busy_port_is_an_error_only_if_it_was_asked_for(port, study, tmp_path, monkeypatch):
+def test_a_busy_port_is_an_error_only_if_it_was_asked_for(port, study, tmp_path):
     with pytest.raises(UsageError, match=f"port {port}.*--port"):
         open_server(study, port)
-    monkeypatch.setattr(server_module, "DEFAULT_PORT", port)
-    with open_server(study) as server:
+    with open_server(study, default_port=port) as server:
         assert server.server_address[1] != port
     with pytest.raises(LogError, match="not a folder"):
         open_server(tmp_path / "absent", 0)

@@ -1,5 +1,7 @@
 """Small models, clients and transports for the federated tests."""
 
+from time import perf_counter
+
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -79,25 +81,38 @@ def flat(model):
 class Tapped(InProcess):
     """Real clients, with all their answers kept. ``fault`` may put another answer in one's place."""
 
-    def __init__(self, model, datasets, recipe=PLAIN_STEP, fault=None, remote=False, **options):
+    def __init__(
+        self,
+        model,
+        datasets,
+        recipe=PLAIN_STEP,
+        fault=None,
+        remote=False,
+        clock=perf_counter,
+        **options,
+    ):
         self.model, self.recipe, self.options = model, recipe, Options(**options)
         private = remote and not self.options.client_metrics
         super().__init__(
             {
-                str(i): Client(i, lambda d=data: d, lambda: model, recipe, self.options, private)
+                str(i): Client(
+                    i, lambda d=data: d, lambda: model, recipe, self.options, private, clock
+                )
                 for i, data in enumerate(datasets)
             }
         )
-        self.remote, self.fault, self.heard = remote, fault, []
+        self.remote, self.fault, self.heard, self.clock = remote, fault, [], clock
 
     def ask(self, names, request, tensors):
         for name, answer in zip(names, super().ask(names, request, tensors), strict=True):
             self.heard.append((name, request, answer))
             yield (self.fault and self.fault(name, request, answer)) or answer
 
-    def serve(self, folder):
+    def serve(self, folder, rule=None):
         with tracker.start(folder, plugins=[], signals=False) as run:
-            serve(run, self.model, self, None, self.recipe, self.options)
+            serve(
+                run, self.model, self, None, self.recipe, self.options, rule=rule, clock=self.clock
+            )
         return tracker.load(folder)
 
     def answers(self, kind):

@@ -17,7 +17,6 @@ import pytest
 
 import tracker
 from support.handmade import HandmadeRun
-from tracker._log import reader
 from tracker._log.liveness import RunLock
 from tracker._view.live import LiveRun
 from tracker._view.terminal import cells
@@ -69,14 +68,14 @@ def test_a_real_loop_says_where_it_will_end(run_dir):
     assert progress.eta_seconds == pytest.approx(15 * progress.seconds_per_step)
 
 
-def test_polling_reads_only_what_is_new(made, monkeypatch):
+def test_polling_reads_only_what_is_new(made):
     live = LiveRun(made.log(range(1000), loss=0).dir)
     log = made.dir / "log" / "0001.jsonl"
-    size, starts, blocks = log.stat().st_size, [], reader._blocks
-    monkeypatch.setattr(reader, "_blocks", lambda p, a, *r: starts.append(a) or blocks(p, a, *r))
+    with log.open("r+b") as file:  # reading any of the old lines again would report damage
+        file.write(b"x\n" * (log.stat().st_size // 2))
     made.log([1000], loss=0, late=0)
     live.poll()
-    assert (starts, live.last) == ([size], {"loss": 1000, "late": 1000})
+    assert (live.damage, live.last) == ([], {"loss": 1000, "late": 1000})
     shutil.rmtree(made.dir)
     with pytest.raises(LogError, match="moved or deleted"):
         live.poll()

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 #: What a shell reports for any program whose output went to `head`.
-_READER_LEFT = 141
+_BROKEN_PIPE_EXIT = 141
 
 
 class _Commands(click.Group):
@@ -41,7 +41,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:  # click would exit with 1, which means that a run failed
-            raise click.exceptions.Exit(_READER_LEFT) from None
+            raise click.exceptions.Exit(_BROKEN_PIPE_EXIT) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -61,12 +61,12 @@ def main() -> None:
         code = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains as it exits
-        code = _READER_LEFT
+        code = _BROKEN_PIPE_EXIT
     except Exception as error:
         if os.environ.get("TRACKER_DEBUG"):
             raise
-        from tracker._cli._common import complain
+        from tracker._cli._common import print_error
 
-        complain(error)
+        print_error(error)
         code = error.exit_code if isinstance(error, click.ClickException) else 1
     sys.exit(code if isinstance(code, int) else 0)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tracker._cli._completing import find_run, run_names
 from tracker.errors import TrackerError
 
 if TYPE_CHECKING:
@@ -17,30 +18,15 @@ class _RunOrName(click.Path):
     """A path, or else a name that a bare ``tracker ls`` lists. Readers say if it is no run."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        path = Path(os.path.expanduser(value))
-        if not os.path.isdir(path) and not path.is_absolute() and os.path.isdir("runs"):
-            return _under_runs(path) or path
-        return path
+        return find_run(value)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
     ) -> "list[CompletionItem]":
         from click.shell_completion import CompletionItem
 
-        from tracker._cli._completing import run_names
-
         names = [CompletionItem(name) for name in run_names(incomplete)]
         return names or super().shell_complete(ctx, param, incomplete)
-
-
-def _under_runs(name: Path) -> Path | None:
-    from tracker._view.discover import find_runs, labels
-
-    if os.path.isdir(folder := "runs" / name):
-        return folder
-    # A listing leaves out the folders that all its runs share.
-    runs = find_runs(["runs"], lambda _: None)
-    return dict(zip(labels(runs), runs, strict=True)).get(str(name))
 
 
 RUN = _RunOrName(file_okay=False)
@@ -54,11 +40,11 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo(printable(text), err=err)
 
 
-def caution(problem: str) -> None:
+def print_warning(problem: str) -> None:
     say(f"Warning: {problem}", err=True)
 
 
-def complain(error: Exception) -> None:
+def print_error(error: Exception) -> None:
     from tracker._shared.config import mask_text
     from tracker._shared.text import describe
 
@@ -83,7 +69,7 @@ class Failures:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         if not isinstance(error, TrackerError):
             return False
-        complain(error)
+        print_error(error)
         self._count += 1
         return True
 
@@ -99,6 +85,6 @@ def runs_in(paths: Iterable[Path], failures: Failures) -> list[Path]:
     found: dict[Path, Path] = {}
     for path in paths:
         with failures:
-            for run in require_runs([path], caution):
+            for run in require_runs([path], print_warning):
                 found.setdefault(run.resolve(), path / os.path.relpath(run, path))
     return list(found.values())

@@ -99,7 +99,7 @@ def write_app(
     listed = json.dumps([f"/{each}" for each in files], ensure_ascii=False)
     project = _PROJECT.format(name=name, module=_MODULE, files=listed)
 
-    _refuse_foreign(out)
+    _check_output_folder(out)
     for relative, content in (files | {"pyproject.toml": project.encode()}).items():
         (out / relative).parent.mkdir(parents=True, exist_ok=True)
         (out / relative).write_bytes(content)
@@ -118,7 +118,7 @@ def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Pat
     return found
 
 
-def _refuse_foreign(out: Path) -> None:
+def _check_output_folder(out: Path) -> None:
     """Only an app that this command wrote is written over."""
     if not out.exists() or not any(out.iterdir()):
         return

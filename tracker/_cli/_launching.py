@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 import click
 
-from tracker._cli._common import complain, say
+from tracker._cli._common import print_error, say
 from tracker.errors import TrackerError
 
 _LOOPBACK = "127.0.0.1"
@@ -28,16 +28,16 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
         os.environ[_LAUNCHER] = f"{os.getpid()}:{errors.name}"
         code = _run_ranks(nproc, arguments)
         for line in dict.fromkeys(errors):
-            complain(TrackerError(json.loads(line)))
+            print_error(TrackerError(json.loads(line)))
     return code
 
 
 @contextmanager
-def tied_to_launcher() -> Iterator[None]:
+def reporting_to_launcher() -> Iterator[None]:
     """In a rank that ``launch`` started: ends with the launcher, and has it tell each error once."""
     launcher, _, errors = os.environ.pop(_LAUNCHER, "").partition(":")
     if launcher:
-        _end_with(int(launcher))
+        _exit_with_launcher(int(launcher))
     try:
         yield
     except TrackerError as error:
@@ -77,7 +77,9 @@ def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
     program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
     settings = run.parse_args([*flags, *program])
-    if hasattr(settings, "signals_to_handle"):  # with an older torch, `_end_with` does the job
+    if hasattr(
+        settings, "signals_to_handle"
+    ):  # with an older torch, `_exit_with_launcher` does the job
         settings.signals_to_handle += ",SIGUSR1"
     try:
         run.run(settings)
@@ -95,7 +97,7 @@ def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     return 0
 
 
-def _end_with(launcher: int) -> None:
+def _exit_with_launcher(launcher: int) -> None:
     """A rank has a session of its own, so a killed launcher would leave it holding the run."""
 
     def watch() -> None:

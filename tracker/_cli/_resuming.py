@@ -1,13 +1,14 @@
 """What ``tracker train`` tells, or refuses, before a changed config replaces that of a run."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tracker
 from tracker._cli._common import say
 from tracker._log.history import History
 from tracker._shared.config import normalise
-from tracker._shared.resume_policy import config_changes
+from tracker._shared.resume_policy import Wording, config_changes, list_changes, refusal
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Checkpoint, EpochEnd
 
@@ -15,18 +16,20 @@ if TYPE_CHECKING:
     from tracker.training._config._experiment import Experiment
 
 _OPTIONAL_SECTIONS = ("data", "augment", "federated")
-#: A run that has done its steps and is yet to finish may need these changed in order to.
-_TO_FINISH = (
-    "root:",
-    "plugins",
-    "recipe.device:",
-    "recipe.workers:",
-    "recipe.epochs:",
-    "federated.rounds:",
-)
+#: A run that has done all its steps but has not finished may need these changed in order to finish.
+_NEEDED_TO_FINISH = {"root", "recipe.device", "recipe.workers", "recipe.epochs", "federated.rounds"}
+_FLAGS = Wording(force="--resume", forbid="--no-resume", folder="another folder (run=FOLDER)")
 
 
-def vet_resume(
+def in_flags(error: ResumeError, run_dir: Path) -> ResumeError:
+    """Words a refusal by ``tracker.start`` with this command's flags in place of its arguments."""
+    if error.reason is None or error.reason == "in_use":  # these messages name no argument
+        return error
+    what = "the data or the config" if "data_found" in error.changes else "the config"
+    return refusal(run_dir, error.reason, error.changes, _FLAGS._replace(config=what))
+
+
+def check_resume(
     experiment: "Experiment", resume: bool | None, rewind_to: int | None, config: dict[str, Any]
 ) -> None:
     try:
@@ -37,21 +40,27 @@ def vet_resume(
     if resume is False or record.status == "running" or (finished and not resume):
         return  # tracker.start refuses these
     old = {k: v for k, v in record.config.items() if k in config or k in _OPTIONAL_SECTIONS}
-    changes = (
-        [f"{k}: {v}" for k, v in config_changes(old, normalise(config)).items()] if old else []
-    )
-    credited = [each for each in changes if finished or not each.startswith(_TO_FINISH)]
-    if credited and (cure := _cure_if_spent(experiment, record, rewind_to)):
+    changes = config_changes(old, normalise(config)) if old else {}
+    # Accepting these with nothing left to train would record settings that trained nothing.
+    unused = {key: text for key, text in changes.items() if finished or _affects_training(key)}
+    if unused and (advice := _how_to_train_more(experiment, record, rewind_to)):
         raise ResumeError(
-            f"nothing left to train; {cure}, or use another folder. The run in {experiment.dir} "
-            f"keeps its config (not {'; '.join(credited[:5])})"
+            f"nothing left to train; {advice}, or use {_FLAGS.folder}. The run in {experiment.dir} "
+            f"keeps its config (not {list_changes(unused, 5)})",
+            changes=unused,
         )
     if resume and os.environ.get("RANK", "0") == "0":
-        for change in changes:
-            say(f"Changed {change}")
+        for key, change in changes.items():
+            say(f"Changed {key}: {change}")
 
 
-def _cure_if_spent(experiment: "Experiment", record: tracker.Record, rewind_to: int | None) -> str:
+def _affects_training(key: str) -> bool:
+    return key not in _NEEDED_TO_FINISH and key.partition(".")[0] != "plugins"
+
+
+def _how_to_train_more(
+    experiment: "Experiment", record: tracker.Record, rewind_to: int | None
+) -> str:
     try:
         last = tracker.checkpoints.find(record.dir, "last" if rewind_to is None else rewind_to)
     except CheckpointError:
@@ -59,10 +68,10 @@ def _cure_if_spent(experiment: "Experiment", record: tracker.Record, rewind_to: 
     key, epochs = "recipe.epochs", experiment.recipe.epochs
     if experiment.federated and experiment.federated.rounds is not None:
         key, epochs = "federated.rounds", experiment.federated.rounds
-    return f"raise {key} above {last.epoch}" if _is_past(record, last, epochs) else ""
+    return f"raise {key} above {last.epoch}" if _has_done_epochs(record, last, epochs) else ""
 
 
-def _is_past(record: tracker.Record, last: Checkpoint, epochs: int) -> bool:
+def _has_done_epochs(record: tracker.Record, last: Checkpoint, epochs: int) -> bool:
     """A checkpoint's epoch is the one that it was taken in, which may not be over."""
     if last.epoch != epochs:
         return last.epoch > epochs

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import click
 
 from tracker._cli import _completing
-from tracker._cli._common import caution, say
+from tracker._cli._common import print_warning, say
 from tracker.errors import LogError, UsageError
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def rows_of(runs: Sequence[Path]) -> "list[Row]":
     from tracker._view.discover import labels
     from tracker._view.fields import readable_rows
 
-    rows = readable_rows(runs, labels(runs), caution)
+    rows = readable_rows(runs, labels(runs), print_warning)
     if runs and not rows:
         raise click.ClickException(_NONE_READ)
     return rows
@@ -57,14 +57,14 @@ def one_run(path: Path | None) -> Path:
         except (LogError, OSError, ValueError):
             return False, 0.0
 
-    runs = require_runs([path or default_folder()], caution)
+    runs = require_runs([path or default_folder()], print_warning)
     if len(runs) == 1:
         return runs[0]
     for run in sorted(runs, key=freshness, reverse=True):
         try:
             readable_history(run)
         except (LogError, OSError) as error:
-            caution(f"{run.name} is left out: {error}")
+            print_warning(f"{run.name} is left out: {error}")
         else:
             say(f"The latest of {len(runs):,} runs is {run}", err=True)
             return run

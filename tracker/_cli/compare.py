@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import caution, runs_argument
+from tracker._cli._common import print_warning, runs_argument
 from tracker._cli._viewing import json_option, metric_option, rows_of
 
 
@@ -21,7 +21,7 @@ def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) ->
     from tracker._view.pages import MOST_METRICS, comparison
     from tracker._view.terminal import emit, strict_json, summary_data
 
-    rows = rows_of(require_runs(runs, caution))
+    rows = rows_of(require_runs(runs, print_warning))
     differing = config_differences([row.config for row in rows])
     names = chosen_metrics((name for row in rows for name in row.summary.metrics), patterns)
     if not as_json:

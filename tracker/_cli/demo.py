@@ -58,10 +58,8 @@ def _ways_to_look(folder: Path) -> Iterator[tuple[str, str]]:
         elif store.startswith(("http:", "https:", "databricks")):
             yield "MLflow", store
         else:
-            yield (
-                "MLflow",
-                _command("mlflow", "ui", "--backend-store-uri") + ' "$MLFLOW_TRACKING_URI"',
-            )
+            ui = _command("mlflow", "ui", "--backend-store-uri")
+            yield "MLflow", f'{ui} "$MLFLOW_TRACKING_URI"'
     if "stats" in sinks:
         yield "Stats", shlex.join(["cat", str(folder / "Stats")])
     if "plots" in sinks:

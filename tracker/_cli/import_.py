@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from tracker._cli._common import caution, say
+from tracker._cli._common import print_warning, say
 
 _into = click.option(
     "--into",
@@ -88,4 +88,4 @@ def _import(
     if failed:
         raise click.exceptions.Exit(1)
     for problem in renames.unused():
-        caution(problem)
+        print_warning(problem)

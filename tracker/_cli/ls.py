@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from tracker._cli import _completing
-from tracker._cli._common import RUN, caution, say
+from tracker._cli._common import RUN, print_warning, say
 from tracker._cli._viewing import default_folder, json_option, rows_of
 
 _STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensitive=False)
@@ -69,7 +69,7 @@ def command(
     from tracker._view.terminal import emit, strict_json, summary_data
 
     folders = folders or (default_folder(),)
-    rows = everything = rows_of(find_runs(folders, caution))
+    rows = everything = rows_of(find_runs(folders, print_warning))
     asked = []
     if everything:
         tests = [condition(text, everything) for text in where]

@@ -31,10 +31,7 @@ def command(names: tuple[str, ...]) -> None:
         say(f"{name} ({', '.join(traits)})" + (f": {summary}" if summary else ""))
         model = options_model(cls)
         for key, field in (model.model_fields if model else {}).items():
-            default = (
-                "(required)"
-                if field.is_required()
-                else repr(field.get_default(call_default_factory=True))
-            )
+            default = repr(field.get_default(call_default_factory=True))
+            default = "(required)" if field.is_required() else default
             say(f"    {f'{key} = {default}':<32} {field.description or ''}".rstrip())
         click.echo()

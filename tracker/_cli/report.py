@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import caution, runs_argument, say
+from tracker._cli._common import print_warning, runs_argument, say
 from tracker._cli._viewing import OUTPUT, STANDARD_OUTPUT, writing
 
 _MOST_OMISSIONS = 5
@@ -24,7 +24,7 @@ def command(runs: tuple[Path, ...], output: Path) -> None:
 
     report = build_report(runs)
     for problem in report.problems:
-        caution(problem)
+        print_warning(problem)
     for omission in report.omissions[:_MOST_OMISSIONS]:
         say(f"To keep the file small: {omission}", err=True)
     if len(report.omissions) > _MOST_OMISSIONS:

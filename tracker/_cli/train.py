@@ -35,8 +35,8 @@ def command(
     KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
     """
     from tracker._cli._common import say
-    from tracker._cli._launching import launch, tied_to_launcher
-    from tracker._cli._resuming import vet_resume
+    from tracker._cli._launching import launch, reporting_to_launcher
+    from tracker._cli._resuming import check_resume
     from tracker.training._config import load
 
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
@@ -58,21 +58,22 @@ def command(
         raise click.exceptions.Exit(launch(nproc, arguments))
     else:
         options = {"resume": "auto" if resume is None else resume, "rewind_to": rewind_to}
-        vet = partial(vet_resume, experiment, resume, rewind_to)
-        with tied_to_launcher(), _explained():
-            experiment.train(say, vet=vet, **options)
+        check_config = partial(check_resume, experiment, resume, rewind_to)
+        with reporting_to_launcher(), _reworded_errors(experiment.dir):
+            experiment.train(say, check_config=check_config, **options)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _reworded_errors(run_dir: Path) -> Iterator[None]:
     """With no traceback shown, an error in the user's own code needs its file and line."""
+    from tracker._cli._resuming import in_flags
     from tracker._shared.text import describe
     from tracker.training._fields import place_of
 
     try:
         yield
     except ResumeError as error:
-        raise ResumeError(_in_flags(str(error))) from None
+        raise in_flags(error, run_dir) from None
     except ClientError as error:
         if place := place_of(error.__cause__):
             raise ClientError(f"{error} (raised{place})") from error
@@ -83,11 +84,3 @@ def _explained() -> Iterator[None]:
         raise TrackerError(
             f"{describe(error)}{place} (set TRACKER_DEBUG=1 for the traceback)"
         ) from error
-
-
-def _in_flags(refusal: str) -> str:
-    """``tracker.start`` words its cures as Python arguments."""
-    if "data_found" in refusal:
-        refusal = refusal.replace("the config differs", "the data or the config differs")
-    refusal = refusal.replace("another folder", "another folder (run=FOLDER)")
-    return refusal.replace("resume=True", "--resume").replace("resume=False", "--no-resume")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tracker._cli._common import RUN, caution
+from tracker._cli._common import RUN, print_warning
 from tracker._cli._viewing import json_option, metric_option, one_run
 
 
@@ -48,7 +48,7 @@ def command(
     if patterns and live.status != "running":  # a live run may yet log them
         chosen_metrics(summarise(run).metrics, patterns)
     elif not live.last and for_samples(patterns):
-        caution(WHERE_SAMPLES_ARE)
+        print_warning(WHERE_SAMPLES_ARE)
     on_screen = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     show = watching.show_screen if on_screen else watching.show_lines
     updates = watching.updates(live, interval or (1.0 if on_screen else 5.0), last_step, once)

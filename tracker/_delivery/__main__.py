@@ -5,15 +5,13 @@ the end of the run the seconds that it has left.
 """
 
 import os
-import pickle
-import select
 import signal
 import sys
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tracker._delivery.delivery import POLL_SECONDS, Threads
-from tracker._delivery.follower import read_order
+from tracker._delivery.delivery import POLL_SECONDS, DeliveryThreads
 from tracker._shared.plugins import build, installed
 from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import warn
@@ -32,22 +30,25 @@ def main() -> None:
         # Linux: the same share of the CPU, but its threads do not push the trainer aside on waking.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     run_dir, trainer = Path(sys.argv[1]), int(sys.argv[2])
-    if (order := read_order()) is None:
+    pipe = Connection(os.dup(0), writable=False)
+    try:
+        sys.path[:], sinks = pipe.recv()
+    except (EOFError, OSError):
         return
-    search_path, sinks = pickle.loads(order)
-    sys.path[:] = search_path
     points, plugins = installed(), []
     for name, options in sinks:
         try:
             plugins.append(build(name, options, points))
         except TrackerError as error:
             warn(str(error))
-    threads = Threads(run_dir, plugins)
+    threads = DeliveryThreads(run_dir, plugins)
     # A forked worker can keep the pipe open after the trainer has died, so watch for both.
-    while not select.select([0], [], [], POLL_SECONDS)[0] and os.getppid() == trainer:
+    while not pipe.poll(POLL_SECONDS) and os.getppid() == trainer:
         pass
-    order = read_order() if os.getppid() == trainer else None
-    threads.finish(_ORPHAN_SECONDS if order is None else float(order))
+    seconds = _ORPHAN_SECONDS
+    with suppress(EOFError, OSError):
+        seconds = pipe.recv() if os.getppid() == trainer else seconds
+    threads.finish(seconds)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tracker._log.history import BEGINNING, History
 from tracker._shared.files import inside, read_small, write_atomically
@@ -27,12 +27,15 @@ class Cursor(BaseModel):
     #: Where the log ended when the history was last found unchanged.
     view: Position = BEGINNING
     #: The attempt that died without an ``End`` and for which the sink was given one.
-    mourned: int = 0
+    killed_attempt: int = Field(default=0, alias="mourned")
     state: Any = None
+
+    def restart(self) -> None:
+        self.done, self.killed_attempt = BEGINNING, 0
 
     def save(self, path: Path) -> int:
         """Returns its size."""
-        data = self.model_dump_json().encode()
+        data = self.model_dump_json(by_alias=True).encode()
         write_atomically(path, data, durable=True)
         return len(data)
 

@@ -53,9 +53,7 @@ class Delivery:
         self._wake = threading.Event()
         self._warned = False
         self._cursor_bytes = 0
-        self._jitter = (
-            random.Random()
-        )  # never the global one: this may share a process with training
+        self._jitter = random.Random()  # the global generator may belong to training
 
     def follow(self) -> None:
         """Keeps up with a live run until ``finish``. Meant for a thread: it raises nothing."""
@@ -83,7 +81,7 @@ class Delivery:
         self._path = cursor_path(self._dir, self._info)
         lock = FileLock(self._path.with_suffix(".lock"))
         with suppress(OSError):  # a read-only folder can still be replayed to somewhere else
-            self._patiently(self._acquire, lock)
+            self._with_retries(self._acquire, lock)
         try:
             self._open(from_start)
             while True:
@@ -94,7 +92,7 @@ class Delivery:
                 self._wake.wait(POLL_SECONDS)
                 self._wake.clear()
             if not alive:
-                self._mourn()
+                self._send_missing_end()
             self._call("on_close")
         finally:
             lock.release()
@@ -110,12 +108,12 @@ class Delivery:
         if cursor.state is not None and hasattr(self._sink, "load_state_dict"):
             self._sink.load_state_dict(cursor.state)
         if from_start:
-            cursor.done, cursor.mourned = BEGINNING, 0
+            cursor.restart()
         starts = [attempt.start for attempt in history.attempts.values() if attempt.start]
         run_id = starts[-1].run_id if starts else ""
         context = SinkContext(self._dir, run_id, history.end.attempt, cursor.done == BEGINNING)
         if self._call("on_open", context) is True:
-            cursor.done, cursor.mourned = BEGINNING, 0
+            cursor.restart()
 
     def _advance(self, progress: Callable[[float], None] | None) -> None:
         history, cursor = self._history, self._cursor
@@ -124,9 +122,8 @@ class Delivery:
             return
         if history.changed(cursor.offered, cursor.view):
             if "on_reset" in self._hooks and self._call("on_reset") is not False:
-                cursor.done = cursor.offered = BEGINNING
-                cursor.mourned = 0
-                self._take_state()
+                cursor.restart()
+                self._record_sink_state()
             cursor.offered = cursor.done = min(cursor.done, history.end)
         if history.attempts[history.end.attempt].start:  # else its rewind is still to be read
             cursor.view = history.end
@@ -161,23 +158,23 @@ class Delivery:
             for event in events:
                 self._call("on_event", event)
         self._call("on_flush")
-        self._take_state()
+        self._record_sink_state()
 
-    def _take_state(self) -> None:
+    def _record_sink_state(self) -> None:
         if hasattr(self._sink, "state_dict"):
             self._cursor.state = self._sink.state_dict()
 
-    def _mourn(self) -> None:
+    def _send_missing_end(self) -> None:
         """Supplies the ``End`` that a killed process could not write."""
         last = self._history.attempts[self._history.end.attempt]
-        if self._cursor.mourned == last.number or read_metadata(self._history).end:
+        if self._cursor.killed_attempt == last.number or read_metadata(self._history).end:
             return
         tail = read_events(last.path, max(0, last.size - CHUNK), last.size, Damage(quiet=True))
         events = [event for _, _, event in tail]
         step = max((event.step for event in events), default=0)
         when = max((event.time for event in events), default=last.path.stat().st_mtime)
         self._send([End(step=step, time=when, status="killed", reason="the process died")])
-        self._cursor.mourned = last.number
+        self._cursor.killed_attempt = last.number
         self._save()
 
     def _save(self) -> None:
@@ -185,9 +182,9 @@ class Delivery:
             self._cursor_bytes = self._cursor.save(self._path)
 
     def _call(self, hook: str, *arguments: object) -> Any:
-        return self._patiently(self._hooks[hook], *arguments) if hook in self._hooks else None
+        return self._with_retries(self._hooks[hook], *arguments) if hook in self._hooks else None
 
-    def _patiently(self, function: Callable[..., Any], *arguments: object) -> Any:
+    def _with_retries(self, function: Callable[..., Any], *arguments: object) -> Any:
         failures, since = 0, time.monotonic()
         while True:
             try:
@@ -198,9 +195,9 @@ class Delivery:
                 if failures == 0 or getattr(error, "progressed", False):
                     failures, since = 0, time.monotonic()
                 failures += 1
-                self._pause(error, failures, min(self._give_up_at, since + self._timeout))
+                self._back_off(error, failures, min(self._give_up_at, since + self._timeout))
 
-    def _pause(self, error: Exception, failures: int, limit: float) -> None:
+    def _back_off(self, error: Exception, failures: int, limit: float) -> None:
         cause = mask_text(str(error) or describe(error))
         left = limit - time.monotonic()
         if left <= 0:
@@ -215,12 +212,11 @@ class Delivery:
 
 
 def _fraction(history: History, position: Position) -> float:
-    sizes = {number: attempt.size for number, attempt in history.attempts.items()}
-    before = sum(size for number, size in sizes.items() if number < position.attempt)
-    return (before + position.offset) / max(1, sum(sizes.values()))
+    before = sum(each.size for each in history.attempts.values() if each.number < position.attempt)
+    return (before + position.offset) / max(1, history.size)
 
 
-class Threads:
+class DeliveryThreads:
     """Deliveries that follow a live run, each on a thread of its own."""
 
     def __init__(self, run_dir: Path, plugins: Sequence[Plugin]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import pickle
 import shlex
 import signal
 import subprocess
@@ -11,10 +10,11 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
 from tracker._delivery.cursor import cursor_path, read_cursor
-from tracker._delivery.delivery import Threads
+from tracker._delivery.delivery import DeliveryThreads
 from tracker._shared.config import MASK, normalise
 from tracker._shared.plugins import Plugin
 from tracker._shared.signals import STOP_SIGNALS
@@ -22,20 +22,6 @@ from tracker._shared.text import describe, warn
 from tracker.events import Position
 
 _MOST_STARTS = 10
-_PREFIX = 8
-
-
-def read_order() -> bytes | None:
-    """In the follower: the trainer's next message, or None if it is gone."""
-
-    def exactly(size: int) -> bytes | None:
-        data = b""
-        while len(data) < size and (more := os.read(0, size - len(data))):
-            data += more
-        return data if len(data) == size else None
-
-    prefix = exactly(_PREFIX)
-    return prefix and exactly(int.from_bytes(prefix))
 
 
 class Follower:
@@ -43,8 +29,9 @@ class Follower:
         self._dir = run_dir
         self._cwd = os.getcwd()
         self._named = [sink for sink in sinks if sink.given is not None]
-        self._threads = Threads(run_dir, [sink for sink in sinks if sink.given is None])
+        self._threads = DeliveryThreads(run_dir, [sink for sink in sinks if sink.given is None])
         self._process: subprocess.Popen[bytes] | None = None
+        self._pipe: Connection | None = None
         self._starts = 0
         self.revive()
 
@@ -59,12 +46,12 @@ class Follower:
         # Blocked until it can ignore them: it inherits this thread's mask.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, bufsize=0, cwd=self._cwd, env=_environment()
-            )
-            self._order(
-                pickle.dumps((sys.path, [(s.name, dict(s.given or {})) for s in self._named]))
-            )
+            receiver, self._pipe = Pipe(duplex=False)
+            with receiver:
+                self._process = subprocess.Popen(
+                    command, stdin=receiver.fileno(), cwd=self._cwd, env=_environment()
+                )
+            self._send((sys.path, [(sink.name, dict(sink.given or {})) for sink in self._named]))
         except Exception as error:
             self._starts = _MOST_STARTS
             self._stop()
@@ -72,18 +59,18 @@ class Follower:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def _order(self, message: bytes) -> None:
-        if self._process and self._process.stdin:
+    def _send(self, message: object) -> None:
+        if self._pipe:
             with suppress(BrokenPipeError):
-                self._process.stdin.write(len(message).to_bytes(_PREFIX) + message)
+                self._pipe.send(message)
 
     def _stop(self) -> None:
-        if process := self._process:
-            self._process = None
+        process, pipe, self._process, self._pipe = self._process, self._pipe, None, None
+        if process:
             process.kill()
             process.wait()
-            if process.stdin:
-                process.stdin.close()
+        if pipe:
+            pipe.close()
 
     def finish(self, end: Position, seconds: float) -> None:
         """Lets the sinks reach ``end`` within ``seconds``, and says how to send what is left."""
@@ -91,17 +78,17 @@ class Follower:
         deadline = time.monotonic() + seconds
         try:
             self.revive()
-            self._order(str(seconds).encode())
+            self._send(seconds)
             for name in self._threads.finish(seconds):
                 warn(f"plugin {name!r} had not taken every event when the deadline came")
-            while self._process and self._wait(deadline) and self._starts < _MOST_STARTS:
+            while self._process and self._killed_before(deadline) and self._starts < _MOST_STARTS:
                 self.revive()
-                self._order(str(deadline - time.monotonic()).encode())
+                self._send(deadline - time.monotonic())
         finally:
             self._stop()
             self._report_unsent(end)
 
-    def _wait(self, deadline: float) -> bool:
+    def _killed_before(self, deadline: float) -> bool:
         """Whether the process was killed with time still left."""
         assert self._process is not None
         pause = threading.Event()  # Popen.wait with a timeout naps for up to 50 ms at a time
@@ -139,6 +126,5 @@ def _environment() -> dict[str, str]:
     root = str(Path(__file__).parents[2])
     if Path(root).name in ("site-packages", "dist-packages"):
         return dict(os.environ)
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), root]))
-    }
+    search_path = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), root]))
+    return os.environ | {"PYTHONPATH": search_path}

@@ -20,11 +20,8 @@ from tracker._shared.text import printable
 from tracker._view.discover import labels, require_runs
 from tracker.errors import LogError, TrackerError
 
-#: The runs share this many bytes equally, but each may have the least however many there are.
-_BYTES = 4_400_000
+#: Each run may take this many bytes, however many runs there are.
 _LEAST_BYTES = 200_000
-#: Once the newer runs have taken this much, the older ones get only their rows in the table.
-_MOST_BYTES = 20_000_000
 _WORDS_SHARE = 0.25
 _PICTURE_SHARE = 0.4
 _PICTURE_SIDE = 640
@@ -44,7 +41,9 @@ class Report:
     omissions: list[str]
 
 
-def build_report(paths: Sequence[Path]) -> Report:
+def build_report(
+    paths: Sequence[Path], *, shared_bytes: int = 4_400_000, most_bytes: int = 20_000_000
+) -> Report:
     """Of the runs at or under the paths. Raises ``LogError`` if not one can be read."""
     unlisted: list[str] = []
     folders = require_runs(paths, unlisted.append)
@@ -52,13 +51,13 @@ def build_report(paths: Sequence[Path]) -> Report:
     runs = dict(zip(map(printable, labels(folders)), map(summarise, folders), strict=True))
 
     chosen = newest(runs, MOST_ROWS)
-    budget = max(_LEAST_BYTES, _BYTES // max(1, len(chosen)))
+    budget = max(_LEAST_BYTES, shared_bytes // max(1, len(chosen)))
     packed: dict[str, str] = {}
     omissions: list[str] = []
     inner: list[dict[str, str]] = []
     size = 0
     for name, summary in sorted(chosen.items(), key=lambda run: -(run[1].started or 0)):
-        if size >= _MOST_BYTES:
+        if size >= most_bytes:
             break
         try:
             packed[name], details = _pack(RunData(summary), budget)

@@ -15,7 +15,6 @@ from tracker._report.folder import Folder, NotFound
 from tracker._report.plain import line, to_json
 from tracker.errors import TrackerError, UsageError
 
-DEFAULT_PORT = 6007
 #: Any port passes, as SSH may forward from another. A site that points its own name at
 #: 127.0.0.1 to read the runs still sends that name.
 _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
@@ -44,16 +43,16 @@ class Server(ThreadingTCPServer):
         return f"http://127.0.0.1:{self.server_address[1]}/"
 
 
-def open_server(path: Path, port: int | None = None) -> Server:
+def open_server(path: Path, port: int | None = None, *, default_port: int = 6007) -> Server:
     """Without a ``port``, the usual one, or any that is free if that is taken."""
     folder = Folder(path)
     try:
-        return Server(folder, DEFAULT_PORT if port is None else port)
+        return Server(folder, default_port if port is None else port)
     except OSError as error:
         if port is None and error.errno == errno.EADDRINUSE:
             return Server(folder, 0)
         raise UsageError(
-            f"cannot listen on port {port or DEFAULT_PORT}: {error.strerror}; "
+            f"cannot listen on port {port or default_port}: {error.strerror}; "
             "choose another with --port, or --port 0 for any that is free"
         ) from None
 

@@ -86,10 +86,8 @@ class _Fetcher(Dataset[Any]):
         self._collate = collate or default_collate
         self._dataset, self._rows = dataset, None
         if type(dataset) is Subset and type(dataset.dataset) is TensorDataset:
-            self._dataset, self._rows = (
-                dataset.dataset,
-                np.asarray(dataset.indices) % len(dataset.dataset),
-            )
+            self._dataset = dataset.dataset
+            self._rows = np.asarray(dataset.indices) % len(dataset.dataset)
         self.sliced = (
             collate is None
             and type(self._dataset) is TensorDataset
@@ -230,12 +228,7 @@ class Batches:
         recipe = self._recipe
         first, count = _part(self._size, self._world_size, self._rank)
         size = -(-recipe.batch_size // (self._world_size * self.accumulate))
-        jobs = [
-            (
-                np.arange(start, min(start + size, first + count)),
-                (recipe.seed, self._stream, 0, start),
-            )
-            for start in range(first, first + count, size)
-        ]
+        keys, end = (recipe.seed, self._stream, 0), first + count
+        jobs = [(np.arange(at, min(at + size, end)), (*keys, at)) for at in range(first, end, size)]
         loader = _Loader(self._fetcher, jobs, len(jobs), 0, recipe.workers)
         return loader, [len(indices) for indices, _ in jobs]

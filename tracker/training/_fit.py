@@ -76,15 +76,20 @@ def fit(
     model.eval()
 
 
+def check_arguments(run: object, model: object, recipe: object) -> None:
+    for name, given, kind, advice in (
+        ("run", run, Run, "what tracker.start returns"),
+        ("model", model, nn.Module, "a torch.nn.Module"),
+        ("recipe", recipe, Recipe, "Recipe(...)"),
+    ):
+        if not isinstance(given, kind):
+            raise UsageError(f"{name} is a {type(given).__name__}; give {advice}")
+
+
 def _check(
-    run: object, model: object, recipe: object, optimizer: object, scheduler: object
+    run: Run, model: nn.Module, recipe: Recipe, optimizer: object, scheduler: object
 ) -> None:
-    if not isinstance(run, Run):
-        raise UsageError(f"run is a {type(run).__name__}; give what tracker.start returns")
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"model is a {type(model).__name__}; give a torch.nn.Module")
-    if not isinstance(recipe, Recipe):
-        raise UsageError(f"recipe is a {type(recipe).__name__}; give Recipe(...)")
+    check_arguments(run, model, recipe)
     needs_shapes = run.world_size > 1 or recipe.ema or recipe.test_drive or recipe.freeze
     if needs_shapes and any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("the model has lazy layers with no shape yet; call it on a batch first")

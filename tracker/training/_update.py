@@ -21,6 +21,8 @@ from tracker.training._optimizers import make_optimizer
 from tracker.training._recipe import Recipe
 from tracker.training._task import Result, as_result, classify
 
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
 
 class Update:
     """Call ``backward`` for each piece of a batch, then ``apply``. Neither waits for the device."""
@@ -38,12 +40,8 @@ class Update:
         self._trainable = [each for each in model.parameters() if each.requires_grad]
         if not self._trainable:
             raise UsageError("the model has no parameter to train; freeze less of it")
-        self._model, self._recipe, self._device, self._world_size = (
-            model,
-            recipe,
-            device,
-            world_size,
-        )
+        self._model, self._recipe, self._device = model, recipe, device
+        self._world_size = world_size
 
         self.optimizer = optimizer or make_optimizer(recipe, model)
         if scheduler is None and callable(recipe.schedule):
@@ -62,10 +60,7 @@ class Update:
         self._step: Any = partial(step, model)
         if world_size > 1:
             self._step = parallel(model, self._step, recipe)
-        self._graphs = device.type == "cuda" and recipe.compile in (
-            "reduce-overhead",
-            "max-autotune",
-        )
+        self._graphs = device.type == "cuda" and recipe.compile in _CUDA_GRAPH_MODES
 
         #: The means of this update's pieces so far, each with its weight.
         self._pieces: list[tuple[dict[str, Any], Any]] = []
@@ -150,16 +145,14 @@ class Update:
         means = {}
         for name in dict.fromkeys(name for values, _ in pieces for name in values):
             having = [(values[name], n) for values, n in pieces if name in values]
-            means[name] = sum(value * n for value, n in having) / _nonzero(
-                sum(n for _, n in having)
-            )
+            weight = _nonzero(sum(n for _, n in having))
+            means[name] = sum(value * n for value, n in having) / weight
         return means, sum(n for _, n in pieces)
 
     def _weigh_by_count(self, n: Any) -> None:
         """The gradients were divided by the samples, since the step's own count was not yet known."""
-        count = torch.zeros((), device=self._device) + (
-            n.reshape(()) if isinstance(n, Tensor) else n
-        )
+        n = n.reshape(()) if isinstance(n, Tensor) else n
+        count = torch.zeros((), device=self._device) + n
         if self._world_size > 1:
             dist.all_reduce(count)
         gradients = [each.grad for each in self._trainable if each.grad is not None]

@@ -74,7 +74,7 @@ class Experiment:
         datasets = self._client_datasets(data, clients)
         with self.start(data, clients, **options) as run:
             if say and run.rank == 0:
-                say(_in_a_line(summary, data, clients))
+                say(_one_line(summary, data, clients))
             if hasattr(augment := augmentation_of(model), "state_dict"):
                 run.attach(augment=augment)  # where the summaries look for it
             recipe, valid, test, rule = self.recipe, data.valid, data.test, self.aggregate
@@ -101,7 +101,7 @@ class Experiment:
             train = max(datasets.values(), key=len, default=data.train)
             with blamed_on(self._tree.children().get("recipe", self._tree), "the first batch"):
                 try_a_batch(model, train, data, self.recipe)
-        return _in_a_line(summary, data, clients)
+        return _one_line(summary, data, clients)
 
     def needed_from_data(self) -> list[str]:
         """The model's options that the config must give because it has no ``data`` section."""
@@ -182,12 +182,12 @@ class Experiment:
         self,
         data: Data,
         clients: Mapping[str, Data] | None = None,
-        vet: Callable[[dict[str, Any]], None] | None = None,
+        check_config: Callable[[dict[str, Any]], None] | None = None,
         **options: Any,
     ) -> tracker.Run:
         """Opens the run, with a config that ``load`` can read back from its config.yaml.
 
-        ``vet`` sees that config first, and may refuse it. The options are ``tracker.start``'s.
+        ``check_config`` sees that config first, and may refuse it. The options are ``tracker.start``'s.
         """
         config: dict[str, Any] = {}
         if self._places.used:
@@ -206,12 +206,12 @@ class Experiment:
         for each in (data, *(clients or {}).values()):
             if each.class_names:
                 config.setdefault("class_names", each.class_names)
-        if found := _in_a_line(identity, data, clients or {}):
+        if found := _one_line(identity, data, clients or {}):
             config["data_found"] = found
         if options.get("resume") is not False:
             refuse_other_classes(self.dir, config)
-        if vet:
-            vet(config)
+        if check_config:
+            check_config(config)
         run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
         if data.standardization:
             run.attach(standardize=data.standardization)
@@ -279,6 +279,6 @@ def _outputs(data: Sequence[Data]) -> int | None:
     return max(filter(None, map(output_count, data)), default=None)
 
 
-def _in_a_line(describe: Callable[[Data], str], data: Data, clients: Mapping[str, Data]) -> str:
+def _one_line(describe: Callable[[Data], str], data: Data, clients: Mapping[str, Data]) -> str:
     parts = [describe(data), *(f"{name}: {describe(own)}" for name, own in clients.items())]
     return " | ".join(filter(None, parts))

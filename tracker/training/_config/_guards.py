@@ -50,8 +50,8 @@ def refuse_other_classes(folder: Path, config: Mapping[str, Any]) -> None:
             cure = "restore them" + (", list the run's as data.classes" if moved else "")
             raise ResumeError(
                 f"the classes differ from those that the run in {folder} has learnt "
-                f"({_change(old, new)}); {cure}, or start from its weights in another folder, "
-                f"with recipe.transfer={folder}"
+                f"({_change(old, new)}); {cure}, or start from its weights in another folder "
+                f"(run=FOLDER), with recipe.transfer={folder}"
             )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from tracker._shared.config import MASK, MAX_DEPTH
 from tracker.errors import UsageError
 from tracker.training._config import _plugins, _yaml
 from tracker.training._config._calls import Call, Places, blamed_on, call_of, expanded, imported
@@ -24,7 +25,6 @@ MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")
 AUGMENTATIONS = {"jitter": "_augment:Jitter"}
 #: What a run adds to its own config.yaml. They are findings, not settings.
 _FINDINGS = ("classes", "class_names", "data_found", "trainable_parameters")
-_MASK = "***"
 
 _Section = dict[str, Any]
 _Folder = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
@@ -193,7 +193,7 @@ def _find(node: Node, *keys: str) -> Node | None:
 def _override(tree: Node, override: str) -> None:
     path, equals, text = override.partition("=")
     keys = [key.strip() for key in path.split(".")]
-    if not equals or not all(keys) or len(keys) > _yaml.MAX_DEPTH:
+    if not equals or not all(keys) or len(keys) > MAX_DEPTH:
         raise UsageError(f"{path!r:.80} is not of the form KEY=VALUE, as in recipe.lr=0.01")
     where = f"argument {path.strip()}=..."  # without the value, which may be a secret
     new = _yaml.parse_value(text, where)
@@ -213,7 +213,7 @@ def _override(tree: Node, override: str) -> None:
 def _refuse_masked(node: Node, key: str) -> None:
     """A run's own config.yaml has its secrets masked."""
     text = node.value
-    if isinstance(text, str) and (text == _MASK or f"//{_MASK}@" in text or f"={_MASK}" in text):
+    if isinstance(text, str) and (text == MASK or f"//{MASK}@" in text or f"={MASK}" in text):
         raise node.error(f"{key} has a secret masked out of it; give it again as {key}=VALUE")
     for name, child in node.children().items():
         _refuse_masked(child, f"{key}.{name}" if key else name)

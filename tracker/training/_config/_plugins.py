@@ -1,11 +1,9 @@
 """The ``plugins`` section."""
 
-from importlib.metadata import entry_points
 from typing import Any
 
-from pydantic import BaseModel
-
 from tracker import plugin
+from tracker._shared.plugins import build, installed, load_class, options_model
 from tracker._shared.text import choices
 from tracker.training._config._calls import blamed_on
 from tracker.training._config._checking import checked, respell
@@ -38,26 +36,23 @@ def as_mapping(node: Node) -> None:
 
 def checked_plugins(node: Node) -> dict[str, dict[str, Any]]:
     """The options of each plugin that is on, checked as ``tracker.start`` will, but with lines."""
-    installed = {point.name: point for point in entry_points(group="tracker")}
-    respell(node, installed)
+    points = installed()
+    respell(node, points)
     enabled = {}
     for name, options in node.value.items():
-        if name not in installed:
-            cure = choices(name, sorted(installed))
-            if options.value not in (None, {}) and not isinstance(options.value, dict):
-                cure = "if it is an option, indent it under its plugin; " + cure
-            raise options.error(f"no plugin named {name!r:.80} is installed; {cure}")
-        if options.value is False:
+        if name not in points and not isinstance(options.value, dict | bool | None):
+            raise options.error(
+                f"no plugin named {name!r:.80} is installed; if it is an option, indent it under "
+                f"its plugin; {choices(name, points)}"
+            )
+        if options.value is False and name in points:
             continue
         if options.value is None or options.value is True:
             options.value = {}
         with blamed_on(options, f"plugin {name!r}"):
-            cls = installed[name].load()
-        model = getattr(cls, "Options", None)
-        has_options = isinstance(model, type) and issubclass(model, BaseModel)
-        settings = checked(options, model if has_options else plugin.Options, f"plugins.{name}")  # type: ignore[arg-type]
-        if has_options:
-            with blamed_on(options, f"plugin {name!r}"):
-                cls(settings)
-        enabled[name] = options.plain()
+            model = options_model(load_class(name, points))
+        checked(options, model or plugin.Options, f"plugins.{name}")
+        with blamed_on(options, f"plugin {name!r}"):
+            enabled[name] = options.plain()
+            build(name, enabled[name], points)
     return enabled

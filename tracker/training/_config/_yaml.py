@@ -12,11 +12,10 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
+from tracker._shared.config import MAX_BYTES, MAX_DEPTH
 from tracker._shared.yaml import Verbatim
 from tracker.errors import UsageError
 
-MAX_BYTES = 2**20
-MAX_DEPTH = 64
 _NODE_BYTES = 4  # about the least that a value takes in a file
 _LONGEST_NUMBER = 400
 

@@ -40,6 +40,7 @@ class Client:
     options: Options
     #: Whether its own means and the text of its errors stay with it.
     private: bool
+    clock: Callable[[], float] = perf_counter
     #: All that it keeps between messages: a secure exchange's id, with its key and later its pad.
     memory: dict[str, bytes] = field(default_factory=dict)
 
@@ -79,34 +80,34 @@ class Client:
 
     def _train(self, request: TrainRequest, tensors: Weights) -> Answer:
         options, exchange = self.options, request.exchange
-        deadline = perf_counter() + (options.timeout or math.inf)
+        deadline = self.clock() + (options.timeout or math.inf)
         if options.secure and exchange is None:
             raise Refusal("error", "its config is secure, and it was asked for a plain update")
         key = self._recall("key", exchange.id) if exchange else b""
         dataset, model = self._dataset(), self.model()
         device = choose_device(self.recipe, model)
 
-        began = perf_counter()
+        began = self.clock()
         own = _weights.layout_of(_weights.tensors_of(model))
         _weights.check_layout(own, _weights.layout_of(tensors))
         _weights.load(model.to(device), tensors)
-        receiving = perf_counter() - began
+        receiving = self.clock() - began
 
         seed_all(self.recipe.seed, self.index, request.round, 1)
-        training = LocalTraining(model, self.recipe, device, options.proximal)
+        training = LocalTraining(model, self.recipe, device, options.proximal, self.clock)
         batches = Batches(dataset, self.recipe, stream=self.index)
         done = (request.round - 1) * options.local_epochs
         epochs = range(done + 1, done + options.local_epochs + 1)
-        began = perf_counter()  # only now: the first optimizer of a process imports for seconds
+        began = self.clock()  # only now: the first optimizer of a process imports for seconds
         for _ in training.updates(batches, epochs, request.multiplier):
-            if perf_counter() > deadline:
+            if self.clock() > deadline:
                 raise Refusal("no_answer", f"it was still training after {options.timeout:g} s")
         means, copying = training.means(), training.copy_seconds()
-        compute = max(0.0, perf_counter() - began - copying)
+        compute = max(0.0, self.clock() - began - copying)
         del training
         model.zero_grad()
 
-        began = perf_counter()
+        began = self.clock()
         trained: Weights = _weights.copy_of(model, but=set(request.fixed))
         update = Update(examples=len(dataset), means=means)
         if exchange:
@@ -121,7 +122,7 @@ class Client:
                 seals=upload.seals,
                 digest=upload.digest,
             )
-        handing = receiving + perf_counter() - began
+        handing = receiving + self.clock() - began
         spent = Spent(compute=compute, copying=copying, communication=handing)
         return Answer(update.model_copy(update={"spent": spent}), trained)
 

@@ -12,6 +12,7 @@ from tracker.errors import UsageError
 from tracker.training._blocks import frozen
 from tracker.training._data import Batches, check_dataset
 from tracker.training._devices import choose_device
+from tracker.training._fit import check_arguments
 from tracker.training._recipe import Recipe
 from tracker.training._snapshot import unchanged
 from tracker.training._tracing import drive
@@ -60,13 +61,7 @@ def federate(
         timeout: Seconds after which a client that is still training is left out.
         client_metrics: Whether each client's own means are recorded.
     """
-    for name, given, kind in (
-        ("run", run, Run),
-        ("model", model, nn.Module),
-        ("recipe", recipe, Recipe),
-    ):
-        if not isinstance(given, kind):
-            raise UsageError(f"{name} is a {type(given).__name__}; give a {kind.__name__}")
+    check_arguments(run, model, recipe)
     options = Options(
         rounds=rounds,
         local_epochs=local_epochs,

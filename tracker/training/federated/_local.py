@@ -16,9 +16,14 @@ from tracker.training._update import Update
 
 class LocalTraining:
     def __init__(
-        self, model: nn.Module, recipe: Recipe, device: torch.device, proximal: float = 0.0
+        self,
+        model: nn.Module,
+        recipe: Recipe,
+        device: torch.device,
+        proximal: float = 0.0,
+        clock: Callable[[], float] = perf_counter,
     ) -> None:
-        self._model, self._recipe, self._device = model, recipe, device
+        self._model, self._recipe, self._device, self._clock = model, recipe, device, clock
         # The server runs the schedule, the user's own too, and sends its multiplier.
         self._update = Update(model, recipe.model_copy(update={"schedule": "constant"}), device)
         self._adjust = _pull_back(model, proximal) if proximal else None
@@ -53,9 +58,9 @@ class LocalTraining:
 
     def _copy(self, batch: Any) -> Any:
         if self._device.type != "cuda":
-            began = perf_counter()
+            began = self._clock()
             batch = to_device(batch, self._device)
-            self._copy_seconds += perf_counter() - began
+            self._copy_seconds += self._clock() - began
             return batch
         # The copy returns before it is done, so the device keeps the time.
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
 from typing import TypeVar
 
 from tracker.training.federated import _masks
@@ -34,9 +33,14 @@ class Round:
     """After ``play``, the ledger lists the clients, and ``means`` holds the round's values."""
 
     def __init__(
-        self, transport: Transport, options: Options, request: TrainRequest, weights: Weights
+        self,
+        transport: Transport,
+        options: Options,
+        request: TrainRequest,
+        weights: Weights,
+        clock: Callable[[], float],
     ) -> None:
-        self._transport, self._options = transport, options
+        self._transport, self._options, self._clock = transport, options, clock
         self._request, self._weights = request, weights
         fixed = set(request.fixed)
         #: The global weights that are averaged.
@@ -77,13 +81,13 @@ class Round:
             while update := first.pop():  # a list, so that nothing here holds on to an update
                 yield update
                 del update
-                began = perf_counter()
+                began = self._clock()
                 first.append(next(rest, None))
-                waited += perf_counter() - began
+                waited += self._clock() - began
 
-        began = perf_counter()
+        began = self._clock()
         result = rule(self.current, stream())
-        self.ledger.shared_seconds += perf_counter() - began - waited
+        self.ledger.shared_seconds += self._clock() - began - waited
         for _ in rest:  # a rule that stops early must not leave clients unaccounted for
             pass
         return result
@@ -101,7 +105,7 @@ class Round:
         for name in names:
             answer: Answer = next(answers)
             self.ledger.answered(name, answer, size)
-            began, items = perf_counter(), []
+            began, items = self._clock(), []
             try:
                 if isinstance(answer.reply, Failure):
                     raise Refusal(answer.reply.kind, answer.reply.reason)
@@ -110,7 +114,7 @@ class Round:
                 items.append(accept(name, answer.reply, answer.tensors))
             except Refusal as refusal:
                 self.ledger.failures[name] = refusal.failure
-            self.ledger.charge(name, perf_counter() - began)
+            self.ledger.charge(name, self._clock() - began)
             del answer
             while items:
                 yield items.pop()
@@ -154,9 +158,9 @@ class Round:
                 continue
             # From here on the sum may be opened, so there is no redo: two sums would give one away.
             if lock := self._collect_lock(updates, identity):
-                began = perf_counter()
+                began = self._clock()
                 mean, self.means = total.reveal(lock, self._options.precision)
-                self.ledger.shared_seconds += perf_counter() - began
+                self.ledger.shared_seconds += self._clock() - began
                 self.ledger.updates = updates
                 for name in updates:
                     self.ledger.failures.pop(name, None)  # its update counts, whoever unlocked

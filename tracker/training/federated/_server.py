@@ -1,6 +1,6 @@
 """The server's loop over rounds. It knows its clients only through a ``Transport``."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -42,6 +42,7 @@ def serve(
     *,
     test: Any = None,
     rule: Rule | None = None,
+    clock: Callable[[], float] = perf_counter,
 ) -> None:
     """Plays the rounds, from wherever the run left off."""
     model = unwrap(model)
@@ -51,7 +52,7 @@ def serve(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise UsageError("the model has lazy layers; call it on one batch before federating it")
     with frozen(model, recipe.freeze):
-        server = _Server(run, model, transport, recipe, options, rule)
+        server = _Server(run, model, transport, recipe, options, rule, clock)
         server.loop(valid)
         if test is not None:
             server.test(test)
@@ -85,9 +86,10 @@ class _Server:
         recipe: Recipe,
         options: Options,
         rule: Rule | None,
+        clock: Callable[[], float],
     ) -> None:
         self._run, self._model, self._transport = run, model, transport
-        self._recipe, self._options, self._rule = recipe, options, rule
+        self._recipe, self._options, self._rule, self._clock = recipe, options, rule, clock
         self._rounds = recipe.epochs if options.rounds is None else options.rounds
         self._device = choose_device(recipe, model)
         if not any(each.requires_grad for each in model.parameters()):
@@ -124,11 +126,11 @@ class _Server:
                     trace.before(run.step)
                     self._play(number)
                     trace.after(run.step)
-                began, score = perf_counter(), None
+                began, score = self._clock(), None
                 if valid is not None and (number % every == 0 or number == self._rounds):
                     score = self._evaluate(valid, "valid").get(run.goal.name)
                 self._rate.advance(score)
-                self._end_round(perf_counter() - began)
+                self._end_round(self._clock() - began)
             trace.keep()
         finally:
             trace.stop()
@@ -145,22 +147,22 @@ class _Server:
 
     def _play(self, number: int) -> None:
         run, model, options = self._run, self._model, self._options
-        began = perf_counter()
+        began = self._clock()
         weights = _weights.copy_of(model)
         fixed = _weights.fixed_names(model, self._recipe.freeze)
         request = TrainRequest(round=number, multiplier=self._rate.multiplier(number), fixed=fixed)
-        round_ = Round(self._transport, options, request, weights)
+        round_ = Round(self._transport, options, request, weights, self._clock)
         ledger = round_.ledger
-        ledger.shared_seconds += perf_counter() - began
+        ledger.shared_seconds += self._clock() - began
         drawn = self._drawn(number)
         try:
             result = round_.play(drawn, self._rule)
         finally:
             _weights.load(model, weights)  # clients in this process have trained in it
         if result is not None:
-            loading = perf_counter()
+            loading = self._clock()
             self._adopt(result, round_.current)
-            ledger.shared_seconds += perf_counter() - loading
+            ledger.shared_seconds += self._clock() - loading
 
         shown = options.client_metrics
         for event in ledger.client_events(not self._transport.remote if shown is None else shown):
@@ -174,7 +176,7 @@ class _Server:
             failed=len(ledger.failures),
             examples=examples,
             secure=options.secure,
-            costs=ledger.costs(perf_counter() - began),
+            costs=ledger.costs(self._clock() - began),
             total=self._account.total,
         )
 

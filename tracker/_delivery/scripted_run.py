@@ -18,26 +18,26 @@ Crash = tuple[str, str]
 
 _STEPS = 3
 _FIRST_TIME = 1_700_000_000.0
-_PATIENCE = 30.0
+_TIMEOUT_SECONDS = 30.0
 
 
-class _Died(BaseException):
+class _SimulatedCrash(BaseException):
     pass
 
 
-class _MortalDelivery(Delivery):
+class _CrashingDelivery(Delivery):
     crash: Crash | None = None
 
     def _call(self, hook: str, *arguments: object) -> Any:
         if self.crash == ("before", hook):
-            raise _Died
+            raise _SimulatedCrash
         result = super()._call(hook, *arguments)
         if self.crash == ("after", hook):
-            raise _Died
+            raise _SimulatedCrash
         return result
 
 
-class Rehearsal:
+class ScriptedRun:
     def __init__(self, run_dir: Path, make_sink: Callable[[], Plugin]) -> None:
         self.dir = run_dir
         self._make_sink = make_sink
@@ -65,10 +65,8 @@ class Rehearsal:
             self._events.append(event)
             if isinstance(event, Start):
                 lock = RunLock(self.dir)
-                self._open = (
-                    LogWriter(self.dir, event.model_copy(update={"run_id": self._id})),
-                    lock,
-                )
+                writer = LogWriter(self.dir, event.model_copy(update={"run_id": self._id}))
+                self._open = writer, lock
                 continue
             assert self._open is not None
             self._open[0].write(event)
@@ -76,7 +74,7 @@ class Rehearsal:
                 self.release()
         return self
 
-    def copy_of(self, other: "Rehearsal") -> Self:
+    def copy_of(self, other: "ScriptedRun") -> Self:
         """Makes this new run's log the same as the other's, but for the id."""
         return self.add(*other._events[len(self._events) :])
 
@@ -111,13 +109,13 @@ class Rehearsal:
 
     def deliver(self, *, from_start: bool = False, crash: Crash | None = None) -> Self:
         """A new instance of the sink takes what there is, as after a restart of the follower."""
-        self._last_delivery = delivery = _MortalDelivery(self.dir, self._make_sink())
+        self._last_delivery = delivery = _CrashingDelivery(self.dir, self._make_sink())
         delivery.crash = crash
-        with suppress(_Died):
-            delivery.catch_up(from_start=from_start, timeout=_PATIENCE)
+        with suppress(_SimulatedCrash):
+            delivery.catch_up(from_start=from_start, timeout=_TIMEOUT_SECONDS)
         return self
 
-    def bury(self) -> Self:
+    def drop_crashed_sink(self) -> Self:
         """Closes what a crashed instance held, as the end of its process would."""
         self._last_delivery = None
         gc.collect()
