@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import termios
 from contextlib import suppress
 
 import pyte
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 ON_A_TERMINAL = """
@@ -28,7 +30,7 @@ class Batches:
         return 50_000
 
 logging.basicConfig(format="%(message)s")
-write = sys.stdout.write
+stdout = sys.stdout
 with tracker.start("run", plugins=["console"]) as run:
     for epoch in run.epochs(1):
         for batch in run.steps(range(4)):
@@ -40,12 +42,16 @@ with tracker.start("run", plugins=["console"]) as run:
                         open("printed", "w").close()
                         print("[bold]mine")
                         logging.error("two\\nlines")
-                        os.write(2, b"from C\\n")
-assert sys.stdout.write == write
+                        assert sys.stdout is stdout and "write" not in vars(stdout)
+                        print("unfinished", end="", flush=True)
+                    if os.path.exists("redrawn") and not os.path.exists("finished"):
+                        open("finished", "w").close()
+                        os.write(2, b" line\\nalso\\nfrom C\\n")
 """
 
 
-def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path):
+@pytest.mark.parametrize("earlier_lines", [0, 30])
+def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path, earlier_lines):
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
     environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES")}
@@ -53,7 +59,8 @@ def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path):
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
     command = [sys.executable, "-c", ON_A_TERMINAL]
     screen = pyte.Screen(80, 24)
-    emulator, live = pyte.ByteStream(screen), ""
+    emulator, live, counts = pyte.ByteStream(screen), "", set()
+    emulator.feed(b"earlier\r\n" * earlier_lines)
     with subprocess.Popen(command, cwd=tmp_path, env=environment, **streams) as process:
         os.close(theirs)
         with suppress(OSError):  # how Linux says that the other side has closed
@@ -63,6 +70,10 @@ def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path):
                 if not live and "[red]x 0.25 (0.25)" in text:
                     live = text
                     (tmp_path / "seen").touch()
+                if "unfinished" in text:  # the step count moves on when the bars are redrawn
+                    counts.update(re.findall(r"valid (\d+)/", text))
+                    if len(counts) > 1:
+                        (tmp_path / "redrawn").touch()
                 if "from C" in text:
                     (tmp_path / "looking").unlink(missing_ok=True)
     os.close(ours)
@@ -72,11 +83,12 @@ def test_bars_on_a_terminal_leave_the_users_lines_alone(tmp_path):
         assert part in live
     lines = [line.rstrip() for line in screen.display if line.strip()]
     mine = lines.index("[bold]mine")
-    assert lines[mine + 1 : mine + 4] == ["two", "lines", "from C"]
-    assert lines[mine + 4].startswith("epoch 1/1 valid  [red]x 0.25  ")
+    assert lines[mine + 1 : mine + 6] == ["two", "lines", "unfinished line", "also", "from C"]
+    assert lines[mine + 6].startswith("epoch 1/1 valid  [red]x 0.25  ")
     assert "━" not in text
     assert lines[-1].startswith("finished at step 4")
     assert not screen.cursor.hidden
+    assert screen.margins in (None, (0, 23))
 
 
 def test_a_closed_pipe_harms_nothing_and_nothing_heavy_is_imported(tmp_path):
@@ -101,11 +113,13 @@ def test_a_notebook_gets_one_output_that_updates_in_place(tmp_path, monkeypatch)
     for name in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR", "JUPYTER_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "jupyter"))
     cell = """
-import time, tracker
-with tracker.start("run", plugins=["console"]) as run:
+import tracker
+from tracker_plugins.console import Console
+now = 0.0
+with tracker.start("run", plugins=[Console(clock=lambda: now)]) as run:
     for _ in run.steps(range(2)):
         run.log(**{"<b>loss": 0.5})
-        time.sleep(0.55)
+        now += 0.55
 """
     messages = []
     manager, client = start_new_kernel(startup_timeout=180, cwd=str(tmp_path))

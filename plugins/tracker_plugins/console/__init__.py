@@ -1,34 +1,26 @@
 """Shows progress: live bars on a terminal or in a notebook, plain lines anywhere else."""
 
-from __future__ import annotations
-
 import math
 import sys
 import time
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Callable
+from typing import Any, TextIO
 
-from tracker import events, hookimpl
+from tracker import Run, events, hookimpl
 from tracker.plugin import Progress, printable
 from tracker_plugins.console import _text
 from tracker_plugins.console._display import Background, Display, Lines, Notebook, is_terminal
 from tracker_plugins.console._meters import Meters
 from tracker_plugins.console._options import ConsoleOptions
-from tracker_plugins.console._pace import Pace, Pass
+from tracker_plugins.console._pace import Pass, RunTimer
 from tracker_plugins.console._terminal import Terminal
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from tracker import Run
-
-__all__ = ["Console"]
 
 _TERMINAL_INTERVAL = 0.2
 _NOTEBOOK_INTERVAL = 0.5
 
 
 class Console:
-    """Progress with smoothed values and the ETA of the pass and of the run."""
+    """Shows progress, with smoothed values and the ETA of the pass and of the run."""
 
     Options = ConsoleOptions
 
@@ -39,6 +31,7 @@ class Console:
         stream: TextIO | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """Owns the display, the meters of each phase and the estimate of the time that is left."""
         self._options = options or ConsoleOptions()
         self._stream = stream
         self._clock = clock
@@ -47,25 +40,25 @@ class Console:
         self._interval = self._options.interval
         self._started = 0.0
         self._due = math.inf
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
-        #: By phase, since values from a device may arrive while a nested pass runs.
+    def _reset(self) -> None:
+        #: Each phase has its own, since values from a device may arrive while a nested pass runs.
         self._meters: dict[str | None, Meters] = {}
-        self._pace = Pace()
-        self._stepping: Progress | None = None
+        self._timer = RunTimer()
+        self._current_pass: Progress | None = None
         self._has_passes = False
-        self._ended: events.PassEnd | None = None
+        self._last_pass_end: events.PassEnd | None = None
 
     def state_dict(self) -> dict[str, Any]:
         meters = [[phase, meters.state()] for phase, meters in self._meters.items()]
-        return {"meters": meters, "pace": self._pace.state()}
+        return {"meters": meters, "pace": self._timer.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for phase, saved in state["meters"]:
             self._meters[phase] = Meters(self._options)
             self._meters[phase].restore(saved)
-        self._pace.restore(state["pace"])
+        self._timer.restore(state["pace"])
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
@@ -82,7 +75,7 @@ class Console:
         self._started = self._clock()
         self._due = self._started + self._interval
         resumed = f", resumed at step {run.step}" if run.resumed else ""
-        self._say(printable(f"run {run.dir}{resumed}"))
+        self._print_line(printable(f"run {run.dir}{resumed}"))
 
     @hookimpl
     def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
@@ -96,64 +89,68 @@ class Console:
 
     @hookimpl
     def on_step(self, run: Run, progress: Progress) -> None:
-        if progress is not self._stepping:
-            self._stepping, self._has_passes = progress, True
-            self._pace.enter(progress)
+        if progress is not self._current_pass:
+            self._current_pass, self._has_passes = progress, True
+            self._timer.enter(progress)
         if self._clock() >= self._due:
-            passes = self._pace.passes if self._live else self._pace.passes[-1:]
-            self._show([self._row(run, known) for known in passes])
+            passes = self._timer.passes if self._live else self._timer.passes[-1:]
+            self._show([self._row(run, open_pass) for open_pass in passes])
 
     @hookimpl
     def on_record(self, run: Run, event: events.Event) -> None:
         if self._display is None:
             if isinstance(event, events.PassEnd):
-                self._forget()
+                self._reset()
             return
         match event:
             case events.PassEnd():
-                self._pace.end_pass(event)
+                self._timer.end_pass(event)
                 self._meters.pop(event.phase, None)
-                self._stepping, self._ended = None, event
+                self._current_pass, self._last_pass_end = None, event
                 title = self._title(event.epoch, event.phase)
-                self._say(_text.finished_pass(title, event, self._options))
+                self._print_line(_text.finished_pass(title, event, self._options))
                 if ranks := _text.rank_times(event.ranks):
-                    self._say(ranks)
-            case events.Metrics() if (ended := self._ended) and ended.step == event.step:
+                    self._print_line(ranks)
+            case events.Metrics() if (ended := self._last_pass_end) and ended.step == event.step:
                 if scores := _scores(ended, event):
                     title = self._title(ended.epoch, ended.phase)
-                    self._say(str(_text.Row(title, [], _text.mean_values(scores, self._options))))
+                    self._print_line(
+                        str(_text.Row(title, [], _text.mean_values(scores, self._options)))
+                    )
             case events.EpochEnd():
-                self._pace.end_epoch(event)
-                times = [f"in {_text.span(event.seconds)}", self._elapsed()]
-                if event.epoch != self._pace.epochs:
+                self._timer.end_epoch(event)
+                times = [f"in {_text.short_duration(event.seconds)}", self._elapsed()]
+                if event.epoch != self._timer.epochs:
                     times += self._run_eta(event.epoch + 1)
                 title = self._title(event.epoch, "done")
                 meters = self._meters.pop(None, None)
                 means = {name: m.global_avg for name, m in meters.read().items()} if meters else {}
-                self._say(str(_text.Row(title, times, _text.mean_values(means, self._options))))
+                self._print_line(
+                    str(_text.Row(title, times, _text.mean_values(means, self._options)))
+                )
             case events.RoundEnd():
-                self._say(_text.finished_round(event))
+                self._print_line(_text.finished_round(event))
             case events.ClientFailure():
                 why = f"{event.kind}: {event.message}"
-                self._say(
+                self._print_line(
                     printable(f"round {event.step}: client {event.client} is left out ({why})")
                 )
             case events.Alert() if event.kind != "inexact_resume":  # the run warns of that itself
-                self._say(printable(f"{event.level} at step {event.step}: {event.message}"))
+                self._print_line(printable(f"{event.level} at step {event.step}: {event.message}"))
 
     @hookimpl
     def on_run_end(self, run: Run, event: events.End) -> None:
         reason = f" ({printable(event.reason)})" if event.reason else ""
         title = f"{event.status} at step {run.step}{reason}"
-        self._say(str(_text.Row(title, [self._elapsed()], self._values(None))))
+        self._print_line(str(_text.Row(title, [self._elapsed()], self._values(None))))
         if self._display:
             self._display.close()
         self._display, self._due = None, math.inf
-        self._forget()
+        self._reset()
 
-    def _say(self, line: str) -> None:
+    def _print_line(self, line: str) -> None:
         if self._display:
-            self._display.say(line)
+            self._display.print_line(line)
 
     def _show(self, rows: list[_text.Row]) -> None:
         self._due = self._clock() + self._interval
@@ -161,17 +158,17 @@ class Console:
             self._display.show(rows)
 
     def _title(self, epoch: int, subject: str) -> str:
-        of_epochs = f"/{self._pace.epochs}" if self._pace.epochs else ""
+        of_epochs = f"/{self._timer.epochs}" if self._timer.epochs else ""
         return (f"epoch {epoch}{of_epochs} " if epoch else "") + printable(subject)
 
     def _elapsed(self) -> str:
         return f"elapsed {_text.duration(self._clock() - self._started)}"
 
     def _run_eta(self, epoch: int) -> list[str]:
-        seconds = self._pace.run_eta(epoch)
+        seconds = self._timer.run_eta(epoch)
         if seconds is None:
             return []
-        return [f"run ETA {_text.duration(seconds)}{'' if self._pace.has_seen_an_epoch else '+'}"]
+        return [f"run ETA {_text.duration(seconds)}{'' if self._timer.has_seen_an_epoch else '+'}"]
 
     def _values(self, phase: str | None) -> list[str]:
         meters = self._meters.get(phase)
@@ -182,13 +179,13 @@ class Console:
             fields.append(f"total loss {total:.6g}")
         return fields
 
-    def _row(self, run: Run, known: Pass) -> _text.Row:
-        progress, eta = known.progress, known.eta()
+    def _row(self, run: Run, open_pass: Pass) -> _text.Row:
+        progress, eta = open_pass.progress, open_pass.eta()
         times = [] if eta is None else [f"ETA {_text.duration(eta)}"]
-        innermost = known is self._pace.passes[-1]
+        innermost = open_pass is self._timer.passes[-1]
         if innermost:
             times += [*self._run_eta(run.epoch), self._elapsed()]
-        times += _text.pace(*known.pace())
+        times += _text.pace(*open_pass.pace())
         if innermost:
             times += _text.device_memory()
         of_total = "" if progress.total is None else f"/{progress.total}"
@@ -202,7 +199,7 @@ class Console:
 
 
 def _scores(ended: events.PassEnd, event: events.Metrics) -> dict[str, float]:
-    """What is recorded for a pass after its line was printed, such as a score of the whole set."""
+    """Picks out a pass's values that came after its line was printed, such as a dataset's AUC."""
     prefix = f"{ended.phase}/"
     own = {k.removeprefix(prefix): v for k, v in event.values.items() if k.startswith(prefix)}
     return {name: value for name, value in own.items() if name not in ended.means}

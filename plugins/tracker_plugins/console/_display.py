@@ -1,4 +1,4 @@
-"""Where the text goes: a pipe, a terminal or a notebook."""
+"""The displays that write the console's text to a pipe or a notebook, and a thread to run one."""
 
 import os
 import sys
@@ -9,26 +9,26 @@ from typing import Any, Protocol, TextIO
 
 from tracker_plugins.console._text import Row
 
-_MOST_UNWRITTEN_LINES = 1000
-_ORDER_PATIENCE = 0.05
-_CLOSE_PATIENCE = 2.0
+_MAX_UNWRITTEN_LINES = 1000
+_ORDERING_TIMEOUT = 0.05
+_CLOSE_TIMEOUT = 2.0
 
 
 class Display(Protocol):
     def show(self, rows: Sequence[Row]) -> None:
-        """Progress, outermost pass first, in place of that shown before."""
+        """Replaces the progress that is shown. The outermost pass comes first."""
 
-    def say(self, line: str) -> None:
-        """A line that stays. It takes the progress away until the next ``show``."""
+    def print_line(self, line: str) -> None:
+        """Prints a permanent line, and hides the progress until the next ``show``."""
 
     def close(self) -> None: ...
 
 
 def write(stream: TextIO, text: str) -> None:
-    """Write at once, with escapes for what the stream's encoding lacks."""
+    """Writes without buffering, and escapes the characters that the stream's encoding lacks."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     data = text.encode(encoding, "backslashreplace")
-    # Flower mirrors output by replacing the stream's `write`, which then must not be passed by.
+    # Flower mirrors output by replacing the stream's `write`, which then must not be bypassed.
     if (stream is sys.__stdout__ or stream is sys.__stderr__) and "write" not in vars(stream):
         # Text left in the buffer of a closed pipe would make Python's exit status 120.
         stream.flush()
@@ -40,15 +40,15 @@ def write(stream: TextIO, text: str) -> None:
 
 
 class Lines:
-    """Plain lines for a pipe or a file."""
+    """Writes plain lines to a pipe or a file."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def show(self, rows: Sequence[Row]) -> None:
-        self.say(str(rows[-1]))
+        self.print_line(str(rows[-1]))
 
-    def say(self, line: str) -> None:
+    def print_line(self, line: str) -> None:
         write(self._stream, line + "\n")
 
     def close(self) -> None:
@@ -56,12 +56,12 @@ class Lines:
 
 
 class Background:
-    """Runs a display on a thread, so that a slow or stopped reader never holds up training."""
+    """Owns a queue and a thread that feed a display, so a slow reader never holds up training."""
 
     def __init__(self, display: Display, *, live: bool) -> None:
         self._display = display
         self._live = live
-        self._queue: deque[str | Sequence[Row]] = deque(maxlen=_MOST_UNWRITTEN_LINES)
+        self._queue: deque[str | Sequence[Row]] = deque(maxlen=_MAX_UNWRITTEN_LINES)
         self._changed = threading.Condition()
         self._busy = self._closed = self._stuck = False
         self._thread = threading.Thread(target=self._work, name="tracker-console", daemon=True)
@@ -74,18 +74,18 @@ class Background:
             self._queue.append(rows)
             self._changed.notify_all()
 
-    def say(self, line: str) -> None:
+    def print_line(self, line: str) -> None:
         with self._changed:
             self._queue.append(line)
             self._changed.notify_all()
             if not self._stuck:  # a moment's wait keeps the line in order with the user's own
-                self._stuck = not self._changed.wait_for(self._is_idle, _ORDER_PATIENCE)
+                self._stuck = not self._changed.wait_for(self._is_idle, _ORDERING_TIMEOUT)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        self._thread.join(_CLOSE_PATIENCE)
+        self._thread.join(_CLOSE_TIMEOUT)
 
     def _is_idle(self) -> bool:
         return not (self._queue or self._busy)
@@ -104,7 +104,7 @@ class Background:
         while (item := self._next()) is not None:
             try:
                 if isinstance(item, str):
-                    self._display.say(item)
+                    self._display.print_line(item)
                 else:
                     self._display.show(item)
             except (OSError, ValueError):
@@ -113,7 +113,7 @@ class Background:
 
 
 class Notebook:
-    """One output, updated in place. It stays on the calling thread, which decides the cell."""
+    """Owns one output that is updated in place. It uses the calling thread, which picks the cell."""
 
     _BAR_WIDTH = 20
 
@@ -139,7 +139,7 @@ class Notebook:
         else:
             self._handle.update(content, raw=True)
 
-    def say(self, line: str) -> None:
+    def print_line(self, line: str) -> None:
         if self._handle is None:
             sys.stdout.write(line + "\n")
         else:

@@ -1,4 +1,4 @@
-"""Smoothed values. Logging only appends to a list; the sums are made in bulk."""
+"""Smooths logged values. Logging only appends to a list, and the sums are made in bulk later."""
 
 import math
 from collections import deque
@@ -9,13 +9,13 @@ from typing import Any
 
 from tracker_plugins.console._options import ConsoleOptions, source
 
-#: No screen has room for more, beyond those that the options name.
-MOST_METERS = 16
-_MOST_WAITING = 1500
+#: This many names are shown, and also those that the options name.
+MAX_METERS = 16
+_MAX_WAITING = 1500
 
 
 class Meter:
-    """The latest values of one name, and the weighted sum of them all."""
+    """Owns the latest values of one name, and the weighted sum of all its values."""
 
     def __init__(self, window: int) -> None:
         self.window: deque[float] = deque(maxlen=window)
@@ -23,7 +23,7 @@ class Meter:
         self.count = 0.0
 
     def extend(self, values: list[float], weights: list[float] | float) -> None:
-        """Add values, with a weight each or one for all."""
+        """Adds values, with a weight for each or one weight for all."""
         self.window.extend(values[-(self.window.maxlen or 0) :])
         if isinstance(weights, list):
             self.total += sum(map(mul if all(weights) else _weighted, values, weights))
@@ -37,7 +37,7 @@ class Meter:
         return self.total / self.count if self.count else math.nan
 
     def statistics(self) -> dict[str, float]:
-        # NaN has no place in an order, and must not be hidden.
+        # NaN cannot be sorted, and must not be hidden.
         ordered = [math.nan] if any(map(math.isnan, self.window)) else sorted(self.window)
         return {
             "value": self.window[-1],
@@ -55,7 +55,7 @@ def _weighted(value: float, weight: float) -> float:
 
 
 class Meters:
-    """The meters of one pass."""
+    """Owns the meters of one pass, and the logged rows that are not yet added to them."""
 
     def __init__(self, options: ConsoleOptions) -> None:
         self._options = options
@@ -71,16 +71,16 @@ class Meters:
         self._rows.append(values)
         self._weights.append(weight)
         self._waiting += len(values) + 1
-        if self._waiting > _MOST_WAITING:
-            self._fold()
+        if self._waiting > _MAX_WAITING:
+            self._aggregate()
 
     def read(self) -> Mapping[str, Meter]:
-        self._fold()
+        self._aggregate()
         return self._meters
 
     def end_interval(self) -> float | None:
-        """The total loss since the previous call, if any was logged."""
-        self._fold()
+        """Returns the total loss since the previous call, if any was logged."""
+        self._aggregate()
         meter, self._interval_loss = self._interval_loss, Meter(1)
         return meter.total if meter.window else None
 
@@ -94,27 +94,27 @@ class Meters:
                 meter.total, meter.count = total, count
 
     def _meter(self, name: str) -> Meter | None:
-        if name not in self._meters and (len(self._meters) < MOST_METERS or name in self._wanted):
+        if name not in self._meters and (len(self._meters) < MAX_METERS or name in self._wanted):
             own = self._options.meters.get(name)
             self._meters[name] = Meter((own and own.window) or self._options.window)
         return self._meters.get(name)
 
-    def _fold(self) -> None:
+    def _aggregate(self) -> None:
         if not self._rows:
             return
         known = len(self._meters)
-        alike = self._weights.count(self._weights[0]) == len(self._weights)
-        weights = self._weights[0] if alike else self._weights
-        folded = sum(self._fold_name(name, weights) for name in self._meters)
-        if folded + len(self._rows) < self._waiting:  # some values have no meter yet
+        same_weight = self._weights.count(self._weights[0]) == len(self._weights)
+        weights = self._weights[0] if same_weight else self._weights
+        aggregated = sum(self._aggregate_name(name, weights) for name in self._meters)
+        if aggregated + len(self._rows) < self._waiting:  # some values have no meter yet
             for name in dict.fromkeys(chain.from_iterable(self._rows)):
                 self._meter(name)
             for name in list(self._meters)[known:]:
-                self._fold_name(name, weights)
+                self._aggregate_name(name, weights)
         self._rows, self._weights, self._waiting = [], [], 0
 
-    def _fold_name(self, name: str, weights: list[float] | float) -> int:
-        """Returns how many values it took."""
+    def _aggregate_name(self, name: str, weights: list[float] | float) -> int:
+        """Adds one name's waiting values to its meter, and returns how many there were."""
         rows = self._rows
         try:
             values = list(map(itemgetter(name), rows))
@@ -129,6 +129,6 @@ class Meters:
 
 
 def wanted_names(options: ConsoleOptions) -> set[str]:
-    """The metrics that are shown however many others there are."""
+    """Returns the metrics that are shown however many others there are."""
     names = {"loss", source(options.perplexity), source(options.psnr), *options.meters}
     return {name for name in names if name}

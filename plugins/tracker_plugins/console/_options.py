@@ -1,4 +1,4 @@
-"""What the console can be told."""
+"""The options of the console plugin."""
 
 from string import Formatter
 from typing import Annotated, Literal
@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from tracker import plugin
+from tracker._shared.text import choices
 
 _STATISTICS = ("value", "median", "avg", "max", "global_avg", "total", "count")
 
@@ -13,7 +14,7 @@ _STATISTICS = ("value", "median", "avg", "max", "global_avg", "total", "count")
 def _checked_format(template: str) -> str:
     for _, name, _, _ in Formatter().parse(template):
         if name is not None and name not in _STATISTICS:
-            raise ValueError(f"{{{name}}} is not a statistic; choose from {', '.join(_STATISTICS)}")
+            raise ValueError(f"{{{name}}} is not a statistic; {choices(name, _STATISTICS)}")
     try:
         template.format_map(dict.fromkeys(_STATISTICS, 1.0))
     except (LookupError, ValueError) as error:
@@ -26,15 +27,13 @@ _Window = Annotated[int, Field(ge=1, le=10_000)]
 
 
 class MeterOptions(plugin.Options):
-    """Overrides for one meter."""
+    """Overrides the window and the format for one metric."""
 
     window: _Window | None = None
     format: _Format | None = None
 
 
 class ConsoleOptions(plugin.Options):
-    """The console's options."""
-
     interval: float = Field(
         default=10.0, ge=0, description="Seconds between progress lines when output is piped."
     )
@@ -57,5 +56,5 @@ class ConsoleOptions(plugin.Options):
 
 
 def source(choice: bool | str) -> str | None:
-    """The metric that a derived value comes from, if it is on."""
+    """Returns the metric that perplexity or PSNR is computed from, or None if it is off."""
     return "loss" if choice is True else choice or None

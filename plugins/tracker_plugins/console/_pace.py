@@ -1,4 +1,4 @@
-"""How fast passes go, and so how long they and the run have left."""
+"""Measures how fast passes go, to estimate how long they and the run have left."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from tracker.plugin import Progress
 
 
 class Pass:
-    """A pass in progress, from the first step that this process made in it."""
+    """Owns the timing of an open pass, from the first step that this process made in it."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
@@ -16,7 +16,7 @@ class Pass:
         self.nested_seconds = 0.0
 
     def pace(self) -> tuple[float, float]:
-        """Seconds a step, and those of them spent waiting for data.
+        """Returns the seconds per step, and how many of them are spent waiting for data.
 
         The first step counts only while it is the only one: it pays for starting workers, for
         compiling, and for skipping to the place of a resume.
@@ -27,37 +27,38 @@ class Pass:
         since = now.steps - steps
         return (now.seconds - seconds) / since, (now.data_seconds - data_seconds) / since
 
-    def step_cost(self) -> float:
-        """Seconds a step, with its share of the nested passes."""
+    def seconds_per_step(self) -> float:
+        """Returns the seconds per step, including each step's share of the nested passes."""
         done = self.progress.steps - self._first[0] + 1
         return self.pace()[0] + self.nested_seconds / done
 
     def eta(self) -> float | None:
         total = self.progress.total
-        return None if total is None else max(total - self.progress.steps, 0) * self.step_cost()
+        return (
+            None if total is None else max(total - self.progress.steps, 0) * self.seconds_per_step()
+        )
 
 
 @dataclass
 class _Epoch:
     training_passes: int = 0
-    #: With the passes nested in them.
+    #: This includes the passes that are nested in them.
     training_seconds: float = 0.0
     other_seconds: float = 0.0
-    #: Begun before a resume, so that its time cannot be split.
+    #: The epoch began before a resume, so its time cannot be split into training and the rest.
     resumed: bool = False
 
 
-class Pace:
-    """Follows the passes and epochs of a run."""
+class RunTimer:
+    """Owns the open passes, outermost first, and the timing of this epoch and the earlier ones."""
 
     def __init__(self) -> None:
-        #: Outermost first.
         self.passes: list[Pass] = []
         self.epochs: int | None = None
         self._epoch = _Epoch()
         self._training: Pass | None = None
         self._training_passes = 1
-        #: What whole epochs spent outside training passes: validation, saving, the user's code.
+        #: The time that epochs spent outside training passes: validation, saving, the user's code.
         self._overhead_seconds = 0.0
         self._overhead_epochs = 0
 
@@ -75,8 +76,8 @@ class Pace:
         self._training_passes = int(passes)
 
     def enter(self, progress: Progress) -> None:
-        """A step of this pass was made, and the step before was not."""
-        if any(known.progress is progress for known in self.passes):
+        """Notes that the latest step belongs to this pass, and opens the pass if it is new."""
+        if any(open_pass.progress is progress for open_pass in self.passes):
             return
         self.passes.append(Pass(progress))
         self.epochs = progress.epochs
@@ -86,10 +87,10 @@ class Pace:
 
     def end_pass(self, event: PassEnd) -> None:
         seconds = event.seconds
-        for known in reversed(self.passes):
-            if known.progress.phase == event.phase:
-                self.passes.remove(known)
-                seconds += known.nested_seconds
+        for open_pass in reversed(self.passes):
+            if open_pass.progress.phase == event.phase:
+                self.passes.remove(open_pass)
+                seconds += open_pass.nested_seconds
                 break
         if self.passes:
             self.passes[-1].nested_seconds += seconds
@@ -101,25 +102,25 @@ class Pace:
 
     def end_epoch(self, event: EpochEnd) -> None:
         epoch, self._epoch = self._epoch, _Epoch()
-        whole = not epoch.resumed and epoch.training_passes > 0
+        complete = not epoch.resumed and epoch.training_passes > 0
         rest = max(event.seconds - epoch.training_seconds, 0.0)
-        self._overhead_seconds += rest if whole else epoch.other_seconds
+        self._overhead_seconds += rest if complete else epoch.other_seconds
         self._overhead_epochs += 1
-        if whole:
+        if complete:
             self._training_passes = epoch.training_passes
 
     def run_eta(self, epoch: int) -> float | None:
-        """Seconds to the end of the last epoch, from inside ``epoch``."""
+        """Estimates the seconds to the end of the last epoch, from inside ``epoch``."""
         if self.epochs is None or self._training is None or self._training.progress.total is None:
             return None
         begun, other, left = self._epoch.training_passes, self._epoch.other_seconds, 0.0
-        for known in self.passes:
-            left += known.eta() or 0.0
+        for open_pass in self.passes:
+            left += open_pass.eta() or 0.0
         if self.passes and self.passes[0].progress.phase == "train":
             begun += 1
         elif self.passes:
             other += self.passes[0].progress.seconds + left
-        per_pass = self._training.progress.total * self._training.step_cost()
+        per_pass = self._training.progress.total * self._training.seconds_per_step()
         passes = max(self._training_passes, begun)
         overhead = (
             self._overhead_seconds / self._overhead_epochs if self._overhead_epochs else other

@@ -1,110 +1,78 @@
-"""Live bars on a terminal.
+"""Live progress bars, pinned to the bottom rows of a terminal.
 
-The bars are drawn below the cursor, which stays on an empty line above them. So we never erase
-upwards, and no text is lost, even that of a C library or a child process. rich's ``Live`` would
-erase such text, and would reformat the user's own prints.
+The rows above the bars are made the terminal's scrolling region, so whatever the user's code, a C
+library or another process prints scrolls there unchanged, and no stream has to be intercepted.
+rich's ``Live`` sees only what passes through ``sys.stdout`` and ``sys.stderr``, and erases the rest.
 """
 
 import os
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, TextIO
 
-from tracker_plugins.console._display import is_terminal, write
+from tracker_plugins.console._display import write
 from tracker_plugins.console._text import Row
 
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.text import Text
 
-_ERASE_BELOW = "\x1b[J"
+_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
+_NEXT_LINE = "\x1b[E"
+_DOWN = "\x1bD"  # unlike a newline, it keeps the column
+#: Makes the full screen scroll again. Changing the region moves the cursor, so it is put back.
+_RELEASE = f"{_SAVE_CURSOR}\x1b[r{_RESTORE_CURSOR}"
+_ERASE_BELOW = f"{_DOWN}{_SAVE_CURSOR}\r\x1b[J{_RESTORE_CURSOR}\x1b[A"
 _BAR_WIDTH = 24
 _GAP = "  "
-_USUAL_SIZE = os.terminal_size((120, 24))
+_DEFAULT_WIDTH = 120
 
 
 class Terminal:
+    """Owns the bottom rows of the screen, from a call of ``show`` until the next ``print_line``."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._console: Console | None = None
-        self._bars = ""
-        self._drawn = self._in_mid_line = self._writing = False
-        self._lock = threading.RLock()
-        self._pid = os.getpid()
-        self._hooks: list[tuple[TextIO, partial[int]]] = []
-        # Replacing sys.stdout would miss those who hold the stream already, as log handlers do.
-        for shared in filter(is_terminal, {sys.stdout, sys.stderr}):
-            with suppress(TypeError):
-                hook = vars(shared)["write"] = partial(self._pass_through, shared.write)
-                self._hooks.append((shared, hook))
+        self._showing = False
 
     def show(self, rows: Sequence[Row]) -> None:
-        bars = self._render(rows)
-        with self._lock:
-            self._bars = bars
-            self._draw()
+        width, height = self._size()
+        lines = _render(rows, self._stream, width - 1)[: max(height - 2, 1) if height else None]
+        make_room = f"{_DOWN * len(lines)}\x1b[{len(lines)}A"
+        free = height - len(lines)
+        bars = f"\x1b[{free + 1};1H{_NEXT_LINE.join(lines)}\x1b[1;{free}r"
+        if free < 2:  # the height is unknown or tiny, so the bars go right under the cursor
+            bars = _NEXT_LINE + _NEXT_LINE.join(lines)
+        self._replace_bars(make_room + _SAVE_CURSOR + bars + _RESTORE_CURSOR, showing=True)
 
-    def say(self, line: str) -> None:
-        with self._lock:
-            start = "\n" if self._in_mid_line else _ERASE_BELOW if self._drawn else ""
-            self._bars, self._drawn, self._in_mid_line = "", False, False
-            self._write(f"{start}{_wrapped(line, self._size().columns)}\n")
+    def print_line(self, line: str) -> None:
+        self._replace_bars(_wrapped(line, self._size()[0]) + "\n")
 
     def close(self) -> None:
-        for shared, hook in self._hooks:
-            if vars(shared).get("write") is hook:
-                vars(shared)["write"] = hook.args[0]
+        self._replace_bars("")
 
-    def _pass_through(self, original: Callable[[str], int], text: str) -> int:
-        """Moves the bars out of the way of someone else's text."""
-        if not text or os.getpid() != self._pid:  # a forked child may have copied a held lock
-            return original(text)
-        with self._lock:
-            if self._writing:
-                return original(text)
-            if self._drawn:
-                self._drawn = False
-                self._write(_ERASE_BELOW)
-            written = original(text)
-            self._in_mid_line = not text.endswith("\n")
-            self._draw()
-        return written
+    def _replace_bars(self, text: str, *, showing: bool = False) -> None:
+        """Makes a single write, so that no other output can land while the cursor is away."""
+        removal, self._showing = _RELEASE + _ERASE_BELOW if self._showing else "", showing
+        with suppress(OSError, ValueError):  # the terminal was closed
+            write(self._stream, removal + text)
 
-    def _draw(self) -> None:
-        if self._bars and not self._in_mid_line:
-            self._drawn = True
-            self._write(self._bars)
-
-    def _write(self, text: str) -> None:
-        self._writing = True
-        try:
-            with suppress(OSError, ValueError):  # the terminal has gone
-                write(self._stream, text)
-        finally:
-            self._writing = False
-
-    def _size(self) -> os.terminal_size:
+    def _size(self) -> tuple[int, int]:
         with suppress(OSError, ValueError):
-            if all(size := os.get_terminal_size(self._stream.fileno())):
-                return size
-        return _USUAL_SIZE
+            width, height = os.get_terminal_size(self._stream.fileno())
+            return width or _DEFAULT_WIDTH, height
+        return _DEFAULT_WIDTH, 0
 
-    def _render(self, rows: Sequence[Row]) -> str:
-        from rich.console import Console
 
-        if self._console is None:
-            self._console = Console(file=self._stream, force_terminal=True, force_jupyter=False)
-        console = self._console
-        console.size = width, height = self._size()
-        lines = [line for row in rows for line in _lay_out(row, console, width - 1)]
-        del lines[max(height - 2, 1) :]
-        with console.capture() as capture:
-            for line in lines:
-                console.print(line, no_wrap=True, overflow="ellipsis", width=width - 1)
-        return f"{_ERASE_BELOW}\n{capture.get()[:-1]}\x1b[{len(lines)}A\r"
+def _render(rows: Sequence[Row], stream: TextIO, width: int) -> list[str]:
+    from rich.console import Console
+
+    console = Console(file=stream, force_terminal=True, force_jupyter=False, width=width)
+    with console.capture() as capture:
+        for row in rows:
+            for line in _lay_out(row, console, width):
+                console.print(line, no_wrap=True, overflow="ellipsis")
+    return capture.get().splitlines()
 
 
 def _lay_out(row: Row, console: "Console", width: int) -> list["Text"]:
@@ -128,7 +96,7 @@ def _lay_out(row: Row, console: "Console", width: int) -> list["Text"]:
 
 
 def _wrapped(line: str, width: int) -> str:
-    """Broken between fields, rather than in the middle of a number."""
+    """Breaks a line between its fields, rather than in the middle of a number."""
     first, *fields = line.split(_GAP)
     lines = [first]
     for field in fields:

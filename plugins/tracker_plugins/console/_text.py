@@ -1,4 +1,4 @@
-"""The words and numbers that the console shows, whatever it shows them on."""
+"""Formats the console's text, which is the same on every display."""
 
 import math
 import sys
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from tracker.events import PassEnd, RankTime, RoundEnd
 from tracker.plugin import printable
-from tracker_plugins.console._meters import MOST_METERS, Meter, wanted_names
+from tracker_plugins.console._meters import MAX_METERS, Meter, wanted_names
 from tracker_plugins.console._options import ConsoleOptions, source
 
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 #: A rank is a straggler when it lags the median rank by this share of a step.
 _STRAGGLING = 0.2
 
@@ -35,8 +35,8 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
-def span(seconds: float) -> str:
-    """A measured time, where a short one deserves its decimals."""
+def short_duration(seconds: float) -> str:
+    """Formats a measured time, with decimals if it is under a minute."""
     return f"{seconds:.2f} s" if seconds < 60 else duration(seconds)
 
 
@@ -77,7 +77,7 @@ def meter_values(meters: Mapping[str, Meter], options: ConsoleOptions) -> list[s
 
 def mean_values(means: Mapping[str, float], options: ConsoleOptions) -> list[str]:
     wanted = wanted_names(options)
-    shown = [name for index, name in enumerate(means) if index < MOST_METERS or name in wanted]
+    shown = [name for index, name in enumerate(means) if index < MAX_METERS or name in wanted]
     more = [f"(+{len(means) - len(shown)} more)"] if len(shown) < len(means) else []
     fields = [f"{printable(name)} {means[name]:.4g}" for name in shown]
     return fields + more + _derived(means, options)
@@ -87,7 +87,7 @@ def finished_pass(title: str, event: PassEnd, options: ConsoleOptions) -> str:
     values = mean_values(event.means, options)
     if "loss" in event.means:
         values.append(f"total loss {event.means['loss'] * event.weights['loss']:.6g}")
-    times = [f"{event.steps} step{'s' * (event.steps != 1)} in {span(event.seconds)}"]
+    times = [f"{event.steps} step{'s' * (event.steps != 1)} in {short_duration(event.seconds)}"]
     if event.steps:
         times += pace(event.seconds / event.steps, event.data_seconds / event.steps)
     return str(Row(title, times + device_memory(), values))
@@ -98,10 +98,10 @@ def finished_round(event: RoundEnd) -> str:
     clients = [f"{event.clients} client{'s' * (event.clients != 1)}", f"{event.examples} examples"]
     clients += [f"{event.failed} failed"] * bool(event.failed) + ["secure"] * event.secure
     times = [
-        f"in {span(costs.seconds)}",
-        f"compute {span(costs.compute_seconds)}",
-        f"data copy {span(costs.copy_seconds)}",
-        f"communication {span(costs.communication_seconds)}",
+        f"in {short_duration(costs.seconds)}",
+        f"compute {short_duration(costs.compute_seconds)}",
+        f"data copy {short_duration(costs.copy_seconds)}",
+        f"communication {short_duration(costs.communication_seconds)}",
         f"up {costs.bytes_up / 2**20:.2f} MiB",
         f"down {costs.bytes_down / 2**20:.2f} MiB",
     ]
@@ -109,7 +109,7 @@ def finished_round(event: RoundEnd) -> str:
 
 
 def rank_times(ranks: Sequence[RankTime]) -> str:
-    """Each rank's pace, or in a large job that of the slowest few."""
+    """Formats each rank's time per step, or in a large job that of the slowest few."""
     paces = {
         rank: (time.seconds / time.steps, time.data_seconds / time.steps)
         for rank, time in enumerate(ranks)
@@ -123,7 +123,7 @@ def rank_times(ranks: Sequence[RankTime]) -> str:
     lag = {rank: max(step - usual_step, data - usual_data) for rank, (step, data) in paces.items()}
     # One rank may lag in steps and another in data, and they cannot all hold each other up.
     late = sorted(lag.values())[middle] + _STRAGGLING * usual_step
-    shown = sorted(sorted(paces, key=lag.__getitem__, reverse=True)[:_MOST_RANKS])
+    shown = sorted(sorted(paces, key=lag.__getitem__, reverse=True)[:_MAX_RANKS])
     fields = [
         f"{rank}: {paces[rank][0]:.4f} ({paces[rank][1]:.4f})"
         + (" straggler" if lag[rank] > late else "")
@@ -135,7 +135,7 @@ def rank_times(ranks: Sequence[RankTime]) -> str:
 
 
 def device_memory() -> list[str]:
-    """From the allocator's own counters, so nothing waits for the device."""
+    """Formats GPU memory use from the allocator's counters, so nothing waits for the device."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda is None or not hasattr(cuda, "is_initialized") or not cuda.is_initialized():
         return []
