@@ -4,7 +4,9 @@ import json
 import math
 import os
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
@@ -417,6 +419,11 @@ def test_what_is_refused_for_good_is_reported_and_the_rest_arrives(run, proxy, m
         (404, TrackerError, "no MLflow server"),
         (429, Retry, "429"),
         (500, Retry, "500"),
+        ((401, b'{"message": "token expired"}'), TrackerError, "token expired.*TRACKING_TOKEN"),
+        ((403, b'{"error_code": "Forbidden"}'), TrackerError, "denied access"),
+        ((404, b'{"detail": "Not Found"}'), TrackerError, "no MLflow server"),
+        ((503, b'{"message": "error code 401"}'), Retry, r"not available \(status 503"),
+        ((200, b"<html>Sign in</html>"), TrackerError, "web page.*MLFLOW_TRACKING_TOKEN"),
         ("hang", Retry, "timed out"),
         ("down", Retry, "does not answer"),
     ],
@@ -431,6 +438,53 @@ def test_errors_are_sorted_and_show_no_credentials(run, proxy, fault, error, wor
         sink.on_flush()
     assert proxy.counts.total() == 1
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_batch_that_is_too_large_for_a_gateway_is_halved(run, proxy, mlflow_uri, caplog):
+    too_large = (413, b'{"message": "Request size limit exceeded"}')
+    proxy.rule = lambda request: too_large if request.body.count(b'"timestamp"') > 100 else None
+    replay(run.log(range(300), loss=0).end(), proxy.uri)
+    assert proxy.counts[too_large] == 3
+    assert mlflow_points(mlflow_uri, run.dir) == {"loss": line(range(300), 0)}
+    assert only(mlflow_uri, run).info.status == "FINISHED"
+    assert "tracker:" not in caplog.text
+
+
+def test_an_outage_just_after_a_refusal_is_not_taken_for_another_refusal(run, proxy):
+    def rule(request):
+        if b'"timestamp"' in request.body:
+            return 400
+        return "down" if proxy.counts[400] else None
+
+    proxy.rule = rule
+    sink = opened(run.log([1], loss=0), proxy.uri)
+    sink.on_events(run.events())
+    with pytest.raises(Retry, match="does not answer"):
+        sink.on_flush()
+
+
+def test_a_database_that_is_down_is_tried_again_and_an_older_one_is_left_alone(run, tmp_path):
+    # With a query, the URI is opened like that of a database server.
+    (database := tmp_path / "team.db").mkdir()
+    sink = opened(run, f"sqlite:///{database}?timeout=5")
+    sink.on_events(run.events())
+    with pytest.raises(Retry, match="does not answer: unable to open"):
+        sink.on_flush()
+
+    database.rmdir()
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript(
+            "CREATE TABLE alembic_version AS SELECT '451aebb31d03' AS version_num"
+        )
+    before = database.read_bytes()
+    with pytest.raises(TrackerError, match="another version of MLflow"):
+        sink.on_flush()
+    assert database.read_bytes() == before
+
+    database.unlink()
+    sink.on_flush()
+    replay(run.log([1], loss=0), f"sqlite:///{database}?timeout=5")
+    assert mlflow_points(database, run.dir) == {"loss": [(1, 1.0)]}
 
 
 def test_a_retry_says_whether_the_call_got_anywhere(run, proxy):

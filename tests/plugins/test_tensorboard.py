@@ -142,7 +142,7 @@ def test_a_linked_folder_is_not_followed(run_dir, tmp_path):
         opened(TensorBoardSink(), run_dir)
 
 
-def test_the_sink_needs_no_torch_and_leaves_tensorboardx_whole(tmp_path):
+def test_the_sink_needs_no_torch_and_leaves_tensorboardx_alone(tmp_path):
     script = """
 import pathlib, sys
 from tracker.plugin import SinkContext
@@ -151,7 +151,7 @@ sink = TensorBoardSink()
 assert not {"tensorboardX", "numpy", "google.protobuf"} & set(sys.modules)
 sink.on_open(SinkContext(pathlib.Path("."), "id", 1, True))
 sink.on_flush()
-assert not {"torch", "numpy"} & set(sys.modules)
+assert not {"torch", "numpy", "tensorboardX"} & set(sys.modules)
 
 from tensorboardX import SummaryWriter
 import torch

@@ -12,6 +12,7 @@
 ``hang``    no answer until the proxy is closed; the server sees nothing
 ``down``    the connection is closed at once; the server sees nothing
 a status    such as 429 or 503: answered by the proxy; the server sees nothing
+a pair      a status and a body, answered in the same way
 ==========  =====================================================================
 """
 
@@ -77,6 +78,8 @@ class FaultProxy:
     def answer(self, request):
         """The status, headers and body to reply with, or None to hang up."""
         fault = self._choose(request)
+        if isinstance(fault, tuple):
+            return fault[0], [], fault[1]
         if isinstance(fault, int):
             if fault == 400:  # as MLflow words a refusal
                 refusal = {"error_code": "INVALID_PARAMETER_VALUE", "message": "injected refusal"}

@@ -1,4 +1,4 @@
-"""``tracker import --rename``: another tool's metrics under the names that new runs use."""
+"""Implements ``tracker import --rename``, which gives imported metrics other names."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,14 +9,15 @@ from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.events import End, Event, Goal, Metrics, Tags
 
-#: Followed by the new name, a tag that holds the old one.
+#: A tag named by this prefix and a metric's new name holds its old name.
 _TAG = "imported.renamed."
 
 
 class Renames:
+    """Owns the renames that were asked for, and the names that the source has used so far."""
+
     def __init__(self, flags: Sequence[str]) -> None:
         self._new: dict[str, str] = {}
-        #: The source's names, in all the runs so far.
         self._seen: set[str] = set()
         for flag in flags:
             old, _, new = (part.strip() for part in flag.rpartition("="))
@@ -35,7 +36,9 @@ class Renames:
         origins: dict[str, str] = {}
         for event in events:
             if isinstance(event, Metrics) and self._new:
-                values = {self._claim(old, origins): value for old, value in event.values.items()}
+                values = {
+                    self._new_name(old, origins): value for old, value in event.values.items()
+                }
                 event = event.model_copy(update={"values": values})
             elif isinstance(event, Goal):
                 event = event.model_copy(update={"name": self._new.get(event.name, event.name)})
@@ -48,7 +51,7 @@ class Renames:
                     yield Tags(step=event.step, time=event.time, tags=tags)
             yield event
 
-    def _claim(self, old: str, origins: dict[str, str]) -> str:
+    def _new_name(self, old: str, origins: dict[str, str]) -> str:
         self._seen.add(old)
         new = self._new.get(old, old)
         if (other := origins.setdefault(new, old)) != old:

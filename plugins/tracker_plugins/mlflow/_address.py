@@ -1,4 +1,4 @@
-"""Checking a tracking URI without importing MLflow."""
+"""Checks a tracking URI without importing MLflow."""
 
 import os
 from dataclasses import dataclass, field
@@ -9,19 +9,23 @@ from urllib.parse import unquote, urlsplit
 from tracker.errors import UsageError
 
 _SERVERS = ("http", "https")
-_OTHERS = ("postgresql", "mysql", "mssql", "sqlite", "databricks")
+_DATABASES = ("postgresql", "mysql", "mssql", "sqlite")
 _SQLITE = "sqlite:///"
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where a tracking store is."""
+    """The location of a tracking store."""
 
     uri: str = field(repr=False)
-    #: One spelling for one place, with no credentials: fit for messages and the run folder.
+    #: The normalised URI without credentials, which is safe in messages and in the run folder.
     public: str
     #: The file of a plain SQLite store.
     database: Path | None = None
+
+    @property
+    def is_database(self) -> bool:
+        return self.uri.partition(":")[0].partition("+")[0].lower() in _DATABASES
 
     @classmethod
     def of_database(cls, path: Path) -> "Address":
@@ -55,7 +59,7 @@ class Address:
 
 
 def _is_known(scheme: str) -> bool:
-    if scheme.partition("+")[0] in _OTHERS or scheme in _SERVERS:
+    if scheme.partition("+")[0] in _DATABASES or scheme in (*_SERVERS, "databricks"):
         return True
     if scheme == "file":
         return os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("1", "true")

@@ -1,6 +1,4 @@
-"""A child run for each client of a federated run."""
-
-from __future__ import annotations
+"""Keeps a child run in MLflow for each client of a federated run."""
 
 from tracker.events import ClientFailure, ClientResult
 from tracker_plugins.mlflow import _names as names
@@ -10,9 +8,9 @@ from tracker_plugins.mlflow._store import Store
 
 
 class Clients:
-    """Like an outbox: ``add`` needs no network, and ``send`` may be repeated after any failure.
+    """Owns an outbox for each client. As with one outbox, ``send`` may be repeated after a failure.
 
-    The parent's claim covers the children, which share its status and are replaced with it.
+    The children share their parent's watermark and status, and are replaced along with it.
     """
 
     def __init__(self, store: Store, parent: Outbox) -> None:
@@ -33,7 +31,7 @@ class Clients:
         self._waiting.setdefault(names.fit(event.client, names.MAX_KEY), []).append(event)
 
     def send(self) -> None:
-        """Call once the parent's outbox is sent."""
+        """Sends the clients' events. The parent's outbox must have been sent first."""
         if not self._exist:
             return
         if not self._listed:
@@ -47,7 +45,7 @@ class Clients:
             outbox.send()
 
     def list_children(self) -> None:
-        """Also deletes any twin left by a request that timed out and was then carried out."""
+        """Finds the child runs, and deletes any duplicate that a timed-out request created."""
         found = runs.children(self._store, self._parent.run) if self._exist else []
         for run in sorted(found, key=lambda run: not run.data.metrics):
             client = run.data.tags[names.CLIENT]
@@ -72,6 +70,6 @@ def _translate(event: ClientResult | ClientFailure, outbox: Outbox) -> None:
         values = {names.ROUND + "failed": 1.0}
         outbox.tag("tracker.failure", f"round {event.step}: {event.kind}: {event.message}")
     else:
-        facts = {"failed": 0, "examples": event.examples, **event.costs.model_dump()}
-        values = {names.ROUND + name: float(value) for name, value in facts.items()} | event.values
+        counts = {"failed": 0, "examples": event.examples, **event.costs.model_dump()}
+        values = {names.ROUND + name: float(value) for name, value in counts.items()} | event.values
     outbox.points(values, event.step, event.time)

@@ -1,4 +1,4 @@
-"""Telling whether what an MLflow run holds is still a beginning of the log's history.
+"""Tells whether the data in an MLflow run is still a prefix of the log's history.
 
 Before anything is sent, a tag on the MLflow run is set to a checksum of the history up to there.
 Whoever has the log can compare, with no cursor and no other state.
@@ -23,8 +23,8 @@ _ANNOTATIONS = (events.Tags, events.Note)
 
 
 @dataclass(slots=True)
-class Tally:
-    """A summary of the history up to some event."""
+class Digest:
+    """Holds the counts, checksum and latest time of the history up to some event."""
 
     count: int = 0
     checksum: int = 0
@@ -44,41 +44,41 @@ class Tally:
         elif isinstance(event, events.Start):
             self.attempt += 1
         elif isinstance(event, events.End):
-            return  # one supplied for a dead process has only a rough time
+            return  # an End that was made up for a dead process has only a rough time
         self.time = max(self.time, event.time)
 
-    def same_data(self, other: "Tally") -> bool:
+    def same_data(self, other: "Digest") -> bool:
         return (self.count, self.checksum) == (other.count, other.checksum)
 
 
 @dataclass
-class Claim:
-    """An MLflow run holds the first ``delivered`` data events, and none beyond ``upto``."""
+class Watermark:
+    """Says that an MLflow run holds the first ``delivered`` data events, and none beyond ``upto``."""
 
-    upto: Tally
+    upto: Digest
     delivered: int = 0
 
     def to_tag(self) -> str:
-        return _CLAIM.dump_json(self).decode()
+        return _WATERMARK.dump_json(self).decode()
 
     @staticmethod
-    def from_tag(text: str | None) -> "Claim":
+    def from_tag(text: str | None) -> "Watermark":
         try:
-            return Claim(Tally()) if text is None else _CLAIM.validate_json(text)
+            return Watermark(Digest()) if text is None else _WATERMARK.validate_json(text)
         except ValidationError:
-            return Claim(Tally(count=-1))  # edited by hand: it matches no history
+            return Watermark(Digest(count=-1))  # edited by hand: it matches no history
 
 
-_CLAIM = TypeAdapter(Claim)
+_WATERMARK = TypeAdapter(Watermark)
 
 
 def compare(
-    held: Tally, history: Iterable[events.Event]
+    held: Digest, history: Iterable[events.Event]
 ) -> Literal["prefix", "abandoned", "newer"]:
-    """How what a run holds relates to the history: ``newer`` if the log is an outdated copy."""
-    tally = Tally()
+    """Compares an MLflow run's data with the history. ``newer`` means that the log is outdated."""
+    digest = Digest()
     for event in history:
-        tally.add(event)
-        if tally.same_data(held):
+        digest.add(event)
+        if digest.same_data(held):
             return "prefix"
-    return "newer" if (held.attempt, held.time) > (tally.attempt, tally.time) else "abandoned"
+    return "newer" if (held.attempt, held.time) > (digest.attempt, digest.time) else "abandoned"

@@ -1,4 +1,4 @@
-"""What waits to go to one MLflow run, and sending it.
+"""Queues and sends the data of one MLflow run.
 
 Filling an outbox needs no network. An item leaves it only once MLflow has answered, and MLflow
 ignores an exact repeat, so ``send`` can be called again after any failure.
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 
 Kind = Literal["metrics", "params", "tags"]
 
-_MOST: dict[Kind, int] = {"metrics": 1000, "params": 100, "tags": 100}
-_STRIKES = 3
+_MAX_BATCH: dict[Kind, int] = {"metrics": 1000, "params": 100, "tags": 100}
+_MAX_REFUSALS = 3
 _UPLOAD_TRIES = 5
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 
 
 class Status(NamedTuple):
@@ -47,12 +47,12 @@ class _Upload(NamedTuple):
 
 
 def milliseconds(seconds: float) -> int:
-    """Never 0, for which MLflow's client would put the present."""
+    """Converts a time. It never gives 0, which MLflow's client would replace with the present."""
     return int(seconds * 1000) if 1e-3 <= seconds < 1e15 else 1
 
 
 class Outbox:
-    """``artifact_limit`` is a folder that the run's artifact location must lie in."""
+    """Owns a run's unsent data. Files are uploaded only to inside ``artifact_limit``, if given."""
 
     def __init__(self, store: Store, run: Run, artifact_limit: Path | None = None) -> None:
         self.run = run
@@ -61,7 +61,7 @@ class Outbox:
         self._store = store
         self._id: str = run.info.run_id
         self._artifact_limit = artifact_limit
-        # What the run holds once everything here is sent.
+        # These are the params and tags that the run will hold once everything here is sent.
         self._params: dict[str, str] = dict(run.data.params)
         self._tags: dict[str, str] = dict(run.data.tags)
         running = run.info.status == "RUNNING"
@@ -77,12 +77,12 @@ class Outbox:
 
         self._keys: dict[str, str] = {}
         self._accepted: set[str] = set(run.data.metrics)
-        self._strikes: Counter[str] = Counter()
+        self._refusals: Counter[str] = Counter()
         self._upload_failures = 0
-        self._reported: set[str] = set()
+        self._warned: set[str] = set()
 
     def key(self, name: str, *, force: bool = False) -> str:
-        """MLflow's key for a name. If they differ, a tag keeps the name."""
+        """Returns MLflow's key for a name. If they differ, a tag keeps the name."""
         key = names.key_for(name, force=force)
         if key != name:
             self.tag(names.original_tag(key) or key, name)
@@ -92,7 +92,7 @@ class Outbox:
         from mlflow.entities import Metric
 
         if not -(2**63) <= step < 2**63:
-            self._report("steps beyond 64 bits", f"it has no room for step {step}")
+            self._warn_skipped("steps beyond 64 bits", f"it has no room for step {step}")
             return
         keys, timestamp = self._keys, milliseconds(time)
         for name, value in values.items():
@@ -114,7 +114,7 @@ class Outbox:
             self._tags[key] = self._new["tags"][key] = value
 
     def annotate(self, number: int, tags: Mapping[str, str], note: str = "") -> None:
-        """The run's ``number``-th change of tags or notes; made once, so edits in MLflow stay."""
+        """Queues the ``number``-th change of tags or notes. It is sent once, so users' edits stay."""
         self._annotations.append(_Annotation(number, tags, note))
 
     def upload(self, path: str, source: Callable[[], Path | bytes]) -> None:
@@ -128,7 +128,7 @@ class Outbox:
         while self._uploads:
             self._send_upload()
         self._send_status()
-        if self._new["tags"]:  # a report of something refused
+        if self._new["tags"]:  # something was refused, which added a tag
             self.send()
 
     def _pack(self) -> None:
@@ -141,49 +141,49 @@ class Outbox:
         self._new, self._points = {"params": {}, "tags": {}}, []
 
     def _queue(self, kind: Kind, items: list[Any]) -> None:
-        most = _MOST[kind]
+        most = _MAX_BATCH[kind]
         self._batches.extend((kind, items[at : at + most]) for at in range(0, len(items), most))
 
     def _send_batch(self) -> None:
         kind, items = self._batches[0]
-        if kind == "metrics" and self._strikes:
-            items = [item for item in items if not self._is_banned(item.key)]
+        if kind == "metrics" and self._refusals:
+            items = [item for item in items if not self._is_key_refused(item.key)]
         try:
             with self._store.request() as client:
                 batch: dict[str, Any] = {kind: items}
                 client.log_batch(self._id, **batch, synchronous=True)
         except Refused as refusal:
-            self.current()  # a deleted run is refused with the same code as a bad item
+            self.fetch_run()  # a deleted run is refused with the same code as a bad item
             self._batches.popleft()
-            self._narrow_down(kind, items, refusal)
+            self._bisect(kind, items, refusal)
         else:
             self._batches.popleft()
             self.sent += 1
             if kind == "metrics":
                 self._accepted.update(item.key for item in items)
 
-    def _narrow_down(self, kind: Kind, items: list[Any], refusal: Refused) -> None:
+    def _bisect(self, kind: Kind, items: list[Any], refusal: Refused) -> None:
         """One bad item fails its whole request, so try each half."""
         if len(items) > 1:
             half = len(items) // 2
             self._batches.extendleft([(kind, items[half:]), (kind, items[:half])])
             return
         if kind == "metrics":
-            self._strikes[items[0].key] += 1
-        self._report(f"the {kind.removesuffix('s')} {items[0].key!r}", refusal)
+            self._refusals[items[0].key] += 1
+        self._warn_skipped(f"the {kind.removesuffix('s')} {items[0].key!r}", refusal)
 
-    def _is_banned(self, key: str) -> bool:
-        """Whether the name itself is what MLflow refuses; each point would cost requests."""
-        return self._strikes[key] >= _STRIKES and key not in self._accepted
+    def _is_key_refused(self, key: str) -> bool:
+        """Says if MLflow refuses the key itself, in which case its other points are not tried."""
+        return self._refusals[key] >= _MAX_REFUSALS and key not in self._accepted
 
     def _send_annotations(self) -> None:
         if not self._annotations:
             return
-        held = self.current().data.tags
+        held = self.fetch_run().data.tags
         done = held.get(names.ANNOTATIONS, "")
         todo = [one for one in self._annotations if not done.isdecimal() or one.number > int(done)]
         tags = {key: value for one in todo for key, value in one.tags.items()}
-        # One request, so that the count shows whether the notes were added.
+        # The notes and the count go in one request, so the count shows whether they were added.
         last = {names.ANNOTATIONS: str(self._annotations[-1].number)}
         if notes := [one.note for one in todo if one.note]:
             before = tags.get(names.NOTE, held.get(names.NOTE))
@@ -213,12 +213,12 @@ class Outbox:
             self._upload_failures += 1
             if self._upload_failures < _UPLOAD_TRIES:
                 raise
-            self._report(f"the file {upload.path!r}", failure)
+            self._warn_skipped(f"the file {upload.path!r}", failure)
         except (Retry, ConnectionError, TimeoutError):
             raise
         except Exception as error:  # each artifact store has a client, with errors of its own
-            self.current()
-            self._report(f"the file {upload.path!r}", error)
+            self.fetch_run()
+            self._warn_skipped(f"the file {upload.path!r}", error)
         self._uploads.popleft()
 
     def _put(self, upload: _Upload) -> None:
@@ -257,22 +257,22 @@ class Outbox:
                     else:
                         client.set_terminated(self._id, status, end)
             except Refused:
-                self.current()
+                self.fetch_run()
                 raise
             self._status_sent = self.status
 
-    def current(self) -> Run:
-        """The run as MLflow has it now. Raises if it was deleted."""
+    def fetch_run(self) -> Run:
+        """Fetches the run as MLflow has it now, and raises if it was deleted."""
         run = runs.get(self._store, self._id)
         if run is None or run.info.lifecycle_stage != "active":
             raise runs.deleted(self._store, self._id)
         return run
 
-    def _report(self, what: str, cause: object) -> None:
-        if what in self._reported or len(self._reported) >= _MOST_WARNINGS:
+    def _warn_skipped(self, what: str, cause: object) -> None:
+        if what in self._warned or len(self._warned) >= _MAX_WARNINGS:
             return
-        self._reported.add(what)
-        last = "; no more of these are shown" if len(self._reported) == _MOST_WARNINGS else ""
+        self._warned.add(what)
+        last = "; no more of these are shown" if len(self._warned) == _MAX_WARNINGS else ""
         warn(f"mlflow: skipped {what}, which stays in the log: {mask_text(str(cause))}{last}")
         if names.REFUSED not in self._tags:
             self.tag(names.REFUSED, what)

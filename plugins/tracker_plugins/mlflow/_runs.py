@@ -1,4 +1,4 @@
-"""Finding, creating and replacing the MLflow run of a tracker run. Every step may be repeated."""
+"""Finds, creates and replaces the MLflow run of a tracker run. Every step may be repeated."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXPERIMENTS_PER_SEARCH = 100
 
 
 def experiment_ids(store: Store) -> Iterator[str]:
-    """Every experiment that is not deleted."""
+    """Yields every experiment that is not deleted."""
     token = None
     while True:
         with store.request() as client:
@@ -29,7 +29,7 @@ def experiment_ids(store: Store) -> Iterator[str]:
 
 
 def search(store: Store, experiments: Sequence[str], query: str = "") -> Iterator[Run]:
-    """The runs that match and are not deleted."""
+    """Yields the runs that match and are not deleted."""
     for first in range(0, len(experiments), _EXPERIMENTS_PER_SEARCH):
         some, token = list(experiments[first : first + _EXPERIMENTS_PER_SEARCH]), None
         while True:
@@ -41,7 +41,7 @@ def search(store: Store, experiments: Sequence[str], query: str = "") -> Iterato
 
 
 def get(store: Store, mlflow_id: str) -> Run | None:
-    """The run with that id, deleted or not."""
+    """Returns the run with that id, even if it is deleted."""
     try:
         with store.request() as client:
             return client.get_run(mlflow_id)
@@ -50,7 +50,7 @@ def get(store: Store, mlflow_id: str) -> Run | None:
 
 
 def children(store: Store, parent: Run) -> list[Run]:
-    """The runs of a federated run's clients."""
+    """Returns the runs of a federated run's clients."""
     query = f"tags.`{names.PARENT}` = '{parent.info.run_id}'"
     found = search(store, [parent.info.experiment_id], query)
     return [run for run in found if names.CLIENT in run.data.tags]
@@ -72,7 +72,7 @@ def deleted(store: Store, mlflow_id: str) -> StoreError:
 
 
 class Runs:
-    """The MLflow runs that carry one tracker run's id."""
+    """Manages the MLflow runs that carry one tracker run's id. All their state is in MLflow."""
 
     def __init__(self, store: Store, run_id: str, experiment: str | None) -> None:
         self._store = store
@@ -82,7 +82,7 @@ class Runs:
         self._run_id = run_id if plain else uuid.uuid5(uuid.NAMESPACE_OID, ascii(run_id)).hex
 
     def find(self, known_id: str | None) -> Run | None:
-        """The current run. ``known_id`` is the one that was being fed, if delivery is under way."""
+        """Returns the current run. ``known_id`` is the one that the cursor names, if any."""
         known = get(self._store, known_id) if known_id else None
         if known and known.data.tags.get(names.RUN_ID) != self._run_id:
             known = None
@@ -105,9 +105,9 @@ class Runs:
                 raise deleted(self._store, known.info.run_id)
             return None
         run = max(candidates, key=lambda run: (names.HISTORY in run.data.tags, run.info.run_id))
-        # Once the new run has been fed, an old one that is active was restored on purpose.
+        # Once the new run has data, an old one that is active was restored on purpose.
         if run.data.tags.get(names.REPLACES) in active and names.HISTORY not in run.data.tags:
-            self._retire(active[run.data.tags[names.REPLACES]], run)
+            self._delete_replaced(active[run.data.tags[names.REPLACES]], run)
         return run
 
     def create(self, name: str, start_ms: int, tags: Mapping[str, str]) -> Run:
@@ -115,7 +115,7 @@ class Runs:
         return self._create(experiment, start_ms, {**tags, names.RUN_NAME: name})
 
     def replace(self, old: Run) -> Run:
-        """An empty run with ``old``'s name, tags and notes; ``old`` is tagged and deleted."""
+        """Creates an empty run with ``old``'s name, tags and notes, and deletes ``old``."""
         tags = {
             key: value
             for key, value in old.data.tags.items()
@@ -123,15 +123,15 @@ class Runs:
         }
         tags[names.REPLACES] = old.info.run_id
         new = self._create(old.info.experiment_id, old.info.start_time, tags)
-        self._retire(old, new)
+        self._delete_replaced(old, new)
         return new
 
-    def delete_twins(self, run: Run) -> None:
-        """A request to create ``run`` that timed out may have been carried out after all."""
+    def delete_duplicates(self, run: Run) -> None:
+        """Deletes the empty runs that were created by requests that seemed to time out."""
         for other in self._search([run.info.experiment_id]):
             unused = not {names.HISTORY, names.REPLACED_BY} & other.data.tags.keys()
             if unused and other.info.run_id != run.info.run_id:
-                self._retire(other, run)
+                self._delete_replaced(other, run)
 
     def _search(self, experiments: Sequence[str]) -> list[Run]:
         return list(search(self._store, experiments, f"tags.`{names.RUN_ID}` = '{self._run_id}'"))
@@ -142,8 +142,8 @@ class Runs:
                 experiment, start_ms, {**tags, names.RUN_ID: self._run_id}, tags.get(names.RUN_NAME)
             )
 
-    def _retire(self, old: Run, successor: Run) -> None:
-        # MLflow leaves a deleted run's children active. The parent goes last, as a reminder.
+    def _delete_replaced(self, old: Run, successor: Run) -> None:
+        # MLflow leaves a deleted run's children active. The parent goes last, so a retry finds it.
         family = children(self._store, old) if names.FEDERATED in old.data.tags else []
         for run in [*family, old]:
             set_tags(self._store, run.info.run_id, {names.REPLACED_BY: successor.info.run_id})

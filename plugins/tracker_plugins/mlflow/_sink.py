@@ -1,4 +1,4 @@
-"""The sink: keeps one MLflow run equal to the log's surviving history."""
+"""The sink, which keeps one MLflow run equal to the log's surviving history."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from tracker.plugin import Portable, Retry, SinkContext
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
 from tracker_plugins.mlflow._address import Address
-from tracker_plugins.mlflow._feed import Feed
-from tracker_plugins.mlflow._history import Claim, Tally, compare
+from tracker_plugins.mlflow._delivery import Delivery
+from tracker_plugins.mlflow._history import Digest, Watermark, compare
 from tracker_plugins.mlflow._outbox import Outbox, milliseconds
 from tracker_plugins.mlflow._store import Store, StoreError, configure
 from tracker_plugins.mlflow._translate import Translator
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
 
 
 class _State(BaseModel):
-    """The run being fed, and the history up to the cursor."""
+    """Names the MLflow run that is being written, and digests the history up to the cursor."""
 
     mlflow_id: str = Field(pattern=r"^[0-9A-Za-z_-]+$", max_length=256)
-    tally: Tally
+    tally: Digest  # the key in saved cursors
 
 
 class MlflowSink:
@@ -74,12 +74,13 @@ class MlflowSink:
             return given
 
     def __init__(self, options: Options) -> None:
+        """Owns the events that wait for a flush, and the delivery that a first flush sets up."""
         self._options = options
         uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
         self._address = Address.parse(uri) if uri else None
         self.destination = self._address.public if self._address else ""
         self._state: _State | None = None
-        self._feed: Feed | None = None
+        self._delivery: Delivery | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.model_dump() if self._state else {}
@@ -88,7 +89,7 @@ class MlflowSink:
         try:
             self._state = _State.model_validate(state)
         except ValidationError:
-            self._state = None  # it only saves work: the log and the store say the same
+            self._state = None  # it is only a cache, and can be rebuilt from the log and the store
 
     @tracker.hookimpl
     def on_open(self, context: SinkContext) -> None:
@@ -107,16 +108,16 @@ class MlflowSink:
 
     @tracker.hookimpl
     def on_flush(self) -> None:
-        if self._feed is None and not self._waiting:
+        if self._delivery is None and not self._waiting:
             return
-        feed = self._feed = self._feed or self._connect()
-        sent = feed.sent
+        delivery = self._delivery = self._delivery or self._connect()
+        sent = delivery.sent
         try:
-            feed.deliver(self._waiting)
+            delivery.deliver(self._waiting)
         except Retry as error:
-            error.progressed = feed.sent > sent
+            error.progressed = delivery.sent > sent
             raise
-        self._state = _State(mlflow_id=feed.run.info.run_id, tally=feed.tally)
+        self._state = _State(mlflow_id=delivery.run.info.run_id, tally=delivery.digest)
 
     @tracker.hookimpl
     def on_reset(self) -> bool:
@@ -129,36 +130,38 @@ class MlflowSink:
     def _begin(self, *, from_start: bool) -> None:
         self._from_start = from_start
         self._waiting: list[Event] = []
-        self._feed = None
+        self._delivery = None
         if from_start:
             self._state = None
 
-    def _connect(self) -> Feed:
-        """Finds or makes an MLflow run that holds nothing but a beginning of the history."""
+    def _connect(self) -> Delivery:
+        """Finds or makes an MLflow run that holds only a prefix of the history."""
         state = self._state
         run = self._runs.find(state.mlflow_id if state else None) or self._create()
-        claim, tally = Claim.from_tag(run.data.tags.get(names.HISTORY)), Tally()
-        if state and state.mlflow_id == run.info.run_id and claim.upto.same_data(state.tally):
-            return self._feed_for(run, claim, state.tally, iter(()))
-        verdict = compare(claim.upto, self._history()) if claim.upto.count else "prefix"
-        if verdict == "newer":
+        watermark, digest = Watermark.from_tag(run.data.tags.get(names.HISTORY)), Digest()
+        if state and state.mlflow_id == run.info.run_id and watermark.upto.same_data(state.tally):
+            return self._delivery_to(run, watermark, state.tally, iter(()))
+        relation = compare(watermark.upto, self._history()) if watermark.upto.count else "prefix"
+        if relation == "newer":
             raise StoreError(
                 f"MLflow run {run.info.run_id} holds a later history than {self._context.dir}; "
                 "deliver the newest copy of the folder, or delete that run first"
             )
-        if verdict == "abandoned":
-            claim = Claim(Tally())
+        if relation == "abandoned":
+            watermark = Watermark(Digest())
             if self._options.on_rewind == "replace":
                 run = self._runs.replace(run)
             else:
-                tally.checksum = 1  # the run is a mixture, and must match no history from now on
-        return self._feed_for(run, claim, tally, self._before_cursor())
+                digest.checksum = 1  # the run is a mixture, and must match no history from now on
+        return self._delivery_to(run, watermark, digest, self._before_cursor())
 
-    def _feed_for(self, run: Run, claim: Claim, tally: Tally, missed: Iterator[Event]) -> Feed:
+    def _delivery_to(
+        self, run: Run, watermark: Watermark, digest: Digest, missed: Iterator[Event]
+    ) -> Delivery:
         # A store that was merely found beside the run may be a stranger's, like the run itself.
         outbox = Outbox(self._store, run, None if self._address else self._folder)
         translator = Translator(outbox, self._context, artifacts=self._options.artifacts)
-        return Feed(self._store, self._runs, outbox, translator, claim, tally, missed)
+        return Delivery(self._store, self._runs, outbox, translator, watermark, digest, missed)
 
     def _create(self) -> Run:
         # A fork's history begins with its parent's events.
@@ -175,7 +178,7 @@ class MlflowSink:
         return iter(tracker.load(self._context.dir).events())
 
     def _before_cursor(self) -> Iterator[Event]:
-        """What the follower takes as delivered, for a store that is not as it was left."""
+        """Yields the events before the follower's cursor, to refill a store that has lost them."""
         if self._from_start:
             return iter(())
         # An End may have been supplied for a dead process, and then is not in the log.

@@ -1,11 +1,12 @@
-"""MLflow's client, with its retries off and its errors sorted by what to do about them."""
+"""Wraps MLflow's client, turning off its retries and sorting its errors by what to do next."""
 
 from __future__ import annotations
 
 import fcntl
 import os
-import re
+import sys
 import tempfile
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -20,10 +21,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _ARTIFACTS = "mlflow-artifacts"
-# MLflow gives these failures one error code, and keeps the status only in the message.
-_STATUS = re.compile(r"too many (\d{3}) error responses|failed with error code (\d{3})")
-_NO_ANSWER = re.compile(r"API request to .* failed with (?:timeout )?exception")
-_CAUSE = re.compile(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^\"')]+)|(timed out|Connection aborted)")
+_SIGN_IN = "set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
 
 
 class StoreError(TrackerError):
@@ -35,11 +33,11 @@ class Refused(StoreError):
 
 
 class Failed(Retry):
-    """MLflow is there but failed: it may recover, or this one request may always break it."""
+    """MLflow answered with a server error, which may pass or may be caused by this request."""
 
 
 def configure(retries: int = 0) -> None:
-    """Call before importing MLflow, which takes these settings from the environment only."""
+    """Must be called before MLflow is imported, since it reads these from the environment."""
     os.environ.update(
         MLFLOW_DISABLE_TELEMETRY="true",
         MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true",
@@ -53,7 +51,7 @@ def configure(retries: int = 0) -> None:
 
 
 class Store:
-    """One tracking store. Its client is had only through ``request``."""
+    """Owns the client of one tracking store, and lends it out through ``request``."""
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -61,7 +59,7 @@ class Store:
 
     @property
     def artifact_root(self) -> Path | None:
-        """Beside an SQLite file; MLflow's own choice would be the working directory."""
+        """The folder beside an SQLite file. MLflow itself would choose the working directory."""
         database = self.address.database
         return database.parent / _ARTIFACTS if database else None
 
@@ -71,6 +69,8 @@ class Store:
 
         database = self.address.database
         if database is None:
+            if self.address.is_database:
+                _require_current_schema(self.address)
             return MlflowClient(self.address.uri)
         if not database.exists():
             _create_database(database)
@@ -81,50 +81,82 @@ class Store:
         """Turns what MLflow raises into ``Retry``, ``Refused`` or ``StoreError``."""
         from mlflow.exceptions import MlflowException
         from requests import RequestException
+        from sqlalchemy.exc import OperationalError
 
+        earlier = sys.exception()
         try:
             yield self._client
-        except (MlflowException, RequestException) as error:
-            # Not chained: MLflow's messages hold the URI with its credentials.
-            raise self._sort(error) from None
+        except (MlflowException, RequestException, OperationalError) as error:
+            # It is not chained, because MLflow's messages hold the URI with its credentials.
+            raise self._classify(_causes(error, earlier)) from None
         self._reached = True
 
-    def _sort(self, error: Exception) -> Exception:
-        status, place = _status(error), f"MLflow at {self.address.public}"
-        message = mask_text(str(error).replace(self.address.uri, self.address.public))[:400]
+    def _classify(self, causes: list[BaseException]) -> Exception:
+        error, status, place = causes[0], _status(causes), f"MLflow at {self.address.public}"
+        shown = causes[-1] if status is None else error
+        message = mask_text(str(shown).replace(self.address.uri, self.address.public))[:400]
         if status is None:
-            cause = _CAUSE.search(str(error))
-            return Retry(f"{place} does not answer: {(cause[1] or cause[2]) if cause else message}")
+            return Retry(f"{place} does not answer: {message}")
         if status in (408, 429, 502, 503, 504):
             return Retry(f"{place} is not available (status {status})")
         if status in (401, 403):
-            return StoreError(
-                f"{place} denied access ({message}); set MLFLOW_TRACKING_TOKEN, or "
-                "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
-            )
-        if getattr(error, "error_code", None) == "ENDPOINT_NOT_FOUND":
-            if self._reached:  # as a gateway answers while the server behind it restarts
+            return StoreError(f"{place} denied access (status {status}: {message}); {_SIGN_IN}")
+        if status < 400:
+            return StoreError(f"{place} sent a web page; check the address, or {_SIGN_IN}")
+        # A missing run is a 404 too, but has an error code of its own.
+        code = getattr(error, "error_code", None)
+        if status == 404 and code in ("ENDPOINT_NOT_FOUND", "INTERNAL_ERROR"):
+            if self._reached:  # a gateway answers like this while the server behind it restarts
                 return Retry(f"{place} is not available (status 404)")
             return StoreError(f"{self.address.public} is no MLflow server (404); check the address")
         if status >= 500 or status == 409:
-            detail = "see its log" if "too many 500" in str(error) else message
-            return Failed(f"{place} failed (status {status}): {detail}")
-        return Refused(f"{place} refused: {message}")
+            return Failed(f"{place} failed (status {status}): {message}")
+        return Refused(f"{place} refused (status {status}): {message}")
 
 
-def _status(error: Exception) -> int | None:
-    """The HTTP status behind an error, or its like from a database; None if nothing answered."""
-    from mlflow.exceptions import ERROR_CODE_TO_HTTP_STATUS, MlflowException
+def _causes(error: BaseException | None, earlier: BaseException | None) -> list[BaseException]:
+    """Lists an error and those that led to it, leaving out one that came before the request."""
+    if error is None or error is earlier:
+        return []
+    return [error, *_causes(error.__cause__ or error.__context__, earlier)]
 
-    if not isinstance(error, MlflowException):
-        response = getattr(error, "response", None)
-        return None if response is None else int(response.status_code)
-    if str(error).startswith("API request to"):
-        if found := _STATUS.search(str(error)):
-            return int(found[1] or found[2])
-        if _NO_ANSWER.match(str(error)):
+
+def _status(causes: list[BaseException]) -> int | None:
+    """Returns a failure's HTTP status, or a database's equivalent. None means no answer."""
+    import requests
+    import urllib3
+    from mlflow.exceptions import ERROR_CODE_TO_HTTP_STATUS
+    from requests.exceptions import ChunkedEncodingError
+
+    for error in causes:
+        if isinstance(error, requests.ConnectionError | requests.Timeout | ChunkedEncodingError):
             return None
-    return ERROR_CODE_TO_HTTP_STATUS.get(error.error_code, 500)
+        # MLflow's exceptions drop the status, and its client has no hook for responses. The
+        # response is still held by the calls that the exception passed through.
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            for value in frame.f_locals.values():
+                if isinstance(value, requests.Response):
+                    return value.status_code
+                if isinstance(value, urllib3.HTTPResponse):
+                    return value.status
+    code = getattr(causes[0], "error_code", None)
+    return ERROR_CODE_TO_HTTP_STATUS.get(code, 500) if code else None
+
+
+def _require_current_schema(address: Address) -> None:
+    """Refuses an older database, which MLflow would migrate in place and so break for its server."""
+    from alembic.migration import MigrationContext
+    from alembic.script import ScriptDirectory
+    from mlflow.store import db_migrations
+    from sqlalchemy import NullPool, create_engine
+
+    with create_engine(address.uri, poolclass=NullPool).connect() as connection:
+        revision = MigrationContext.configure(connection).get_current_revision()
+    if revision not in (None, ScriptDirectory(db_migrations.__path__[0]).get_current_head()):
+        raise StoreError(
+            f"{address.public} belongs to another version of MLflow; give its server's address, "
+            "install that version, or back it up and run 'mlflow db upgrade'"
+        )
 
 
 def sqlite_uri(path: Path) -> str:
@@ -134,7 +166,7 @@ def sqlite_uri(path: Path) -> str:
 
 
 def _create_database(path: Path) -> None:
-    """Builds the store elsewhere and moves it in whole.
+    """Builds the store in a temporary folder, and moves it into place once it is complete.
 
     MLflow's migrations take seconds, and leave a file that it can never open again if they are
     killed or run by two processes at once.

@@ -1,4 +1,4 @@
-"""What each event becomes in MLflow."""
+"""Translates each event into MLflow's metrics, params, tags and artifacts."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from tracker import events
 from tracker.plugin import SinkContext, flatten
 from tracker_plugins.mlflow import _names as names
-from tracker_plugins.mlflow._history import Tally
+from tracker_plugins.mlflow._history import Digest
 from tracker_plugins.mlflow._outbox import Outbox, Status, milliseconds
 
 _THUMBNAIL = (256, 256)
@@ -25,8 +25,8 @@ class Translator:
         self._context = context
         self._artifacts = artifacts
 
-    def add(self, event: events.Event, tally: Tally) -> None:
-        """``tally`` already includes ``event``."""
+    def add(self, event: events.Event, digest: Digest) -> None:
+        """Queues one event, which ``digest`` must already include."""
         outbox = self._outbox
         match event:
             case events.Metrics():
@@ -38,9 +38,9 @@ class Translator:
                 }
                 outbox.points(values, event.step, event.time)
             case events.RoundEnd():
-                facts = event.model_dump(include={"clients", "failed", "examples"})
-                facts |= event.costs.model_dump()
-                values = {names.ROUND + name: float(value) for name, value in facts.items()}
+                counts = event.model_dump(include={"clients", "failed", "examples"})
+                counts |= event.costs.model_dump()
+                values = {names.ROUND + name: float(value) for name, value in counts.items()}
                 outbox.points(values, event.step, event.time)
             case events.Start():
                 self._start(event)
@@ -50,12 +50,12 @@ class Translator:
                 self._config(event.values)
             case events.Tags():
                 tags = {
-                    outbox.key(name, force=name.startswith(names.OURS)): value
+                    outbox.key(name, force=name.startswith(names.OWN_PREFIX)): value
                     for name, value in event.tags.items()
                 }
-                outbox.annotate(tally.annotations, tags)
+                outbox.annotate(digest.annotations, tags)
             case events.Note():
-                outbox.annotate(tally.annotations, {}, event.text)
+                outbox.annotate(digest.annotations, {}, event.text)
             case events.Parameters():
                 outbox.tag("tracker.parameters.trainable", str(event.trainable))
                 outbox.tag("tracker.parameters.total", str(event.total))
@@ -94,7 +94,7 @@ class Translator:
             self._text("tracker/config.json", json.dumps(config, indent=2, ensure_ascii=False))
 
     def _path(self, name: str, *, flat: bool = False) -> str:
-        """``flat`` is for a path that must fit into one file name."""
+        """Returns a name's artifact path. With ``flat``, it is short enough for one file name."""
         path = names.path_for(name)
         if flat and len(path.encode()) > _MAX_IMAGE_KEY:
             path = names.path_for(path.replace("/", "~"))
@@ -107,7 +107,7 @@ class Translator:
             self._outbox.upload(path, lambda: text.encode(errors="backslashreplace"))
 
     def _image(self, event: events.Image) -> None:
-        # The layout that MLflow's image grid reads. Its own log_image puts a random id in the
+        # MLflow's image grid reads this layout. Its own log_image puts a random id in the
         # name, so that every repeat would add a picture.
         key = self._path(event.name, flat=True).replace("/", "~")
         content = names.path_for(PurePosixPath(event.path).stem[:16])

@@ -1,24 +1,18 @@
 """Writes a run as TensorBoard event files, in ``RUN/tensorboard``."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from tracker import hookimpl
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from tracker.events import Event
-    from tracker.plugin import SinkContext
-
-__all__ = ["TensorBoardSink"]
+from tracker.events import Event
+from tracker.plugin import SinkContext
 
 
 class TensorBoardSink:
-    """Scalars, images, histograms, text and hyperparameters, in RUN/tensorboard."""
+    """Writes scalars, images, histograms, text and hyperparameters to RUN/tensorboard."""
 
     def __init__(self) -> None:
+        """Owns the event files and the encoder. Both are made in ``on_open``, in the follower."""
         self._saved: object = None
 
     def load_state_dict(self, state: object) -> None:
@@ -46,7 +40,7 @@ class TensorBoardSink:
 
     @hookimpl
     def on_events(self, events: Sequence[Event]) -> None:
-        self._files.make_room()  # first, so that a retry finds none of the events taken
+        self._files.write_if_full()  # it may fail, so it runs before any event is taken
         for event in events:
             if record := self._encoder.record(event):
                 self._files.append(record)
@@ -59,6 +53,6 @@ class TensorBoardSink:
 
     @hookimpl
     def on_reset(self) -> bool:
-        self._files.start_over()
-        self._encoder.start_over()
+        self._files.reset()
+        self._encoder.reset()
         return True

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidationError
 from tracker import events
 from tracker.errors import LogError
 from tracker.plugin import SinkContext, flatten, warn
-from tracker_plugins.tensorboard._backend import event_pb2, hparams_pb2, layout_pb2, types_pb2
+from tracker_plugins.tensorboard._protos import DATA_TYPES, HParams, Layout, Record
 
 _HYPERPARAMETERS_TAG = "_hparams_/session_start_info"
 _LAYOUT_TAG = "custom_scalars__config__"
@@ -22,25 +22,25 @@ _RESERVED_TAGS = (
     "",
 )
 _OVERLAID = ("clients/loss", "client_costs/compute_seconds", "client_costs/communication_seconds")
-_MOST_IMAGE_BYTES = 32 * 2**20
+_MAX_IMAGE_BYTES = 32 * 2**20
 _LARGEST_EXACT_INTEGER = 2**53
 
 
 class _Series(BaseModel):
-    #: By kind of value, then by name.
+    #: Maps a kind of value, and then a name, to its TensorBoard tag.
     tags: dict[str, dict[str, str]] = Field(default_factory=dict)
-    #: By event type, how many there were of those that are numbered rather than placed at a step.
+    #: Counts the events of each type that is plotted against its count rather than the step.
     counts: dict[str, int] = Field(default_factory=dict)
 
 
 class Encoder:
-    """The same history always gives the same records."""
+    """Owns the tags and counts given out so far, so the same history gives the same records."""
 
     def __init__(self, context: SinkContext) -> None:
         self._context = context
-        self.start_over()
+        self.reset()
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         self._series = _Series()
         self._taken = set(_RESERVED_TAGS)
 
@@ -57,8 +57,8 @@ class Encoder:
         return True
 
     def record(self, event: events.Event) -> bytes | None:
-        """The event as a record, unless TensorBoard has no place for it."""
-        record = event_pb2.Event(wall_time=event.time)
+        """Returns the event as a record, unless TensorBoard has no place for it."""
+        record = Record(wall_time=event.time)
         try:
             record.step = event.step
             self._fill(record, event)
@@ -68,10 +68,10 @@ class Encoder:
         return record.SerializeToString() if record.summary.value else None
 
     def hyperparameters(self, event: events.Event) -> bytes | None:
-        """The record that puts a config in the HParams dashboard, beside all the run's scalars."""
+        """Returns the record that puts a config in the HParams dashboard."""
         if not isinstance(event, events.Config) or not event.values:
             return None
-        data = hparams_pb2.HParamsPluginData()
+        data = HParams()
         for key, setting in flatten(event.values).items():
             slot = data.session_start_info.hparams[key]
             if isinstance(setting, bool):
@@ -82,7 +82,7 @@ class Encoder:
                 slot.number_value = setting
             else:
                 slot.string_value = setting if isinstance(setting, str) else _json(setting)
-        record = event_pb2.Event(wall_time=event.time)
+        record = Record(wall_time=event.time)
         plugin = record.summary.value.add(tag=_HYPERPARAMETERS_TAG).metadata.plugin_data
         plugin.plugin_name = "hparams"
         plugin.content = data.SerializeToString(deterministic=True)
@@ -93,19 +93,21 @@ class Encoder:
             case events.Metrics():
                 self._scalars(record, "scalar", event.values)
             case events.SystemSample():
-                self._number(record, event)
+                self._use_count_as_step(record, event)
                 readings = {f"system/{name}": value for name, value in event.values.items()}
                 self._scalars(record, "system", readings)
             case events.ClientResult():
                 self._client(record, event)
             case events.RoundEnd():
                 counts = event.model_dump(include={"clients", "failed", "examples"})
-                values = {f"round/{k}": v for k, v in (counts | _split(event.costs)).items()}
-                values |= {f"all_rounds/{k}": v for k, v in _split(event.total).items()}
+                values = {
+                    f"round/{k}": v for k, v in (counts | _cost_breakdown(event.costs)).items()
+                }
+                values |= {f"all_rounds/{k}": v for k, v in _cost_breakdown(event.total).items()}
                 self._scalars(record, "round", values)
             case events.ClientFailure():
                 text = f"round {event.step}: {event.client}: {event.kind}: {event.message}"
-                self._remark(record, event, "client failures", text)
+                self._add_run_text(record, event, "client failures", text)
             case events.Image():
                 self._image(record, event)
             case events.Histogram():
@@ -113,12 +115,12 @@ class Encoder:
             case events.Text():
                 self._text(record, self._tag("text", event.name), event.text)
             case events.Config() if event.values:
-                self._remark(record, event, "config", _json(event.values, indent=2))
+                self._add_run_text(record, event, "config", _json(event.values, indent=2))
             case events.Note():
-                self._remark(record, event, "notes", f"step {event.step}: {event.text}")
+                self._add_run_text(record, event, "notes", f"step {event.step}: {event.text}")
             case events.Alert():
                 text = f"step {event.step}: {event.level}: {event.message}"
-                self._remark(record, event, "alerts", text)
+                self._add_run_text(record, event, "alerts", text)
 
     def _tag(self, kind: str, name: str) -> str:
         """A tag holds one kind of value, so a name that another kind has taken gets a suffix."""
@@ -131,8 +133,8 @@ class Encoder:
             tags[name] = tag
         return tags[name]
 
-    def _number(self, record: Any, event: events.Event) -> None:
-        """TensorBoard keeps one value a step, so events that follow the clock are counted."""
+    def _use_count_as_step(self, record: Any, event: events.Event) -> None:
+        """Numbers events of which a step can have several, since TensorBoard would keep only one."""
         counts = self._series.counts
         record.step = counts[event.type] = counts.get(event.type, 0) + 1
 
@@ -143,8 +145,8 @@ class Encoder:
 
     def _client(self, record: Any, event: events.ClientResult) -> None:
         if "client" not in self._series.tags:
-            _overlay_clients(record)
-        client = event.client.replace("%", "%25").replace("/", "%2F")  # so that no two tags meet
+            _add_client_layout(record)
+        client = event.client.replace("%", "%25").replace("/", "%2F")  # keeps the tags distinct
         costs = {"examples": event.examples, **event.costs.model_dump()}
         values = {f"clients/{name}/{client}": value for name, value in event.values.items()}
         values |= {f"client_costs/{name}/{client}": value for name, value in costs.items()}
@@ -152,7 +154,7 @@ class Encoder:
 
     def _image(self, record: Any, event: events.Image) -> None:
         path = self._context.path(event.path)
-        if path.stat().st_size > _MOST_IMAGE_BYTES:
+        if path.stat().st_size > _MAX_IMAGE_BYTES:
             raise ValueError(f"{event.path} is over 32 MiB")
         png = path.read_bytes()
         image = record.summary.value.add(tag=self._tag("image", event.name)).image
@@ -173,20 +175,20 @@ class Encoder:
         histogram.bucket_limit.extend(event.edges[first + 1 : end + 1])
         histogram.bucket.extend(event.counts[first:end])
 
-    def _remark(self, record: Any, event: events.Event, name: str, text: str) -> None:
-        self._number(record, event)
+    def _add_run_text(self, record: Any, event: events.Event, name: str, text: str) -> None:
+        self._use_count_as_step(record, event)
         self._text(record, self._tag("run", name), text)
 
     def _text(self, record: Any, tag: str, text: str) -> None:
         value = record.summary.value.add(tag=tag)
         value.metadata.plugin_data.plugin_name = "text"
-        value.tensor.dtype = types_pb2.DT_STRING
+        value.tensor.dtype = DATA_TYPES["DT_STRING"].number
         # TensorBoard renders Markdown; an indented block is shown as it is.
         block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
         value.tensor.string_val.append(block.encode())
 
 
-def _split(costs: events.Costs) -> dict[str, float]:
+def _cost_breakdown(costs: events.Costs) -> dict[str, float]:
     less_copy = costs.seconds - costs.copy_seconds
     return costs.model_dump() | {
         "seconds_less_copy": less_copy,
@@ -194,15 +196,15 @@ def _split(costs: events.Costs) -> dict[str, float]:
     }
 
 
-def _overlay_clients(record: Any) -> None:
-    """Charts with all clients' curves together, in the Custom Scalars dashboard."""
-    layout = layout_pb2.Layout()
+def _add_client_layout(record: Any) -> None:
+    """Adds charts with all clients' curves together to the Custom Scalars dashboard."""
+    layout = Layout()
     category = layout.category.add(title="clients")
     for group in _OVERLAID:
         category.chart.add(title=group.partition("/")[2]).multiline.tag.append(f"^{group}/[^/]*$")
     value = record.summary.value.add(tag=_LAYOUT_TAG)
     value.metadata.plugin_data.plugin_name = "custom_scalars"
-    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.dtype = DATA_TYPES["DT_STRING"].number
     value.tensor.string_val.append(layout.SerializeToString())
 
 

@@ -1,7 +1,7 @@
-"""The event files of a run: one that grows, and a small one with the hyperparameters.
+"""Writes a run's event files: a main one that grows, and a small one with the hyperparameters.
 
-The growing file is cut back to its last flushed size after a crash, so each record is in it once.
-Whenever bytes are taken back it gets a new name, which makes a running TensorBoard read it anew.
+The main file is cut back to its last flushed size after a crash, so each record is in it once.
+Whenever it is truncated, it gets a new name, which makes a running TensorBoard read it anew.
 """
 
 import os
@@ -10,65 +10,67 @@ import time
 from pathlib import Path
 
 from tracker.plugin import SinkContext, write_atomically
-from tracker_plugins.tensorboard._backend import event_pb2
+from tracker_plugins.tensorboard._protos import Record
 from tracker_plugins.tensorboard._records import framed
 
 _FOLDER = "tensorboard"
-# The first number tells one build of the file from the next; the second counts its cuts.
-_GROWING = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.tracker")
-# TensorBoard keeps the first hyperparameters it meets, so a changed config must replace a file.
+# The first number changes when the file is written from the start, and the second when it is cut.
+_MAIN_FILE = re.compile(r"events\.out\.tfevents\.(\d+)\.(\d+)\.tracker")
+# TensorBoard keeps the first hyperparameters it reads, so a changed config must replace a file.
 _HYPERPARAMETERS = "events.out.tfevents.0.tracker-hparams"
-_MOST_BUFFERED = 2**20
+_MAX_BUFFERED = 2**20
 # Without this version, the Python readers take a step that goes back as a reason to drop points.
-_OPENING = framed(event_pb2.Event(file_version="brain.Event:2").SerializeToString())
+_VERSION_RECORD = framed(Record(file_version="brain.Event:2").SerializeToString())
 
 
 class EventFiles:
-    """A method that fails on a full disk can be called again, as the follower does."""
+    """Owns the main file's name, size and buffer. A call that fails on a full disk can be repeated."""
 
     def __init__(self, context: SinkContext) -> None:
         self._context = context
-        self._build = self._cuts = self._size = 0
+        self._generation = self._truncations = self._size = 0
         self._buffer = bytearray()
         self._synced = True
         self._hyperparameters: bytes | None = None
 
     def state(self) -> tuple[int, int]:
-        return self._build, self._size
+        return self._generation, self._size
 
     def restore(self, state: object) -> bool:
-        """Go back to a flushed state. False if the file no longer holds that much."""
-        found = {int(m[1]): int(m[2]) for name in self._names() if (m := _GROWING.fullmatch(name))}
+        """Goes back to a flushed state. Returns False if the file no longer holds that much."""
+        found = {
+            int(m[1]): int(m[2]) for name in self._names() if (m := _MAIN_FILE.fullmatch(name))
+        }
         match state:
             case [int(build), int(size)] if build in found and size > 0:
-                self._build, self._cuts, self._size = build, found[build], size
+                self._generation, self._truncations, self._size = build, found[build], size
             case _:
                 return False
-        path = self._growing()
+        path = self._main_file()
         excess = path.stat().st_size - size
         if excess > 0:
-            self._cuts += 1
+            self._truncations += 1
             os.truncate(path, size)
-            path.rename(self._growing())
+            path.rename(self._main_file())
         return excess >= 0
 
-    def start_over(self) -> None:
-        """Remove our files. Any that the user's own writer put in the folder stay."""
+    def reset(self) -> None:
+        """Removes this sink's files. Any that the user's own writer put in the folder stay."""
         for name in self._names():
-            if _GROWING.fullmatch(name) or name == _HYPERPARAMETERS:
+            if _MAIN_FILE.fullmatch(name) or name == _HYPERPARAMETERS:
                 (self._context.path(_FOLDER) / name).unlink(missing_ok=True)
-        self._build, self._cuts, self._size = time.time_ns(), 0, 0
-        self._buffer = bytearray(_OPENING)
+        self._generation, self._truncations, self._size = time.time_ns(), 0, 0
+        self._buffer = bytearray(_VERSION_RECORD)
         self._hyperparameters = None
 
     def append(self, record: bytes) -> None:
         self._buffer += framed(record)
 
     def set_hyperparameters(self, record: bytes) -> None:
-        self._hyperparameters = _OPENING + framed(record)
+        self._hyperparameters = _VERSION_RECORD + framed(record)
 
-    def make_room(self) -> None:
-        if len(self._buffer) > _MOST_BUFFERED:
+    def write_if_full(self) -> None:
+        if len(self._buffer) > _MAX_BUFFERED:
             self._write(sync=False)
 
     def flush(self) -> None:
@@ -79,7 +81,7 @@ class EventFiles:
             self._write(sync=True)
 
     def _write(self, *, sync: bool) -> None:
-        path = self._growing()
+        path = self._main_file()
         if not self._size:
             path.parent.mkdir(exist_ok=True)
             path.touch()
@@ -96,8 +98,8 @@ class EventFiles:
     def _path(self, name: str) -> Path:
         return self._context.path(f"{_FOLDER}/{name}")
 
-    def _growing(self) -> Path:
-        return self._path(f"events.out.tfevents.{self._build}.{self._cuts}.tracker")
+    def _main_file(self) -> Path:
+        return self._path(f"events.out.tfevents.{self._generation}.{self._truncations}.tracker")
 
     def _names(self) -> list[str]:
         return [path.name for path in self._context.path(_FOLDER).glob("events.out.tfevents.*")]

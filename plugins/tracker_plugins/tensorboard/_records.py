@@ -1,4 +1,4 @@
-"""The framing of an event file: each record has a checked length and a checked body."""
+"""Reads and writes the framing of an event file: a length and a body, each with a checksum."""
 
 import functools
 import mmap
@@ -11,33 +11,33 @@ from pathlib import Path
 from typing import Any
 
 import google_crc32c
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
-from tracker_plugins.tensorboard._backend import event_pb2
+from tracker_plugins.tensorboard._protos import Record
 
 _HEADER = struct.Struct("<QI")
-# Where a header may begin: a length that is not 0 and fits in 32 bits.
+# A header can only begin with a length that is not 0 and fits in 32 bits.
 _MAYBE_HEADER = re.compile(rb"(?s)(?=(?!\0{4}).{4}\0{4}.{4})")
 
 
-def _checked(data: bytes) -> bytes:
-    """``data`` and its masked checksum. tensorboardX's own is in pure Python, and slow."""
+def _with_checksum(data: bytes) -> bytes:
+    """Appends the masked CRC-32C. tensorboardX computes it in pure Python, which is slow."""
     crc: int = google_crc32c.value(data)
     return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 @functools.lru_cache(maxsize=1024)
 def _header(length: int) -> bytes:
-    return _checked(struct.pack("<Q", length))
+    return _with_checksum(struct.pack("<Q", length))
 
 
 def framed(record: bytes) -> bytes:
     # tensorboardX's RecordWriter cannot go on with an existing file.
-    return _header(len(record)) + _checked(record)
+    return _header(len(record)) + _with_checksum(record)
 
 
 def read_records(path: Path, problems: list[str]) -> Iterator[Any]:
-    """The whole records of a file. After damage it looks for the next one."""
+    """Yields the intact records of a file. After a damaged one, it searches for the next."""
     try:
         with path.open("rb") as file:
             if not os.fstat(file.fileno()).st_size:
@@ -68,7 +68,7 @@ def _record_end(data: mmap.mmap, offset: int) -> int | None:
         return None
     header = data[offset : offset + _HEADER.size]
     length: int = _HEADER.unpack(header)[0]
-    return offset + _HEADER.size + length + 4 if _checked(header[:-4]) == header else None
+    return offset + _HEADER.size + length + 4 if _with_checksum(header[:-4]) == header else None
 
 
 def _next_header(data: mmap.mmap, offset: int) -> int:
@@ -80,7 +80,7 @@ def _next_header(data: mmap.mmap, offset: int) -> int:
 
 
 def _parse(body: bytes) -> Any:
-    if _checked(body[:-4]) == body:
+    if _with_checksum(body[:-4]) == body:
         with suppress(DecodeError):
-            return event_pb2.Event.FromString(body[:-4])
+            return Record.FromString(body[:-4])
     return None

@@ -9,42 +9,46 @@ import sys
 import uuid
 import warnings
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, repeat
 from typing import TYPE_CHECKING, Any, Literal
 
+import click
+
 from tracker import events
+from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.plugin import Retry
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
-from tracker_plugins.mlflow._importer.media import Keep, read_media
+from tracker_plugins.mlflow._importer.media import CopyFile, read_media
 from tracker_plugins.mlflow._importer.source import opened
 from tracker_plugins.mlflow._store import Failed, Store, StoreError, configure
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-Read = Callable[[Keep], Iterator[events.Event]]
-
 _ENDINGS: dict[str, Literal["finished", "failed", "killed"]] = {
     "FINISHED": "finished",
     "FAILED": "failed",
     "KILLED": "killed",
 }
-# They point at things in the old store, or are kept in another form.
-_LEFT_OUT = (names.OURS, names.NOTE, names.RUN_NAME, "mlflow.log", names.PARENT)
+# These tags point at things in the old store, or are kept in another form.
+_LEFT_OUT = (names.OWN_PREFIX, names.NOTE, names.RUN_NAME, "mlflow.log", names.PARENT)
 _RETRIES = 2
 
 
-def find_runs(
-    source: str, *, experiments: Sequence[str] = (), query: str = "", artifacts: bool = False
-) -> Iterator[tuple[events.Start, Read]]:
-    """Each run's ``Start``, and a function that reads the rest of its events."""
+@click.command()
+@click.argument("source")
+@click.option("--experiment", "experiments", multiple=True, help="Only this one. May be repeated.")
+@click.option("--filter", "query", default="", help="Only the runs that match an MLflow search.")
+@click.option("--artifacts", is_flag=True, help="Also download artifacts and images.")
+def find_runs(source: str, experiments: list[str], query: str, artifacts: bool) -> Iterator[Any]:
+    """Import from SOURCE: a tracking URI, an mlflow.db file or an mlruns folder."""
     configure(retries=_RETRIES)
-    with opened(source) as store, _no_retry():
+    with opened(source) as store, _retries_as_errors():
         chosen = [_experiment_id(store, name) for name in experiments]
         for run in list(runs.search(store, chosen or list(runs.experiment_ids(store)), query)):
             start = events.Start(
@@ -57,7 +61,7 @@ def find_runs(
 
 
 @contextmanager
-def _no_retry() -> Iterator[None]:
+def _retries_as_errors() -> Iterator[None]:
     try:
         yield
     except Failed as error:
@@ -70,23 +74,23 @@ def _experiment_id(store: Store, name: str) -> str:
     with store.request() as client:
         experiment = client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage != "active":
-            known = ", ".join(repr(one.name) for one in client.search_experiments(max_results=30))
-            raise UsageError(f"MLflow has no experiment {name!r}; choose from: {known}")
+            known = choices(name, (one.name for one in client.search_experiments()))
+            raise UsageError(f"MLflow has no experiment {name!r}; {known}")
     return str(experiment.experiment_id)
 
 
-def _read(store: Store, run: Run, artifacts: bool, keep: Keep) -> Iterator[events.Event]:
+def _read(store: Store, run: Run, artifacts: bool, copy_file: CopyFile) -> Iterator[events.Event]:
     tags, began = run.data.tags, (run.info.start_time or 0) / 1000
     yield from _description(run, store.address.public, began)
     step, latest = 0, began
-    with _no_retry():
+    with _retries_as_errors():
         for event in _metrics(store, run):
             step, latest = max(step, event.step), max(latest, event.time)
             yield event
         ended = run.info.end_time / 1000 if run.info.end_time else latest
         status = _ENDINGS.get(run.info.status)
         if artifacts:
-            yield from read_media(store, run, keep, step, ended)
+            yield from read_media(store, run, copy_file, step, ended)
     yield events.End(
         step=step,
         time=ended if status else latest,
@@ -100,12 +104,12 @@ def _description(run: Run, origin: str, time: float) -> Iterator[events.Event]:
     config = {}
     for key, text in run.data.params.items():
         name = names.name_for(key, held)
-        config[name] = _typed(held.get(names.key_for(names.CURRENT + name), text))
+        config[name] = _parse_param(held.get(names.key_for(names.CURRENT + name), text))
     yield events.Config(time=time, values=config)
     tags = {}
     for key, value in held.items():
         name = names.name_for(key, held)
-        users_own = name.startswith(names.OURS) and key == names.key_for(name, force=True)
+        users_own = name.startswith(names.OWN_PREFIX) and key == names.key_for(name, force=True)
         if not key.startswith(_LEFT_OUT) or (users_own and not _is_derived(name)):
             tags[name] = value
     tags["imported.from"] = origin
@@ -124,7 +128,7 @@ def _is_derived(name: str) -> bool:
     return name.startswith((names.CURRENT, names.ALERT))
 
 
-def _typed(text: str) -> Any:
+def _parse_param(text: str) -> Any:
     """MLflow keeps ``str(value)``. Undo that only where it gives exactly this text again."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -136,7 +140,7 @@ def _typed(text: str) -> Any:
 
 
 def _metrics(store: Store, run: Run) -> Iterator[events.Event]:
-    """Every point, in order of time. Those with one time and step become one event."""
+    """Yields every point in order of time. Those with one time and step become one event."""
     columns = [_column(store, run, key) for key in sorted(run.data.metrics)]
     points = heapq.merge(*columns, key=lambda point: point[:2])
     for (timestamp, step), together in groupby(points, key=lambda point: point[:2]):

@@ -1,4 +1,4 @@
-"""An MLflow run's artifacts as images, text and artifacts."""
+"""Reads an MLflow run's artifacts as image, text and artifact events."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 #: Copies a file into the new run folder, and returns its path there.
-Keep = Callable[[Path], str]
+CopyFile = Callable[[Path], str]
 
 _IMAGE = re.compile(r"images/([^/]+)[+%]step[+%](-?\d+)[+%]timestamp[+%](\d+)[+%][^/]+")
 _TEXT = re.compile(r"text/(.+)/(-?\d+)\.txt")
 
 
 def read_media(
-    store: Store, run: Run, keep: Keep, step: int, time: float
+    store: Store, run: Run, copy_file: CopyFile, step: int, time: float
 ) -> Iterator[events.Event]:
-    """``step`` and ``time`` stand in where a file's path does not give them."""
+    """Yields an event per file. ``step`` and ``time`` are used if its path does not give them."""
 
     def name_of(path: str) -> str:
         return str(run.data.tags.get(names.path_tag(path), path))
@@ -39,7 +39,7 @@ def read_media(
                 step=int(image[2]),
                 time=int(image[3]) / 1000,
                 name=name_of(re.sub("[~#]", "/", image[1])),
-                path=keep(file),
+                path=copy_file(file),
                 width=size[0],
                 height=size[1],
             )
@@ -47,14 +47,14 @@ def read_media(
             text = file.read_bytes().decode(errors="replace")
             yield events.Text(step=int(found[2]), time=time, name=name_of(found[1]), text=text)
         else:
-            kept, length = keep(file), file.stat().st_size
+            kept, length = copy_file(file), file.stat().st_size
             yield events.Artifact(step=step, time=time, name=name_of(path), path=kept, size=length)
 
 
 def _files(store: Store, run: Run) -> Iterator[tuple[str, Path]]:
-    """Each artifact's path, and a file that holds it until the next is asked for."""
+    """Yields each artifact's path, and a file that holds it until the next is asked for."""
     present = _files_in_mlruns(store, run)
-    for path in sorted(present or _paths(store, run, None), key=_natural):
+    for path in sorted(present or _paths(store, run, None), key=_natural_order):
         if _IMAGE.fullmatch(path) and path.endswith("compressed.webp"):
             continue
         if present:
@@ -67,7 +67,7 @@ def _files(store: Store, run: Run) -> Iterator[tuple[str, Path]]:
 
 
 def _files_in_mlruns(store: Store, run: Run) -> dict[str, Path]:
-    """MLflow looks for these where they were written, and finds none in a copied folder."""
+    """Lists a file store's artifacts, which MLflow cannot find once the folder has been copied."""
     address = urlsplit(store.address.uri)
     if address.scheme != "file":
         return {}
@@ -88,8 +88,8 @@ def _paths(store: Store, run: Run, folder: str | None) -> Iterator[str]:
             yield entry.path
 
 
-def _natural(path: str) -> str:
-    """A sort key that puts step 9 before step 10."""
+def _natural_order(path: str) -> str:
+    """Returns a sort key that puts step 9 before step 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), path)
 
 

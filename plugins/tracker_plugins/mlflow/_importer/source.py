@@ -1,4 +1,4 @@
-"""Opening what the user named as a store, and leaving it as it is."""
+"""Opens the tracking URI, database file or mlruns folder that the user named, without changing it."""
 
 import dataclasses
 import os

@@ -8,47 +8,50 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
+import click
 from PIL import Image
 
 from tracker import events
 from tracker.errors import UsageError
 from tracker.plugin import warn
-from tracker_plugins.tensorboard._importer.restarts import listed, survey
-from tracker_plugins.tensorboard._importer.values import Keep, media, read_values, scalar
+from tracker_plugins.tensorboard._importer.restarts import find_survivors, listed
+from tracker_plugins.tensorboard._importer.values import CopyFile, media, read_values, scalar
 from tracker_plugins.tensorboard._records import read_records
 
-Read = Callable[[Keep], Iterator[events.Event]]
-
-_CLOCK_NAME = re.compile(r"\d{9,}\.\d+")
+_TIMESTAMP_NAME = re.compile(r"\d{9,}\.\d+")
 
 
-def find_runs(source: str) -> Iterator[tuple[events.Start, Read]]:
-    """For each folder with event files: its ``Start``, and a function that reads the rest."""
-    root = Path(os.path.abspath(source))
+@click.command()
+@click.argument("logdir")
+def find_runs(logdir: str) -> Iterator[Any]:
+    """Import each folder of event files under LOGDIR."""
+    root = Path(os.path.abspath(logdir))
     folders: dict[Path, list[Path]] = {root.parent: [root]} if root.is_file() else {}
     if not root.exists():
-        raise UsageError(f"{source} does not exist; give the folder you would give as --logdir")
+        raise UsageError(f"{logdir} does not exist; give the folder you would give as --logdir")
     for folder, _, entries in os.walk(root, onerror=lambda error: warn(str(error))):
         paths = [Path(folder, entry) for entry in sorted(entries) if "tfevents" in entry]
         if files := [path for path in paths if path.is_file()]:
             folders[Path(folder)] = files
     # add_hparams puts a run's config in a subfolder named after the clock. Several are a sweep.
-    clocks = defaultdict(list)
+    hparams_folders = defaultdict(list)
     for path in folders:
-        if _CLOCK_NAME.fullmatch(path.name) and path.parent in folders:
-            clocks[path.parent].append(path)
-    extras = {parent: folders.pop(some[0]) for parent, some in clocks.items() if len(some) == 1}
+        if _TIMESTAMP_NAME.fullmatch(path.name) and path.parent in folders:
+            hparams_folders[path.parent].append(path)
+    extras = {
+        parent: folders.pop(some[0]) for parent, some in hparams_folders.items() if len(some) == 1
+    }
     for path, files in sorted(folders.items()):
         if first := _first_records(files):
             name = path.name if root.is_file() else path.relative_to(root.parent).as_posix()
             times = (record.wall_time for record in first if record.wall_time > 0)
-            # The same for a folder that has been moved, or has grown.
+            # The id stays the same if the folder is moved or grows.
             identity = hashlib.sha256(os.fsencode(files[0].name))
             identity.update(b"".join(record.SerializeToString() for record in first))
             start = events.Start(
@@ -69,16 +72,18 @@ def _first_records(files: Sequence[Path]) -> list[Any]:
     return first
 
 
-def _read(files: Sequence[Path], start: events.Start, keep: Keep) -> Iterator[events.Event]:
+def _read(
+    files: Sequence[Path], start: events.Start, copy_file: CopyFile
+) -> Iterator[events.Event]:
     problems: list[str] = []
     origin = os.fsencode(files[0].parent).decode(errors="replace")
-    alive, config = survey(files, origin, problems)
+    survives, config = find_survivors(files, origin, problems)
     yield events.Config(time=start.time, values=config)
     yield events.Tags(time=start.time, tags={"imported.from": origin})
     kinds: dict[str, str] = {}
     left_out = set()
     step, time = 0, start.time
-    for path, flags in alive.items():
+    for path, flags in survives.items():
         numbers = count()
         for record, values in read_values(path, kinds, []):
             at = {"step": record.step, "time": record.wall_time}
@@ -92,10 +97,10 @@ def _read(files: Sequence[Path], start: events.Start, keep: Keep) -> Iterator[ev
                     if kind == "scalars":
                         scalars[value.tag] = scalar(value)
                     else:
-                        yield from media(kind, value, at, keep)
+                        yield from media(kind, value, at, copy_file)
                 except (ValueError, LookupError, OSError, Image.DecompressionBombError) as error:
                     if getattr(error, "errno", None):
-                        raise  # the disk, not the value
+                        raise  # the disk failed, and the value may be fine
                     left_out.add(f"{value.tag!r} ({kind})")
             if scalars:
                 yield events.Metrics(**at, values=scalars)

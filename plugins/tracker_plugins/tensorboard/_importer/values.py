@@ -1,4 +1,4 @@
-"""What the summaries in an event file hold, as numbers and events."""
+"""Decodes the summaries in an event file into numbers and events."""
 
 import io
 import tempfile
@@ -8,29 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from PIL import Image
 
 from tracker import events
-from tracker_plugins.tensorboard._backend import hparams_pb2, types_pb2
+from tracker_plugins.tensorboard._protos import DATA_TYPES, HParams
 from tracker_plugins.tensorboard._records import read_records
 
 #: Copies a file into the new run folder, and returns its path there.
-Keep = Callable[[Path], str]
+CopyFile = Callable[[Path], str]
 
 _KINDS = {"simple_value": "scalars", "image": "images", "histo": "histograms"}
 _NUMBERS = {
-    types_pb2.DT_FLOAT: ("<f4", "float_val"),
-    types_pb2.DT_DOUBLE: ("<f8", "double_val"),
-    types_pb2.DT_INT32: ("<i4", "int_val"),
-    types_pb2.DT_INT64: ("<i8", "int64_val"),
+    DATA_TYPES["DT_FLOAT"].number: ("<f4", "float_val"),
+    DATA_TYPES["DT_DOUBLE"].number: ("<f8", "double_val"),
+    DATA_TYPES["DT_INT32"].number: ("<i4", "int_val"),
+    DATA_TYPES["DT_INT64"].number: ("<i8", "int64_val"),
 }
 
 
 def read_values(
     path: Path, kinds: dict[str, str], problems: list[str]
 ) -> Iterator[tuple[Any, ...]]:
-    """Each record with its values and their kinds. A tensor's kind is given once per tag."""
+    """Yields each record with its values and their kinds. A file gives a tag's kind only once."""
     for record in read_records(path, problems):
         values = []
         for value in record.summary.value:
@@ -43,17 +43,17 @@ def read_values(
 
 
 def hyperparameters(value: Any) -> tuple[dict[str, Any], set[str]]:
-    """The settings, and the tags of the scores."""
+    """Returns the hyperparameters in a summary, and the tags of the scores that it names."""
     config, scores = {}, set()
     with suppress(DecodeError):
-        data = hparams_pb2.HParamsPluginData.FromString(value.metadata.plugin_data.content)
+        data = HParams.FromString(value.metadata.plugin_data.content)
         scores = {metric.name.tag for metric in data.experiment.metric_infos}
         for name, setting in sorted(data.session_start_info.hparams.items()):
             kind = setting.WhichOneof("kind")
             plain = kind in ("number_value", "string_value", "bool_value")
             item = getattr(setting, kind) if plain else None
-            whole = isinstance(item, float) and item.is_integer() and abs(item) < 2**53
-            config[name] = int(item or 0) if whole else item  # the format has only floats
+            integral = isinstance(item, float) and item.is_integer() and abs(item) < 2**53
+            config[name] = int(item or 0) if integral else item  # the format has only floats
     return config, scores
 
 
@@ -68,7 +68,7 @@ def scalar(value: Any) -> float:
     return float(_numbers(value.tensor).item() if value.HasField("tensor") else value.simple_value)
 
 
-def media(kind: str, value: Any, at: dict[str, Any], keep: Keep) -> Iterator[events.Event]:
+def media(kind: str, value: Any, at: dict[str, Any], copy_file: CopyFile) -> Iterator[events.Event]:
     if kind == "text":
         text = b"\n".join(value.tensor.string_val).decode(errors="replace")
         yield events.Text(**at, name=value.tag.removesuffix("/text_summary"), text=text)
@@ -83,7 +83,7 @@ def media(kind: str, value: Any, at: dict[str, Any], keep: Keep) -> Iterator[eve
             with tempfile.NamedTemporaryFile(suffix=".png") as file:
                 file.write(data)
                 file.flush()
-                path = keep(Path(file.name))
+                path = copy_file(Path(file.name))
             name = f"{value.tag}/{index}" if index else value.tag
             yield events.Image(**at, name=name, path=path, width=width, height=height)
     else:
