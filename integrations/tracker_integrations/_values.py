@@ -1,4 +1,4 @@
-"""Making what a trainer logs, and what it calls hyperparameters, fit for a run."""
+"""Converts a trainer's logged values and hyperparameters into forms that a run can record."""
 
 import math
 import numbers
@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-_MOST_ITEMS = 10_000
+_MAX_ITEMS = 10_000
 
 
-def leaves(logs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value as a float, a one-element tensor on a device, or text. Nested names get a slash."""
+def flat_values(logs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value as a float, a device scalar or text. Nested names are joined by a slash."""
     for key, value in logs.items():
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
-            yield from leaves(value, f"{name}/")
+            yield from flat_values(value, f"{name}/")
             continue
         if hasattr(value, "shape") and hasattr(value, "item") and math.prod(value.shape) == 1:
             if isinstance(value, torch.Tensor) and not value.is_cpu and not value.is_complex():
@@ -26,18 +26,18 @@ def leaves(logs: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield name, float(value) if isinstance(value, numbers.Real) else str(value)
 
 
-def repeats(latest: tuple[int, Any] | None, step: int, value: object) -> bool:
+def is_repeat(latest: tuple[int, Any] | None, step: int, value: object) -> bool:
     if latest is None or latest[0] != step or isinstance(value, torch.Tensor):
         return False
     return not isinstance(latest[1], torch.Tensor) and repr(latest[1]) == repr(value)  # NaN too
 
 
 def without_bulk(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Trainers collect every argument of a model, data too, and a config holds only 1 MiB."""
+    """Describes large values by their shape: trainers collect data too, and a config holds 1 MiB."""
     slim = dict(values)
     for key, value in values.items():
         shape = (len(value),) if isinstance(value, list | tuple | set | dict) else None
         shape = getattr(value, "shape", shape)
-        if isinstance(shape, tuple) and math.prod(shape) > _MOST_ITEMS:
+        if isinstance(shape, tuple) and math.prod(shape) > _MAX_ITEMS:
             slim[key] = f"{type(value).__name__} of shape {tuple(shape)}"
     return slim

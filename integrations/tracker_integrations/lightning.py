@@ -6,10 +6,11 @@ import inspect
 import math
 import os
 import sys
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -18,12 +19,10 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 import tracker
+from tracker._shared.resume_policy import Resume
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import ATTEMPT, Resume, TrainerRun
-from tracker_integrations._values import leaves
-
-if TYPE_CHECKING:
-    from argparse import Namespace
+from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
+from tracker_integrations._values import flat_values
 
 __all__ = ["TrackerLogger"]
 
@@ -78,8 +77,8 @@ class TrackerLogger(Logger):
     @rank_zero_experiment
     def experiment(self) -> tracker.Run:
         """The run, for images, text, tags and the rest. On other ranks every call does nothing."""
-        # Lightning reads this as each stage is set up, and tells a logger nothing else: not which
-        # stage it is, nor where a resume begins. A callback hears both.
+        # Lightning reads this as it sets up each stage. It never tells a logger which stage that
+        # is, or where a resume begins, so a callback is added here to find out.
         if self._stage is None and (trainer := _calling_trainer(self)):
             self._stage = _Stage(self._run, trainer)
             trainer.callbacks.insert(0, self._stage)  # type: ignore[attr-defined]
@@ -108,9 +107,9 @@ class TrackerLogger(Logger):
         stage, self._stage = self._stage, None
         error = None if status == "success" else sys.exception() or RuntimeError(status)
         if stage is not None:
-            stage.leave()
+            stage.detach()
         elif isinstance(error, ProcessRaisedException):
-            self._run.explain_death(error)  # under ddp_spawn, only the parent is told of it
+            self._run.record_worker_error(error)  # under ddp_spawn, only the parent is told of it
         self._run.end(error)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,14 +117,14 @@ class TrackerLogger(Logger):
 
 
 class _Stage(Callback):
-    """Follows one call of ``fit``, ``validate``, ``test`` or ``predict``, on rank 0."""
+    """Owns the logging state of one ``fit``, ``validate``, ``test`` or ``predict``, on rank 0."""
 
     def __init__(self, run: TrainerRun, trainer: Trainer) -> None:
         self._run = run
         self._trainer = trainer
         #: Some value was logged against a count that runs ahead of Lightning's, such as samples.
         self._own_axis = False
-        #: While an evaluation goes through its batches: the values logged for them.
+        #: The values that were logged for the batches of the evaluation in progress, if any.
         self._batches: dict[str, list[Any]] | None = None
         self._saw_epoch_begin = False
         #: The means that cover only the part of this epoch after a resume.
@@ -140,27 +139,27 @@ class _Stage(Callback):
     def evaluating(self) -> bool:
         return self._trainer.state.fn != "fit"
 
-    def leave(self) -> None:
+    def detach(self) -> None:
         callbacks = self._trainer.callbacks  # type: ignore[attr-defined]
         callbacks[:] = [each for each in callbacks if each is not self]
 
     def log(self, metrics: Mapping[str, Any], step: int | None) -> None:
         if self._batches is not None:
-            for name, value in leaves(metrics):
+            for name, value in flat_values(metrics):
                 self._batches[name].append(value)
             return
         step = self.step if step is None else step
         self._own_axis |= step > self.step + 1
         metrics = {ATTEMPT + k if k in self._partial else k: v for k, v in metrics.items()}
-        self._run.log(metrics, step, stay=self.evaluating)
-        self._heed_stop()
+        self._run.log(metrics, step, keep_open=self.evaluating)
+        self._stop_if_asked()
 
-    def _heed_stop(self) -> None:
+    def _stop_if_asked(self) -> None:
         if self._run.must_stop(self._trainer.world_size):
             self._trainer.should_stop = True
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        self._heed_stop()
+        self._stop_if_asked()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -184,16 +183,16 @@ class _Stage(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer, pl_module)
         if 0 < (total := trainer.estimated_stepping_batches) < math.inf:
-            with self._run.visit() as run:
+            with self._run.attempt() as run:
                 run.emit(Horizon(last_step=int(total) - 1))
 
     def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.training:
             return
         run = self._run.begin_training(self.step, pl_module, own_axis=self._own_axis)
-        keeper: Any = trainer.checkpoint_callback
-        if getattr(keeper, "monitor", None):
-            run.set_goal(keeper.monitor, keeper.mode)
+        checkpointer: Any = trainer.checkpoint_callback
+        if getattr(checkpointer, "monitor", None):
+            run.set_goal(checkpointer.monitor, checkpointer.mode)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._batches = defaultdict(list)
@@ -220,7 +219,7 @@ class _Stage(Callback):
 
 
 class _Experiment:
-    """Stands for the run, which cannot be opened until the trainer has read its checkpoint."""
+    """A proxy for the run, which cannot be opened until the trainer has read its checkpoint."""
 
     def __init__(self, logger: TrackerLogger) -> None:
         self._logger = logger
@@ -232,14 +231,14 @@ class _Experiment:
         is_method = callable(getattr(tracker.Run, name, None))
 
         def use(*args: Any, **kwargs: Any) -> Any:
-            stage, holder = self._logger._stage, self._logger._run
-            with holder.visit(stay=stage is not None and stage.evaluating) as run:
+            stage, trainer_run = self._logger._stage, self._logger._run
+            with trainer_run.attempt(keep_open=stage is not None and stage.evaluating) as run:
                 step = stage.step if stage else None
-                if holder.training and step is not None:
+                if trainer_run.training and step is not None:
                     run.log({}, step=step)  # the trainer may have logged nothing for a while
                 if name in _TAKE_A_STEP and kwargs.get("step") is None:
                     names = _metric_names(*args, **kwargs) if name == "log" else []
-                    kwargs["step"] = holder.claim_step(dict.fromkeys(names), step)
+                    kwargs["step"] = trainer_run.reserve_step(dict.fromkeys(names), step)
                 found = getattr(run, name)
                 return found(*args, **kwargs) if is_method else found
 
@@ -247,7 +246,7 @@ class _Experiment:
 
 
 def _metric_names(metrics: object = None, /, *_: object, **values: object) -> list[str]:
-    """The names in a call of ``run.log``, which is left to refuse a bad one."""
+    """Returns the names in a call of ``run.log``, which itself checks the arguments later."""
     return [*(metrics if isinstance(metrics, Mapping) else ()), *(values.keys() - {"step", "n"})]
 
 
@@ -257,7 +256,7 @@ def _summary(values: list[Any]) -> Any:
 
 
 def _calling_trainer(logger: Logger) -> Trainer | None:
-    """The trainer that is running a stage with this logger, from either of Lightning's packages."""
+    """Finds the trainer that is running a stage with this logger, in either Lightning package."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_qualname.startswith("Trainer."):

@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tracker._shared.resume_policy import Resume
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import ATTEMPT, Resume, TrainerRun
+from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
 
 __all__ = ["TrackerCallback"]
 
@@ -108,7 +109,7 @@ def _attempt_name(key: str) -> str:
 
 
 def _metric_name(key: str) -> str:
-    """``eval_loss`` is ``valid/loss``, as in any other run."""
+    """Turns ``eval_loss`` into ``valid/loss``, which is what any other run calls it."""
     match = _PREFIXED.fullmatch(key)
     return f"{_PHASES[match[1]]}/{match[2]}" if match else key
 

@@ -66,7 +66,7 @@ def test_a_run_that_lost_its_clients_resumes_exactly(sites, tmp_path, secure):
 
 
 @pytest.fixture
-def hurried(monkeypatch):
+def clock():
     """Waits pass at once, so that a generous timeout takes no time."""
 
     class Clock:
@@ -77,34 +77,32 @@ def hurried(monkeypatch):
         def sleep(cls, seconds):
             cls.now += 100 * seconds
 
-    monkeypatch.setattr("tracker_integrations.flower._transport.time", Clock)
     return Clock
 
 
-def test_a_silent_node_is_named_and_its_wait_is_not_communication(sites, run_dir, hurried):
+def test_a_silent_node_is_named_and_its_wait_is_not_communication(sites, run_dir, clock):
     def mute(link, node, message, reply):
         return None if training(node, message) else reply
 
-    link = run_app(sites, run_dir, BOTH, fault=mute)
+    link = run_app(sites, run_dir, BOTH, fault=mute, clock=clock)
     assert failures(run_dir) == [(1, "north", "no_answer"), (2, "north", "no_answer")]
     last = events(tracker.load(run_dir), RoundEnd)[-1]
     assert last.clients == 1
-    assert last.total.communication_seconds < 3600 < hurried.now
+    assert last.total.communication_seconds < 3600 < clock.now
     assert all(message.metadata.ttl > 3600 for message in link.sent)
 
 
-def test_an_absent_client_is_waited_for_once_and_joins_when_it_comes(
-    sites, run_dir, hurried, caplog
-):
+def test_an_absent_client_is_waited_for_once_and_joins_when_it_comes(sites, run_dir, clock, caplog):
     def arrive(link, node, message, reply):
         if message.content and '"round":2' in message.content["header"]["json"]:
             link.connect({"client": "north"})
         return reply
 
-    run_app(sites, run_dir, BOTH[:1], "federated.rounds=3", "federated.timeout=900", fault=arrive)
+    settings = ["federated.rounds=3", "federated.timeout=900"]
+    run_app(sites, run_dir, BOTH[:1], *settings, fault=arrive, clock=clock)
     assert failures(run_dir) == [(1, "north", "no_answer"), (2, "north", "no_answer")]
     assert [each.clients for each in events(tracker.load(run_dir), RoundEnd)] == [1, 1, 2]
-    assert 900 < hurried.now < 1800
+    assert 900 < clock.now < 1800
     assert "waiting up to 900 s for the clients ['north']" in caplog.text
 
 

@@ -23,6 +23,7 @@ from support.lightning_job import Model, loader, trainer
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
 from tracker.errors import ResumeError
+from tracker_integrations._trainer_run import TrainerRun
 from tracker_integrations.lightning import TrackerLogger
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -196,8 +197,9 @@ def test_a_changed_config_is_refused_unless_resume_is_true(run_dir, caplog):
     crash(logger(run_dir), Model(crash_at=10, launched="monday"), callbacks=keeper())
     with pytest.raises(ResumeError, match=r"lr: 0.01 -> 0.02"):
         fit(logger(run_dir), Model(lr=0.02, launched="monday"))
-    with pytest.raises(ResumeError, match="resume=False"):
+    with pytest.raises(ResumeError, match="resume=False") as refusal:
         fit(logger(run_dir, resume=False), Model(), saved(run_dir, 8))
+    assert refusal.value.reason == "exists"
     with pytest.raises(ResumeError, match="launched: 'monday' -> 'tuesday'"):
         fit(logger(run_dir), Model(launched="tuesday"), saved(run_dir, 8))
     fit(logger(run_dir, resume=True), Model(launched="tuesday"), saved(run_dir, 8))
@@ -217,6 +219,7 @@ def test_a_finished_run_goes_on_only_as_the_same_experiment(run_dir, caplog):
     listed = str(refusal.value).rpartition("(")[2].partition(")")[0]
     changed = {"lr: 0.01 -> 0.5", "sizes[1]: 2 -> 3", "opt.decay: 1 -> 2", "cap: 1 -> 'Infinity'"}
     assert set(listed.split("; ")) == changed
+    assert (refusal.value.reason, refusal.value.changes["lr"]) == ("config_changed", "0.01 -> 0.5")
     assert all_bytes(run_dir) == before
 
     fit(log("b"), Model(max_epochs=4, sizes=(1, 2)), saved(run_dir, 12), max_epochs=4)
@@ -248,7 +251,7 @@ def test_a_non_finite_loss_stops_the_trainer(run_dir):
 
 
 def test_one_rank_of_several_does_not_stop_alone(run_dir, caplog):
-    holder = logger(run_dir)._run
+    holder = TrainerRun(run_dir, None, [], "auto", ())
     holder.begin_training(0, None).request_stop()
     assert [holder.must_stop(size) for size in (2, 2, 1)] == [False, False, True]
     holder.end()

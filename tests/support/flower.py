@@ -10,6 +10,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 from support.federation import blobs
 from tracker import checkpoints
 from tracker._cli._flower_app import write_app
+from tracker_integrations.flower._hosts import serve_config
 
 CONFIG = """\
 data: {folder}/server.npz
@@ -96,10 +97,13 @@ def _carried(message):
     return message_from_proto(message_to_proto(message))
 
 
-def run_app(config, run_dir, node_configs, *overrides, fault=None, **run_config):
+def run_app(config, run_dir, node_configs, *overrides, fault=None, clock=None, **run_config):
     """Writes the config's app and plays it over a ``Link``, which is returned."""
     write_app(config, [f"run={run_dir}", *overrides], config.parent / "app")
     apps = runpy.run_path(str(config.parent / "app" / "tracker_flower_app.py"))
     link = Link(apps["client"], node_configs, fault and (lambda *args: fault(link, *args)))
-    apps["server"](link, Context(1, 0, {}, RecordDict(), run_config))
+    if clock:
+        serve_config(link, config, [f"run={run_dir}", *overrides], resume=False, clock=clock)
+    else:
+        apps["server"](link, Context(1, 0, {}, RecordDict(), run_config))
     return link

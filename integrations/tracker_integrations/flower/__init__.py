@@ -1,4 +1,4 @@
-"""Flower: tracking for an app of your own, and the apps that ``tracker flower`` writes."""
+"""Tracks a Flower app of your own, and provides the apps that ``tracker flower`` writes."""
 
 from tracker_integrations.flower._apps import client_app, server_app
 from tracker_integrations.flower._tracking import timed, track

@@ -1,4 +1,4 @@
-"""The ServerApp and ClientApp of a config. Flower starts a process per message, so imports wait."""
+"""Builds a config's Flower apps. Flower starts a process per message, so heavy imports are lazy."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +14,7 @@ GREETING = "greeting"
 
 
 def server_app(config: Path) -> ServerApp:
-    """Plays the config's rounds over the connected nodes, and records them in its run folder."""
+    """Runs the config's rounds over the connected nodes, and records them in its run folder."""
     app = ServerApp()
 
     @app.main()
@@ -49,7 +49,7 @@ def client_app(config: Path) -> ClientApp:
 
 
 def _overrides(context: Context) -> list[str]:
-    """The config's modules came with it in the app, wherever its ``root`` was."""
+    """Returns the run's overrides. ``root`` is reset, since the app holds the config's modules."""
     return ["root=.", *shlex.split(str(context.run_config.get("overrides", "")))]
 
 

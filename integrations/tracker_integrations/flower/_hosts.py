@@ -1,5 +1,6 @@
-"""What the server and a node each build from the config, to run ``federate``'s own code."""
+"""Builds the server or a client from a config, so that Flower runs the code of ``federate``."""
 
+import time
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,17 +27,21 @@ from tracker_integrations.flower import _wire
 from tracker_integrations.flower._transport import FlowerTransport
 
 _HOUR = 3600.0
-#: The classes as the server knows them. A site may lack some, and its model must not.
+#: The record with the server's classes. A site's data may lack some, but its model needs them all.
 _TASK = "task"
 _MEMORY = "tracker.memory"
 
 
-def serve_config(grid: Grid, config: Path, overrides: Sequence[str], resume: bool) -> None:
+def serve_config(
+    grid: Grid, config: Path, overrides: Sequence[str], resume: bool, clock: object = time
+) -> None:
+    """Runs the server's rounds. ``clock`` has the ``time`` module's functions, and does the waits."""
     experiment = load(config, overrides)
     section, data = _section(experiment), experiment.data()
     model = experiment.model(data)
     task = ConfigRecord({"classes": output_count(data) or 0, "names": data.class_names or []})
-    transport = FlowerTransport(grid, section.names, section.timeout or _HOUR, {_TASK: task})
+    records = RecordDict({_TASK: task})
+    transport = FlowerTransport(grid, section.names, section.timeout or _HOUR, records, clock)
     if experiment.recipe.test_drive:
         warn("the server has no training data, so there is no test drive")
     with experiment.start(data, resume=resume or "auto") as run:
@@ -63,15 +68,15 @@ def answer_config(
 
     def model() -> nn.Module:
         built = unwrap(experiment.model(data()))
-        held.enter_context(frozen(built, recipe.freeze))
+        cleanup.enter_context(frozen(built, recipe.freeze))
         return built
 
     # A node's state stays on its host, and carries the key from one message's process to the next.
-    kept = context.state.config_records.get(_MEMORY, ConfigRecord())
-    memory = {key: value for key, value in kept.items() if isinstance(value, bytes)}
+    stored = context.state.config_records.get(_MEMORY, ConfigRecord())
+    memory = {key: value for key, value in stored.items() if isinstance(value, bytes)}
     index, private = section.names.index(name), not section.client_metrics
     client = Client(index, lambda: data().train, model, recipe, section, private, memory)
-    with ExitStack() as held:
+    with ExitStack() as cleanup:
         answer = client.answer(*_wire.unpack(content, _wire.REQUESTS))
     context.state[_MEMORY] = ConfigRecord(dict(client.memory))
     if answer.error:
@@ -88,18 +93,18 @@ def _section(experiment: Experiment) -> Federation:
 def _own_data(
     experiment: Experiment, config: Path, overrides: Sequence[str], name: str, chosen: object
 ) -> Data:
-    """``chosen`` is the node config's ``data``, which only the node's operator can set."""
+    """Loads a client's data. ``chosen`` is the node config's ``data``, set by the node's operator."""
     section = _section(experiment)
     if isinstance(section.clients, int):
-        if chosen is not None:  # in silence, the site would train on data that it did not choose
+        if chosen is not None:  # otherwise the site would train on data that it did not choose
             raise Refusal(
                 "error",
                 "its node config sets data, but the config deals one dataset to numbered clients; "
                 "list the clients by name",
             )
-        whole = experiment.data()
-        own = split_for_clients(section, whole.train, experiment.recipe.seed)[name]
-        return Data(own, classes=output_count(whole), class_names=whole.class_names)
+        dataset = experiment.data()
+        own = split_for_clients(section, dataset.train, experiment.recipe.seed)[name]
+        return Data(own, classes=output_count(dataset), class_names=dataset.class_names)
     if chosen is not None:
         experiment = load(config, overrides, client_paths={name: str(chosen)})
     return experiment.data(name)

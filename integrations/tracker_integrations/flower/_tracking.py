@@ -1,4 +1,4 @@
-"""Per-client tracking for a Flower app that has its own strategy. It imports no torch."""
+"""Tracks each client of a Flower app that has its own strategy, without importing torch."""
 
 import math
 import time
@@ -16,7 +16,7 @@ from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
 from tracker.training.federated._costs import sum_costs
 
 _RECORD = "tracker"
-_MOST_VALUES = 1000
+_MAX_VALUES = 1000
 _LONGEST_TEXT = 2000
 
 
@@ -40,7 +40,7 @@ def timed(
 def track(
     run: Run, grid: Grid, *, rounds: int | None = None, weighted_by: str = "num-examples"
 ) -> Iterator[Grid]:
-    """A stand-in for ``grid`` that records each round's clients in ``run``.
+    """Yields a wrapper of ``grid`` that records each round's clients in ``run``.
 
     ``rounds`` gives the console its ETA. ``weighted_by`` is the metric that counts examples.
     """
@@ -52,8 +52,8 @@ def track(
 
 
 @dataclass
-class _Part:
-    """One node's part in a round."""
+class _NodeResult:
+    """What one node has reported and cost in the current round."""
 
     examples: int = 0
     values: dict[str, float] = field(default_factory=dict)
@@ -62,6 +62,8 @@ class _Part:
 
 
 class _TrackedGrid:
+    """Wraps a grid, and owns the current round's results and the costs of all rounds so far."""
+
     def __init__(self, run: Run, grid: Grid, rounds: int | None, weighted_by: str) -> None:
         self._run, self._grid = run, grid
         self._rounds, self._weighted_by = rounds or 0, weighted_by
@@ -69,7 +71,7 @@ class _TrackedGrid:
         self._epoch: Generator[int, None, None] | None = None
         self._began = 0.0
         self._names: dict[int, str] = {}
-        self._parts: dict[int, _Part] = {}
+        self._results: dict[int, _NodeResult] = {}
         self._failures: dict[int, tuple[str, str]] = {}
         self._costs = self._total = Costs()
 
@@ -89,7 +91,7 @@ class _TrackedGrid:
             for _ in self._run.steps([None], "train" if training else "valid"):
                 replies = list(self._grid.send_and_receive(messages, timeout=timeout))
                 self._observe(messages, replies, training)
-        if replies is None:  # no part of a round, or a plugin has stopped the run
+        if replies is None:  # the messages belong to no round, or a plugin has stopped the run
             replies = list(self._grid.send_and_receive(messages, timeout=timeout))
         return replies
 
@@ -111,8 +113,8 @@ class _TrackedGrid:
         }
         slowest, totals, weights = 0.0, defaultdict[str, float](float), defaultdict[str, int](int)
         for node, message in asked.items():
-            part, reply = self._parts.setdefault(node, _Part()), answers.get(node)
-            part.costs = _plus(part.costs, bytes_down=_size(message.content))
+            result, reply = self._results.setdefault(node, _NodeResult()), answers.get(node)
+            result.costs = _plus(result.costs, bytes_down=_size(message.content))
             if reply is None:
                 self._failures[node] = ("no_answer", "it did not answer in time")
             elif reply.has_error():
@@ -121,12 +123,12 @@ class _TrackedGrid:
                 examples, values = self._metrics(reply.content)
                 seconds = self._seconds(node, reply.content)
                 slowest = max(slowest, seconds)
-                part.answered = True
-                part.examples = examples if training else part.examples
-                part.values |= {k if training else f"valid/{k}": v for k, v in values.items()}
+                result.answered = True
+                result.examples = examples if training else result.examples
+                result.values |= {k if training else f"valid/{k}": v for k, v in values.items()}
                 size = _size(reply.content)
-                part.costs = _plus(
-                    part.costs, seconds=seconds, compute_seconds=seconds, bytes_up=size
+                result.costs = _plus(
+                    result.costs, seconds=seconds, compute_seconds=seconds, bytes_up=size
                 )
                 for name, value in values.items() if examples else ():
                     totals[name] += value * examples
@@ -143,7 +145,7 @@ class _TrackedGrid:
             if name and isinstance(value, int | float)
         }
         examples = values.pop(self._weighted_by, 1.0)
-        kept = dict(list(values.items())[:_MOST_VALUES])
+        kept = dict(list(values.items())[:_MAX_VALUES])
         return (int(examples) if 0 <= examples < 2**48 else 0), kept
 
     def _seconds(self, node: int, content: RecordDict) -> float:
@@ -158,29 +160,29 @@ class _TrackedGrid:
         if self._epoch is None:
             return
         run, costs = self._run, _plus(self._costs, seconds=time.perf_counter() - self._began)
-        answered = [(self._name(node), part) for node, part in self._parts.items() if part.answered]
-        for name, part in answered:
+        answered = [(self._name(n), each) for n, each in self._results.items() if each.answered]
+        for name, result in answered:
             run.emit(
                 ClientResult(
-                    client=name, examples=part.examples, values=part.values, costs=part.costs
+                    client=name, examples=result.examples, values=result.values, costs=result.costs
                 )
             )
         for node, (kind, message) in self._failures.items():
             run.emit(ClientFailure(client=self._name(node), kind=kind, message=message))
-        for part in self._parts.values():
-            costs = _plus(costs, bytes_up=part.costs.bytes_up, bytes_down=part.costs.bytes_down)
+        for result in self._results.values():
+            costs = _plus(costs, bytes_up=result.costs.bytes_up, bytes_down=result.costs.bytes_down)
         self._total = sum_costs([self._total, costs])
         run.emit(
             RoundEnd(
                 clients=len(answered),
                 failed=len(self._failures),
-                examples=sum(part.examples for _, part in answered),
+                examples=sum(result.examples for _, result in answered),
                 costs=costs,
                 total=self._total,
             )
         )
         self._epoch.close()
-        self._epoch, self._parts, self._failures, self._costs = None, {}, {}, Costs()
+        self._epoch, self._results, self._failures, self._costs = None, {}, {}, Costs()
 
     def _name(self, node: int) -> str:
         return self._names.get(node, str(node))

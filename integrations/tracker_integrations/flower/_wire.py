@@ -1,4 +1,4 @@
-"""Our messages as Flower records. Tensors are raw bytes, so reading one parses and unpickles nothing."""
+"""Converts messages to and from Flower records. Tensors are raw bytes, so nothing is unpickled."""
 
 import math
 from typing import Annotated, TypeVar
@@ -53,7 +53,7 @@ def unpack(content: RecordDict, headers: TypeAdapter[_Header]) -> tuple[_Header,
 
 
 def _tensor(name: str, array: Array) -> torch.Tensor:
-    """It never takes more memory than the bytes that came, whatever shape is claimed."""
+    """Decodes a tensor. It takes no more memory than its bytes, whatever shape is claimed."""
     kind, shape = _TYPES.get(array.dtype), array.shape
     if kind is None or array.stype != _RAW:
         raise Refusal("shape", f"its {name!r} is of an unknown type")
