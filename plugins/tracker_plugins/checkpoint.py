@@ -1,4 +1,4 @@
-"""When to save a checkpoint, and how many to keep. The run itself does the saving."""
+"""Decides when to save a checkpoint, and how many to keep. The run itself does the saving."""
 
 import time
 from typing import Any
@@ -37,11 +37,12 @@ class Checkpointer:
         final: bool = Field(True, description="Save the weights when training ends.")
 
     def __init__(self, options: Options) -> None:
+        """Owns the deadlines of the next timed saves, and the step of the latest periodic one."""
         self._options = options
         self._watch = Watch(options.watch, options.mode)
         self._periodic_step: int | None = None
-        self._last_due = _after(options.last_every_minutes)
-        self._periodic_due = _after(options.every_minutes)
+        self._last_due = _deadline_in(options.last_every_minutes)
+        self._periodic_due = _deadline_in(options.every_minutes)
 
     def state_dict(self) -> dict[str, Any]:
         return {"seen": self._watch.seen, "periodic_step": self._periodic_step}
@@ -81,21 +82,21 @@ class Checkpointer:
         periodic = reached(options.every_epochs, options.every_steps) or now >= self._periodic_due
         if periodic and (boundary.kind == "epoch" or run.step != self._periodic_step):
             boundary.save("periodic", keep=options.keep_periodic, score=score)
-            self._periodic_step, self._periodic_due = run.step, _after(options.every_minutes)
+            self._periodic_step, self._periodic_due = run.step, _deadline_in(options.every_minutes)
         last = reached(options.last_every_epochs, options.last_every_steps) or now >= self._last_due
         if last or periodic or boundary.checkpoint_requested:
             boundary.save("last", score=score)
-            self._last_due = _after(options.last_every_minutes)
+            self._last_due = _deadline_in(options.last_every_minutes)
 
     def _is_among_best(self, score: Score, boundary: Boundary) -> bool:
-        rivals = [kept.score for kept in boundary.kept if "best" in kept.roles]
-        unbeaten = sum(not score.beats(rival) for rival in rivals)
-        return score.beats(None) and unbeaten < self._options.keep_best
+        kept_scores = [kept.score for kept in boundary.kept if "best" in kept.roles]
+        as_good = sum(not score.beats(other) for other in kept_scores)
+        return score.beats(None) and as_good < self._options.keep_best
 
     @hookimpl
     def on_run_end(self, run: Run, event: End) -> None:
         self._watch.end(run, event)
 
 
-def _after(minutes: float | None) -> float:
+def _deadline_in(minutes: float | None) -> float:
     return float("inf") if minutes is None else time.monotonic() + 60 * minutes

@@ -1,4 +1,4 @@
-"""Ending a run whose watched metric has stopped improving."""
+"""Ends a run whose watched metric has stopped improving."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ class EarlyStop:
         patience: int = Field(5, ge=1, description="Evaluations without improvement that end it.")
 
     def __init__(self, options: Options) -> None:
+        """Owns the best score so far, and the count of evaluations since it was reached."""
         self._patience = options.patience
         self._watch = Watch(options.watch, options.mode)
         self._name: str | None = None

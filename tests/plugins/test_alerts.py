@@ -11,7 +11,7 @@ import tracker
 from tracker.errors import UsageError
 from tracker.events import Alert
 from tracker.plugin import Progress
-from tracker_plugins.alerts import _webhook
+from tracker_plugins.alerts import Alerts
 from tracker_plugins.alerts._detectors import DataWait, Divergence
 
 SECRET = "hooks/T0PS3CRET"
@@ -24,7 +24,7 @@ def no_webhook_of_the_users(monkeypatch):
 
 
 @pytest.fixture
-def hook(monkeypatch):
+def hook():
     """A webhook on loopback. It answers with ``statuses``, then 200, while ``open`` is set."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -39,7 +39,6 @@ def hook(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(_webhook, "_CLOSE_PATIENCE", 60.0)  # for a loaded machine
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.statuses, server.received, server.open = [], [], threading.Event()
     server.url = f"http://127.0.0.1:{server.server_port}/{SECRET}"
@@ -57,6 +56,12 @@ def alerts(folder):
 
 def start(folder, *others, **options):
     return tracker.start(folder, plugins=[*others, {"alerts": options}])
+
+
+def start_posting(folder, close_timeout=60.0, **options):
+    """By default the end of the run waits long enough for the webhook on a loaded machine."""
+    plugin = Alerts(Alerts.Options(**options), close_timeout=close_timeout)
+    return tracker.start(folder, plugins=[plugin])
 
 
 def test_a_healthy_run_has_only_its_end(run_dir):
@@ -169,7 +174,7 @@ def test_a_slow_loader_is_noticed(run_dir):
 
 
 def test_a_stall_reaches_the_webhook_while_it_lasts_and_names_the_line(run_dir, hook):
-    with start(run_dir, stall=0.2, period=1e-9, webhook=hook.url):
+    with start_posting(run_dir, stall=0.2, period=1e-9, webhook=hook.url):
         deadline = time.monotonic() + 60
         while not any(__file__ in body["message"] for _, body in hook.received):
             assert time.monotonic() < deadline
@@ -180,7 +185,7 @@ def test_a_stall_reaches_the_webhook_while_it_lasts_and_names_the_line(run_dir, 
 def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook, monkeypatch):
     monkeypatch.setenv("TRACKER_WEBHOOK_URL", f" {hook.url}\n")
     hook.statuses = [503]
-    with pytest.raises(ZeroDivisionError), start(run_dir) as run:
+    with pytest.raises(ZeroDivisionError), start_posting(run_dir) as run:
         run.log(loss=1.0, step=3)
         run.emit(Alert(kind="mine", message="<!channel> & co"))
         raise ZeroDivisionError("boom")
@@ -199,7 +204,7 @@ def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook,
 
 
 def test_your_own_alert_is_posted_whatever_its_kind(run_dir, hook):
-    with start(run_dir, webhook=hook.url) as run:
+    with start_posting(run_dir, webhook=hook.url) as run:
         run.log(loss=math.nan)
         run.emit(Alert(kind="non_finite", message="the gradient was nan"))
     messages = [body["message"] for _, body in hook.received]
@@ -208,18 +213,16 @@ def test_your_own_alert_is_posted_whatever_its_kind(run_dir, hook):
 
 def test_a_refusal_is_told_once_without_the_url(run_dir, hook, caplog):
     hook.statuses = [404, 404]
-    with start(run_dir, webhook=hook.url) as run:
+    with start_posting(run_dir, webhook=hook.url) as run:
         run.log(loss=math.nan)
     assert len(hook.received) == 2
     assert caplog.text.count("it answered 404") == 1
     assert SECRET not in caplog.text
 
 
-def test_a_hung_webhook_holds_neither_training_nor_the_end(run_dir, hook, caplog, monkeypatch):
-    monkeypatch.setattr(_webhook, "_CLOSE_PATIENCE", 0.1)
-    monkeypatch.setattr(_webhook, "_PAUSES", (0.0,))
+def test_a_hung_webhook_holds_neither_training_nor_the_end(run_dir, hook, caplog):
     hook.open.clear()
-    with start(run_dir, webhook=hook.url) as run:
+    with start_posting(run_dir, close_timeout=0.1, webhook=hook.url) as run:
         run.log(loss=math.nan)
     assert hook.received == []
     assert tracker.load(run_dir).status == "finished"

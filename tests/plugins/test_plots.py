@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 
 import tracker
@@ -15,8 +16,8 @@ from tracker_plugins.plots import PlotsSink, _figures
 @pytest.fixture
 def figures(monkeypatch):
     """Each figure that is saved."""
-    drawn, png = [], _figures.png
-    monkeypatch.setattr(_figures, "png", lambda figure: drawn.append(figure) or png(figure))
+    drawn, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *a, **k: drawn.append(a[0]) or save(*a, **k))
     return drawn
 
 

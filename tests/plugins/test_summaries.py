@@ -133,12 +133,11 @@ def test_a_histogram_in_slices_accounts_for_every_value(lists):
         assert (event.edges[0], event.edges[-1]) == (min(finite), max(finite))
 
 
-def test_slices_give_the_whole_tensors_figures(monkeypatch):
-    monkeypatch.setattr(reductions, "_SLICE", 7)
-    weights = np.random.default_rng(0).laplace(size=(30, 10))
+def test_slices_give_the_whole_tensors_figures():
+    weights = np.random.default_rng(0).laplace(size=(reductions.SLICE_SIZE // 4, 10))
     values = reductions.weight_statistics([torch.tensor(weights)])
     assert values["weights_l1"] == pytest.approx(np.abs(weights).sum())
-    assert values["tail_95"] == pytest.approx((abs(weights) > 1.96 * weights.std()).sum() / 15)
+    assert values["tail_95"] == pytest.approx((abs(weights) > 1.96 * weights.std()).mean() / 0.05)
     event = reductions.histogram("w", [torch.tensor(weights)], 6)
     assert event.counts == np.histogram(weights, 6)[0].tolist()
 
@@ -147,12 +146,20 @@ def test_slices_give_the_whole_tensors_figures(monkeypatch):
     ("options", "steps"),
     [({}, [1, 5, 9]), ({"every_epochs": 2}, [5]), ({"every_steps": 6}, [6, 12])],
 )
-def test_intervals_and_the_last_weights(run_dir, monkeypatch, options, steps):
-    reduced, squares = [], reductions.squares
-    monkeypatch.setattr(reductions, "squares", lambda t: reduced.append(1) or squares(t))
-    train(run_dir, options)
+def test_intervals_and_the_last_weights(run_dir, options, steps):
+    calls = []
+
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ in ("backward", "dot", "add_"):
+                calls.append(function.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with Spy():
+        train(run_dir, options)
     assert list(series(run_dir, "summary/gradient_l2")) == steps
-    assert len(reduced) == len(steps)
+    # Gradients are reduced between the backward pass and the update, on those steps only.
+    assert " ".join(calls).count("backward dot") == len(steps)
     histograms = [e.step for e in of_type(run_dir, "histogram") if e.name == "weights/4"]
     assert histograms == sorted({*steps, 12})
 

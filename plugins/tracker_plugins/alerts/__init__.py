@@ -1,37 +1,30 @@
 """Notices trouble, and records it as ``Alert`` events that the console and a webhook pass on."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import ConfigDict, Field, SecretStr
 
-from tracker import events, hookimpl, plugin
+from tracker import Run, events, hookimpl, plugin
 from tracker.errors import UsageError
 from tracker_plugins.alerts._detectors import DataWait, Divergence, Watchdog
 from tracker_plugins.alerts._webhook import Webhook
 
-if TYPE_CHECKING:
-    from tracker import Run
-
-__all__ = ["Alerts"]
-
 _ENVIRONMENT = "TRACKER_WEBHOOK_URL"
 _Level = Literal["info", "warning", "error"]
-#: The word, as in ``val_loss``, ``Loss/train`` and ``valLoss``, but not in ``glossary``.
+#: Matches the word "loss", as in ``val_loss``, ``Loss/train`` and ``valLoss``, but not in ``glossary``.
 _LOSS = re.compile(r"((?<![a-zA-Z])(?i:loss)|Loss)(es)?(?![a-z])")
 _TRAINING_LOSSES = ("loss", "train/loss", "train_loss", "train_loss_step")
 
 
 class Alerts:
-    """Non-finite loss, divergence, a stall, waiting on data and the end of the run."""
+    """Alerts on a non-finite loss, divergence, a stall, waiting on data and the end of the run."""
 
     class Options(plugin.Options):
         model_config = ConfigDict(hide_input_in_errors=True)
@@ -55,26 +48,27 @@ class Alerts:
         period: float = Field(
             default=60.0,
             gt=0,
-            description="Seconds over which data_wait is judged, and between alerts of a kind.",
+            description="Seconds over which data_wait is measured, and between alerts of a kind.",
         )
         webhook: SecretStr | None = Field(
             default=None, description=f"A URL to post alerts to. Default: ${_ENVIRONMENT}."
         )
 
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self, options: Options, *, close_timeout: float = 3.0) -> None:
+        """Owns the detectors and the webhook, which gets ``close_timeout`` seconds at the end."""
+        self._options, self._close_timeout = options, close_timeout
         self._url = _webhook_url(options.webhook)
         self._divergence = Divergence(options.divergence) if options.divergence else None
         self._data_wait = DataWait(options.data_wait, options.period) if options.data_wait else None
         self._watchdog: Watchdog | None = None
         self._webhook: Webhook | None = None
         self._last_raised: dict[str, float] = {}
-        #: By kind, the time of our latest alert, which is posted before it is recorded.
+        #: The time of this plugin's latest alert of each kind, so that it is not posted twice.
         self._posted: dict[str, float] = {}
         #: Divergence follows one curve: the first of these to be logged.
-        self._curves: tuple[str, ...] = _TRAINING_LOSSES
+        self._loss_names: tuple[str, ...] = _TRAINING_LOSSES
         if options.metric:  # a training pass logs "train/x" as "x"
-            self._curves = (options.metric, options.metric.removeprefix("train/"))
+            self._loss_names = (options.metric, options.metric.removeprefix("train/"))
         #: The phases and names whose latest value is not finite.
         self._non_finite: set[tuple[str | None, str]] = set()
         self._first_non_finite = ""
@@ -95,7 +89,7 @@ class Alerts:
             self._webhook = Webhook(self._url, run.dir.name, run.id)
         if self._options.stall:
             self._watchdog = Watchdog(
-                self._options.stall, lambda message: self._raise(run, "stall", message)
+                self._options.stall, lambda message: self._alert(run, "stall", message)
             )
 
     @hookimpl
@@ -105,25 +99,29 @@ class Alerts:
         if not event.n:
             return
         values = event.values
-        # One sum clears the usual call, without a look at any name.
+        # If the sum is finite then so is every value, and no name has to be looked at.
         if self._non_finite or not math.isfinite(sum(values.values())):
             self._check_finite(run, phase, values, event.step)
             if phase is None:  # no pass is running, so a boundary may never come
                 self.on_boundary(run)
         if self._divergence and phase in ("train", None):
-            for name in self._curves:
+            for name in self._loss_names:
                 if (loss := values.get(name)) is not None:
-                    self._curves = (name,)
-                    if math.isfinite(loss) and (how := self._divergence.add(loss)):
-                        self._raise(run, "divergence", f"{name} {how}")
+                    self._loss_names = (name,)
+                    if math.isfinite(loss) and (message := self._divergence.add(loss)):
+                        self._alert(run, "divergence", f"{name} {message}")
                     break
 
     @hookimpl
     def on_step(self, run: Run, progress: plugin.Progress) -> None:
         if self._watchdog:
             self._watchdog.active = True
-        if self._data_wait and progress.phase == "train" and (how := self._data_wait.add(progress)):
-            self._raise(run, "data_wait", how)
+        if (
+            self._data_wait
+            and progress.phase == "train"
+            and (message := self._data_wait.add(progress))
+        ):
+            self._alert(run, "data_wait", message)
 
     @hookimpl
     def on_record(self, run: Run, event: events.Event) -> None:
@@ -145,10 +143,10 @@ class Alerts:
             self._watchdog.stop()
         reason = event.reason or self._first_non_finite
         message = f"run {event.status}" + (f": {reason}" if reason else "")
-        well = event.status == "finished" and not self._first_non_finite
-        self._raise(run, "end", message, "info" if well else "error")
+        succeeded = event.status == "finished" and not self._first_non_finite
+        self._alert(run, "end", message, "info" if succeeded else "error")
         if self._webhook:
-            self._webhook.close()
+            self._webhook.close(self._close_timeout)
 
     def _check_finite(
         self, run: Run, phase: str | None, values: Mapping[str, float], step: int
@@ -160,7 +158,7 @@ class Alerts:
                 self._non_finite.add((phase, name))
                 message = f"{phase} {name} was {value}" if phase else f"{name} was {value}"
                 self._first_non_finite = self._first_non_finite or f"{message} at step {step}"
-                self._raise(run, "non_finite", message, "error", step)
+                self._alert(run, "non_finite", message, "error", step)
 
     def _watches(self, run: Run, phase: str | None, name: str) -> bool:
         names = (name, f"{phase}/{name}")
@@ -168,7 +166,7 @@ class Alerts:
             return self._options.metric in names
         return bool(_LOSS.search(name)) or run.goal.name in names
 
-    def _raise(
+    def _alert(
         self, run: Run, kind: str, message: str, level: _Level = "warning", step: int | None = None
     ) -> None:
         now = time.monotonic()

@@ -1,4 +1,4 @@
-"""Each detector gives a message when a trouble begins, and no other until it has passed."""
+"""Detectors that return a message when a problem begins, and no other until it has passed."""
 
 import math
 import sys
@@ -9,12 +9,12 @@ from typing import Any
 
 from tracker.plugin import Progress
 
-_BLOCK = 50
-_LEAST_STEPS = 10
+_BLOCK_SIZE = 50
+_MIN_STEPS = 10
 
 
 class Divergence:
-    """Compares the medians of blocks of values, so that a spike is no alarm."""
+    """Keeps the first and the best median of blocks of losses, so that one spike raises no alert."""
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
@@ -32,9 +32,9 @@ class Divergence:
 
     def add(self, value: float) -> str | None:
         self._block.append(value)
-        if len(self._block) < _BLOCK:
+        if len(self._block) < _BLOCK_SIZE:
             return None
-        median = sorted(self._block)[(_BLOCK - 1) // 2]
+        median = sorted(self._block)[(_BLOCK_SIZE - 1) // 2]
         self._block.clear()
         if self._first is None:
             self._first = median
@@ -48,12 +48,12 @@ class Divergence:
 
 
 class DataWait:
-    """Judges the share of training time spent on fetching, a period at a time."""
+    """Sums the time of the current period, to measure the share of it spent on fetching data."""
 
     def __init__(self, share: float, period: float) -> None:
         self._share, self._period = share, period
         self._steps, self._seconds, self._data_seconds = 0, 0.0, 0.0
-        self._starved = False
+        self._too_slow = False
 
     def add(self, progress: Progress) -> str | None:
         if progress.skipped and progress.steps == progress.skipped + 1:
@@ -61,18 +61,18 @@ class DataWait:
         self._steps += 1
         self._seconds += progress.step_seconds
         self._data_seconds += progress.step_data_seconds
-        if self._seconds < self._period or self._steps < _LEAST_STEPS:
+        if self._seconds < self._period or self._steps < _MIN_STEPS:
             return None
         share = self._data_seconds / self._seconds
         self._steps, self._seconds, self._data_seconds = 0, 0.0, 0.0
-        before, self._starved = self._starved, share > self._share
-        if self._starved and not before:
+        before, self._too_slow = self._too_slow, share > self._share
+        if self._too_slow and not before:
             return f"{share:.0%} of training time goes on waiting for data; try more loader workers"
         return None
 
 
 class Watchdog:
-    """Reports from its own thread when ``active`` has not been set for ``seconds``."""
+    """Owns a thread that reports when ``active`` has not been set for ``seconds``."""
 
     def __init__(self, seconds: float, report: Callable[[str], None]) -> None:
         self.active = True
@@ -92,10 +92,10 @@ class Watchdog:
                 self.active, since, stalled = False, now, False
             elif not stalled and now - since >= self._seconds:
                 stalled = True
-                self._report(f"no progress for {self._seconds:g} s{self._place()}")
+                self._report(f"no progress for {self._seconds:g} s{self._location()}")
 
-    def _place(self) -> str:
-        """The innermost line of the training thread that is the user's own, or else of any."""
+    def _location(self) -> str:
+        """Names the line that the training thread is on, preferring one in the user's own code."""
         innermost = frame = sys._current_frames().get(self._watched)
         libraries = (sys.prefix + "/lib", sys.base_prefix + "/lib", "<frozen")
         while frame and frame.f_code.co_filename.startswith(libraries):

@@ -10,14 +10,15 @@ from contextlib import suppress
 from tracker.events import Alert
 from tracker.plugin import mask_text, warn
 
-_MOST_WAITING = 100
-_MOST_CHARACTERS = 2000
+_MAX_WAITING = 100
+_MAX_CHARACTERS = 2000
 _TIMEOUT = 5.0
 _PAUSES = (0.0, 0.5, 5.0)
-_CLOSE_PATIENCE = 3.0
 
 
 class Webhook:
+    """Owns the queue of alerts that are not posted yet, and the thread that posts them."""
+
     def __init__(self, url: str, run_name: str, run_id: str) -> None:
         self._url = url
         self._run = {"run": run_name, "run_id": run_id}
@@ -27,18 +28,18 @@ class Webhook:
         self._thread.start()
 
     def send(self, alert: Alert) -> None:
-        if self._queue.qsize() < _MOST_WAITING:
+        if self._queue.qsize() < _MAX_WAITING:
             self._queue.put(alert)
         else:
-            self._give_up("it is too slow")
+            self._warn_once("it is too slow")
 
-    def close(self) -> None:
+    def close(self, timeout: float) -> None:
         self._queue.put(None)
-        self._thread.join(_CLOSE_PATIENCE)
+        self._thread.join(timeout)
         if self._thread.is_alive():
-            self._give_up("it did not answer in time")
+            self._warn_once("it did not answer in time")
 
-    def _give_up(self, reason: str) -> None:
+    def _warn_once(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
             warn(f"the alerts webhook missed an alert: {reason}; all alerts are in the run's log")
@@ -46,17 +47,17 @@ class Webhook:
     def _work(self) -> None:
         while (alert := self._queue.get()) is not None:
             if failure := self._post(self._body(alert)):
-                self._give_up(failure)
+                self._warn_once(failure)
 
     def _body(self, alert: Alert) -> bytes:
-        message = mask_text(alert.message)[:_MOST_CHARACTERS]
+        message = mask_text(alert.message)[:_MAX_CHARACTERS]
         # Chat services read <...> in "text" as links and mentions.
         text = html.escape(f"{self._run['run']}, step {alert.step}: {message}", quote=False)
         fields = alert.model_dump(include={"kind", "level", "step", "time"})
         return json.dumps({"text": text, "message": message, **self._run, **fields}).encode()
 
     def _post(self, body: bytes) -> str:
-        """Why it failed, if it did."""
+        """Posts the body with retries. Returns why that failed, or an empty string."""
         import requests
 
         failure = ""

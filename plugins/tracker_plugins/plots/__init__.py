@@ -1,29 +1,21 @@
 """Draws a run's learning curve, and a federated run's clients, into ``RUN/plots``."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import Field, ValidationError
 
 from tracker import checkpoints, hookimpl, plugin
 from tracker.errors import TrackerError
-from tracker.events import End
+from tracker.events import Checkpoint, End, Event
 from tracker.plugin import Portable
-from tracker_plugins.plots._curves import MOST_SCORES, Curves
+from tracker_plugins.plots._curves import MAX_SCORES, Curves
 from tracker_plugins.plots._tables import clients_csv, curve_csv
 
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from tracker.events import Checkpoint, Event
-
-__all__ = ["PlotsSink"]
-
 _CURVE, _CLIENTS = "plots/learning_curve", "plots/clients"
-#: However slow drawing is, it is followed by a pause this many times as long.
-_REST = 20
+#: Each drawing is followed by a pause at least this many times as long as it took.
+_PAUSE_FACTOR = 20
 
 
 class PlotsSink:
@@ -32,7 +24,7 @@ class PlotsSink:
     class Options(plugin.Options):
         scores: Annotated[list[str] | None, Portable] = Field(
             None,
-            max_length=MOST_SCORES,
+            max_length=MAX_SCORES,
             description="What to draw beside the loss, such as accuracy. Default: the run's goal "
             "and what validation records.",
         )
@@ -45,6 +37,7 @@ class PlotsSink:
         )
 
     def __init__(self, options: Options) -> None:
+        """Owns the curves gathered so far, which are its saved state, and the next draw's time."""
         self._options = options
         self._saved: object = None
         self._curves = Curves(wanted=options.scores)
@@ -76,7 +69,7 @@ class PlotsSink:
     @hookimpl
     def on_events(self, events: Sequence[Event]) -> None:
         for event in events:
-            self._curves.take(event)
+            self._curves.add(event)
         if events and isinstance(events[-1], End):
             self._next_draw = 0.0
 
@@ -114,12 +107,14 @@ class PlotsSink:
             self._write(_CLIENTS, figures.png(figure), clients_csv(curves.clients))
         curves.undrawn = False
         now = time.monotonic()
-        self._next_draw = now + max(options.interval, options.interval and _REST * (now - began))
+        self._next_draw = now + max(
+            options.interval, options.interval and _PAUSE_FACTOR * (now - began)
+        )
 
     def _kept(self) -> list[Checkpoint]:
         try:
             return checkpoints.kept(self._context.dir)
-        except TrackerError:  # a damaged index costs the marks, not the picture
+        except TrackerError:  # with a damaged index, the picture is drawn without checkpoints
             return []
 
     def _write(self, stem: str, picture: bytes, table: bytes) -> None:

@@ -1,4 +1,4 @@
-"""What the pictures show, gathered from events. It stays small however long the run is."""
+"""Gathers the data of the pictures from events. It stays small however long the run is."""
 
 import math
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from tracker.events import (
     Metrics,
 )
 
-MOST_SCORES = 3
-MOST_POINTS = 1000
-_MOST_CLIENT_POINTS = 200
-_MOST_CLIENTS = 100
-_MOST_NAMES = 16
+MAX_SCORES = 3
+MAX_POINTS = 1000
+_MAX_CLIENT_POINTS = 200
+_MAX_CLIENTS = 100
+_MAX_NAMES = 16
 _PHASES = ("train", "valid")
 
 Point = tuple[int, float]
@@ -30,7 +30,7 @@ class _State(BaseModel):
 
 
 class Series(_State):
-    """Every point, or once there are too many every ``stride``-th, and always the latest."""
+    """Holds every ``stride``-th point and the latest. The stride doubles when there are too many."""
 
     kept: list[Point] = []
     stride: int = Field(default=1, ge=1)
@@ -52,6 +52,8 @@ class Series(_State):
 
 
 class Client(_State):
+    """Holds one federated client's loss curve and its totals over the run."""
+
     loss: Series = Series()
     rounds: int = 0
     failures: int = 0
@@ -67,6 +69,8 @@ class Panel(NamedTuple):
 
 
 class Curves(_State):
+    """Holds everything that the pictures show. It is the sink's saved state."""
+
     #: The scores that were asked for, if any were.
     wanted: list[str] | None = None
     goal: str = "valid/loss"
@@ -75,11 +79,11 @@ class Curves(_State):
     clients: dict[str, Client] = {}
     undrawn: bool = False
 
-    def take(self, event: Event) -> None:
+    def add(self, event: Event) -> None:
         if isinstance(event, Metrics):
             for name, value in event.values.items():
-                if name in self.series or self._admit(name):
-                    self.series[name].add(event.step, value, MOST_POINTS)
+                if name in self.series or self._start_series_if_wanted(name):
+                    self.series[name].add(event.step, value, MAX_POINTS)
                     self.undrawn |= name != "loss" or "train/loss" not in self.series
         elif isinstance(event, Config):
             classes = event.values.get("classes")
@@ -88,27 +92,27 @@ class Curves(_State):
         elif isinstance(event, Goal):
             self.goal = event.name
         elif isinstance(event, ClientResult | ClientFailure):
-            self._take_client(event)
+            self._add_client(event)
         elif isinstance(event, Checkpoint):
             self.undrawn = True
 
-    def _admit(self, name: str) -> bool:
+    def _start_series_if_wanted(self, name: str) -> bool:
         asked = map(_base, ["loss", self.goal, *(self.wanted or ())])
         if _base(name) in asked or (self.wanted is None and self._may_be_a_score(name)):
             self.series[name] = Series()
         return name in self.series
 
     def _may_be_a_score(self, name: str) -> bool:
-        """Each phase has room of its own, and what validation has is followed in training too."""
+        """Limits the names kept for each phase, but always keeps one that validation has too."""
         phase, _, base = name.partition("/")
         if phase not in _PHASES or not base:
             return False
         taken = sum(known.startswith(f"{phase}/") for known in self.series)
-        return taken < _MOST_NAMES or f"valid/{base}" in self.series
+        return taken < _MAX_NAMES or f"valid/{base}" in self.series
 
-    def _take_client(self, event: ClientResult | ClientFailure) -> None:
+    def _add_client(self, event: ClientResult | ClientFailure) -> None:
         if event.client not in self.clients:
-            if len(self.clients) >= _MOST_CLIENTS:
+            if len(self.clients) >= _MAX_CLIENTS:
                 return
             self.clients[event.client] = Client()
         client, self.undrawn = self.clients[event.client], True
@@ -116,7 +120,7 @@ class Curves(_State):
             client.failures += 1
             return
         if "loss" in event.values:
-            client.loss.add(event.step, event.values["loss"], _MOST_CLIENT_POINTS)
+            client.loss.add(event.step, event.values["loss"], _MAX_CLIENT_POINTS)
         client.rounds += 1
         client.examples = event.examples
         client.compute_seconds += event.costs.compute_seconds
@@ -130,7 +134,7 @@ class Curves(_State):
         scores = [self._panel(base) for base in dict.fromkeys(map(_base, candidates))]
         scores = [panel for panel in scores if panel.lines and panel.title != "loss"]
         loss = self._panel("loss")
-        panels = [loss, *scores[:MOST_SCORES]]
+        panels = [loss, *scores[:MAX_SCORES]]
         if perplexity and all(panel.title != "perplexity" for panel in panels):
             lines = {
                 name.removesuffix("loss") + "perplexity": [(step, _exp(v)) for step, v in points]

@@ -1,4 +1,4 @@
-"""The pictures. Only matplotlib's objects are used, so a notebook's own figures are left alone."""
+"""Draws the pictures. It avoids pyplot, so that a notebook's own figures are left alone."""
 
 import io
 import math
@@ -23,8 +23,8 @@ _COSTS = {
     "copy_seconds": ("data copy", "#E69F00"),
     "communication_seconds": ("communication", "#009E73"),
 }
-_MOST_NAMED_LINES = 10
-_MOST_NAMED_BARS = 30
+_MAX_NAMED_LINES = 10
+_MAX_NAMED_BARS = 30
 _LONGEST_LABEL = 40
 _LARGEST = 1e100  # beyond this, matplotlib's own arithmetic on axis limits overflows
 
@@ -36,7 +36,7 @@ def png(figure: Figure) -> bytes:
 
 
 def loss_range(losses: Sequence[float], classes: int | None) -> tuple[float, float] | None:
-    """Limits under which one early spike does not flatten the rest of the curve."""
+    """Chooses axis limits under which one early spike does not flatten the rest of the curve."""
     finite = [loss for loss in losses if abs(loss) < _LARGEST]
     if not finite:
         return None
@@ -60,13 +60,13 @@ def learning_curve(
         axes = figure.add_subplot(rows, columns, index)
         for name, points in lines.items():
             _line(axes, points, name, color=_VALID if name.startswith("valid/") else _TRAIN)
-        _mark(axes, kept, list(lines.values())[-1])
+        _mark_checkpoints(axes, kept, list(lines.values())[-1])
         values = [value for points in lines.values() for _, value in points]
         if title == "loss":
             axes.set_ylim(loss_range(values, classes))
         elif title == "perplexity" and any(0 < value < _LARGEST for value in values):
             axes.set_yscale("log")
-        _finish(axes, title, axis)
+        _label_axes(axes, title, axis)
     return figure
 
 
@@ -76,7 +76,7 @@ def clients(sites: Mapping[str, Client], validation: Series | None) -> Figure:
     names = sorted(sites, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
     lines = {name: sites[name].loss.points for name in names if sites[name].loss.points}
     for index, (name, points) in enumerate(lines.items()):
-        if len(lines) <= _MOST_NAMED_LINES:
+        if len(lines) <= _MAX_NAMED_LINES:
             _line(left, points, name, linewidth=1.2)
         else:
             label = None if index else f"{len(lines)} clients"
@@ -85,7 +85,7 @@ def clients(sites: Mapping[str, Client], validation: Series | None) -> Figure:
         lines["valid/loss"] = validation.points
         _line(left, validation.points, "valid/loss", color="black", linestyle="--")
     left.set_ylim(loss_range([value for points in lines.values() for _, value in points], None))
-    _finish(left, "loss by client", "round")
+    _label_axes(left, "loss by client", "round")
     _time_bars(right, {name: sites[name] for name in names})
     return figure
 
@@ -100,7 +100,7 @@ def _time_bars(axes: Axes, sites: Mapping[str, Client]) -> None:
         _text(name) + (f" (failed {site.failures}x)" if site.failures else "")
         for name, site in sites.items()
     ]
-    every = math.ceil(len(labels) / _MOST_NAMED_BARS)
+    every = math.ceil(len(labels) / _MAX_NAMED_BARS)
     axes.set_yticks(range(0, len(labels), every), labels[::every], fontsize="small")
     axes.invert_yaxis()
     axes.set(title="time by client", xlabel="seconds, all rounds")
@@ -115,7 +115,7 @@ def _line(axes: Axes, points: Sequence[Point], name: str | None, **style: Any) -
     axes.plot(steps, values, label=None if name is None else " " + _text(name), **style)
 
 
-def _mark(axes: Axes, kept: Sequence[Checkpoint], points: Sequence[Point]) -> None:
+def _mark_checkpoints(axes: Axes, kept: Sequence[Checkpoint], points: Sequence[Point]) -> None:
     finite = sorted((step, value) for step, value in points if abs(value) < _LARGEST)
     for role, (marker, size) in _MARKS.items():
         steps = [checkpoint.step for checkpoint in kept if role in checkpoint.roles]
@@ -125,7 +125,7 @@ def _mark(axes: Axes, kept: Sequence[Checkpoint], points: Sequence[Point]) -> No
             axes.plot(steps, heights, marker, label=f" {role} checkpoint", **style)
 
 
-def _finish(axes: Axes, title: str, axis: str) -> None:
+def _label_axes(axes: Axes, title: str, axis: str) -> None:
     axes.set(title=_text(title), xlabel=axis)
     axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axes.grid(alpha=0.25)
@@ -139,7 +139,7 @@ def _drawable(values: Sequence[float]) -> list[float]:
 
 
 def _text(name: str) -> str:
-    """A user's name as a label: short, on one line, and never read as mathematics."""
+    """Turns a name into a label that is short, on one line, and not parsed as mathematics."""
     text = printable(name)
     if len(text) > _LONGEST_LABEL:
         text = f"{text[: _LONGEST_LABEL // 2]}…{text[1 - _LONGEST_LABEL // 2 :]}"

@@ -1,4 +1,4 @@
-"""The data behind each picture, as CSV."""
+"""Writes the data behind each picture as CSV."""
 
 import csv
 import io
@@ -13,7 +13,7 @@ _TOTALS = [name for name in Client.model_fields if name != "loss"]
 
 
 def curve_csv(panels: Sequence[Panel], kept: Sequence[Checkpoint]) -> bytes:
-    """A row for each step, a column for each line, and the roles of that step's checkpoints."""
+    """Makes a row for each step, with a column for each line and one for checkpoint roles."""
     lines = {name: dict(points) for panel in panels for name, points in panel.lines.items()}
     roles: dict[int, set[str]] = defaultdict(set)
     for checkpoint in kept:
@@ -26,7 +26,7 @@ def curve_csv(panels: Sequence[Panel], kept: Sequence[Checkpoint]) -> bytes:
 
 
 def clients_csv(clients: Mapping[str, Client]) -> bytes:
-    """A row for each point of each client's loss, with that client's totals over the run."""
+    """Makes a row for each point of each client's loss, with that client's totals over the run."""
     rows = (
         [name, *(point or ("", "")), *(getattr(client, total) for total in _TOTALS)]
         for name, client in clients.items()

@@ -1,29 +1,21 @@
-"""Keeps what each attempt ran, and where, in ``RUN/provenance/<attempt>``.
+"""Records which code each attempt ran, and on which machine, in ``RUN/provenance/<attempt>``.
 
 These are plain files, not artifacts: a resume abandons the artifacts that follow its checkpoint,
 and what ran stays true whatever is rewound.
 """
 
-from __future__ import annotations
-
 import threading
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tracker import events, hookimpl, plugin
+from tracker import Run, events, hookimpl, plugin
 
-if TYPE_CHECKING:
-    from tracker import Run
-
-__all__ = ["Provenance"]
-
-_PATIENCE = 10.0
+_CLOSE_TIMEOUT = 10.0
 
 
 class Provenance:
-    """The command, packages, host, git commit and uncommitted diff, in RUN/provenance."""
+    """Records the command, packages, host, git commit and uncommitted diff in RUN/provenance."""
 
     class Options(plugin.Options):
         repository: str | None = Field(
@@ -35,6 +27,7 @@ class Provenance:
         )
 
     def __init__(self, options: Options) -> None:
+        """Owns the thread that gathers the record, so that git does not delay the first step."""
         self._options = options
         self._thread: threading.Thread | None = None
 
@@ -42,7 +35,7 @@ class Provenance:
     def on_record(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Start) and run.rank == 0:
             self._thread = threading.Thread(
-                target=self._keep,
+                target=self._write,
                 args=(run, event, Path.cwd()),
                 name="tracker-provenance",
                 daemon=True,
@@ -52,14 +45,15 @@ class Provenance:
     @hookimpl
     def on_run_end(self) -> None:
         if self._thread:
-            self._thread.join(_PATIENCE)
+            self._thread.join(_CLOSE_TIMEOUT)
             if self._thread.is_alive():
                 plugin.warn("the run ended before its provenance was written; is git slow here?")
 
-    def _keep(self, run: Run, start: events.Start, cwd: Path) -> None:
+    def _write(self, run: Run, start: events.Start, cwd: Path) -> None:
         try:
-            from tracker_plugins.provenance._record import keep
+            from tracker_plugins.provenance._record import write_provenance
 
-            keep(run, start, cwd, self._options.repository, self._options.max_diff_bytes)
+            options = self._options
+            write_provenance(run, start, cwd, options.repository, options.max_diff_bytes)
         except Exception as error:
             plugin.warn(f"the run's provenance could not be written: {error!r}")

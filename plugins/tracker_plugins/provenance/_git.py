@@ -1,4 +1,4 @@
-"""What git knows of the code that is running."""
+"""Asks git for the commit, branch and uncommitted changes of the code that is running."""
 
 import os
 import subprocess
@@ -11,7 +11,7 @@ from tracker.plugin import mask_text
 from tracker_plugins.provenance._masking import mask_diff
 
 _TIMEOUT = 30.0
-_MOST_LISTED_BYTES = 2**16
+_MAX_LISTED_BYTES = 2**16
 _SECRET_FILES = (".env", ".env.*", "*.env", "*.pem", "*.key", ".netrc", "id_rsa", "id_ed25519")
 # Whatever the user's git config says, the result is a patch and no other program runs.
 _DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative")
@@ -25,7 +25,7 @@ class _Output:
     cut: bool = False
 
 
-def _git(folder: Path, *arguments: str, limit: int = _MOST_LISTED_BYTES) -> _Output:
+def _git(folder: Path, *arguments: str, limit: int = _MAX_LISTED_BYTES) -> _Output:
     settings = ("--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "core.quotePath=false")
     try:
         process = subprocess.Popen(
@@ -50,7 +50,7 @@ def _git(folder: Path, *arguments: str, limit: int = _MOST_LISTED_BYTES) -> _Out
 
 
 def describe(folder: Path, diff_limit: int) -> tuple[dict[str, Any], bytes] | None:
-    """The facts of the repository around ``folder`` and its masked diff, if it has a commit."""
+    """Returns the state and the masked diff of the repository at ``folder``, if it has a commit."""
     head = _git(folder, "rev-parse", "--show-toplevel", "HEAD")
     if not head.ok:
         return None
@@ -58,7 +58,7 @@ def describe(folder: Path, diff_limit: int) -> tuple[dict[str, Any], bytes] | No
     root = Path(top)
     changed = _git(root, *_DIFF, "--name-only", "HEAD", "--")
     untracked = _git(root, "ls-files", "--others", "--exclude-standard", "--directory")
-    facts: dict[str, Any] = {
+    state: dict[str, Any] = {
         "root": top,
         "commit": commit,
         "branch": _git(root, "branch", "--show-current").text.strip(),
@@ -68,9 +68,9 @@ def describe(folder: Path, diff_limit: int) -> tuple[dict[str, Any], bytes] | No
         "untracked": untracked.text.splitlines(),
     }
     if not (changed.text and diff_limit):
-        return facts, b""
+        return state, b""
     left_out = [f":(exclude,glob)**/{pattern}" for pattern in _SECRET_FILES]
     diff = _git(root, *_DIFF, *_PREFIXES, "HEAD", "--", *left_out, limit=diff_limit)
     masked = mask_diff(diff.text)
-    facts["diff"] = {"cut": diff.cut or not diff.ok, "masked": masked != diff.text}
-    return facts, os.fsencode(masked)
+    state["diff"] = {"cut": diff.cut or not diff.ok, "masked": masked != diff.text}
+    return state, os.fsencode(masked)

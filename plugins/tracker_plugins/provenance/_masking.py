@@ -6,7 +6,7 @@ import re
 from tracker.plugin import is_secret, mask_text
 
 _MASK = "***"
-# key = , "key": , env["KEY"] = , --key ; and key: str = , when quotes follow
+# Matches `key =`, `"key":`, `env["KEY"] =` and `--key`, and `key: str =` if a quote follows.
 _KEY = re.compile(
     r"""(?<![\w.])(?P<key>\w[\w.-]{0,80}+)["']?\]?\s{0,40}+"""
     r"""(?::\s?[\w |\[\]]{1,40}+=(?=\s*+["'])|[:=])\s*+"""

@@ -13,21 +13,23 @@ from tracker.events import Start, Tags
 from tracker.plugin import SinkContext, warn, write_atomically
 from tracker_plugins.provenance import _git
 
-# Only these, since any other variable may hold a secret.
+# Only these are recorded, since any other variable may hold a secret.
 _VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF"),
     *("OMP_NUM_THREADS", "PYTHONHASHSEED", "CONDA_DEFAULT_ENV", "SLURM_JOB_ID"),
 )
 
 
-def keep(run: Run, start: Start, cwd: Path, repository: str | None, diff_limit: int) -> None:
+def write_provenance(
+    run: Run, start: Start, cwd: Path, repository: str | None, diff_limit: int
+) -> None:
     # Git comes first, before the user has had time to edit the code again.
     folders = [cwd / os.path.expanduser(repository)] if repository else [*_script_folder(), cwd]
     described = (_git.describe(folder, diff_limit) for folder in folders)
     git, diff = next(filter(None, described), (None, b""))
     if repository and not git:
         warn(f"provenance: {repository} is not in a git repository with a commit")
-    facts = {
+    details = {
         "attempt": start.attempt,
         "time": start.time,
         "command": start.command,
@@ -43,14 +45,14 @@ def keep(run: Run, start: Start, cwd: Path, repository: str | None, diff_limit: 
     folder = SinkContext(run.dir, run.id, start.attempt, False).path(f"provenance/{start.attempt}")
     if diff:
         write_atomically(folder / "diff.patch", diff)
-    write_atomically(folder / "provenance.json", json.dumps(facts, indent=2).encode() + b"\n")
+    write_atomically(folder / "provenance.json", json.dumps(details, indent=2).encode() + b"\n")
     write_atomically(folder / "packages.txt", _packages().encode())
     if git:
         run.emit(Tags(tags=_tags(git)))
 
 
 def _script_folder() -> list[Path]:
-    """Nothing in a notebook, or when an installed program such as a launcher is the script."""
+    """Returns the script's folder, unless this is a notebook or an installed program."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
     if not script:
         return []

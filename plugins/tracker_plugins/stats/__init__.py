@@ -4,26 +4,21 @@ The file is a body that only grows, then an ending that each flush rewrites. The
 body's size, so whatever a crash or a full disk left beyond it is overwritten.
 """
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from tracker import hookimpl
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from tracker.events import Event
-    from tracker.plugin import SinkContext
-
-__all__ = ["StatsSink"]
+from tracker.events import Event
+from tracker.plugin import SinkContext
+from tracker_plugins.stats._report import Report
 
 
 class StatsSink:
-    """Times and means of each epoch, the status and the best result, as text in RUN/Stats."""
+    """Writes each epoch's times and means, the status and the best result to RUN/Stats."""
 
     def __init__(self) -> None:
+        """Owns the report, the size of the body on disk, and the text that is not written yet."""
         self._saved: object = None
         self._size = 0
         self._unwritten: list[str] = []
@@ -36,8 +31,6 @@ class StatsSink:
 
     @hookimpl
     def on_open(self, context: SinkContext) -> bool:
-        from tracker_plugins.stats._report import Report
-
         self._context = context
         self.on_reset()
         if context.from_start:
@@ -55,7 +48,7 @@ class StatsSink:
 
     @hookimpl
     def on_events(self, events: Sequence[Event]) -> None:
-        self._unwritten.extend(filter(None, map(self._report.take, events)))
+        self._unwritten.extend(filter(None, map(self._report.add, events)))
 
     @hookimpl
     def on_flush(self) -> None:
@@ -72,8 +65,6 @@ class StatsSink:
 
     @hookimpl
     def on_reset(self) -> bool:
-        from tracker_plugins.stats._report import Report
-
         self._size, self._report = 0, Report()
         self._unwritten.clear()
         return True

@@ -1,4 +1,4 @@
-"""One block of the Stats file, while its events are still coming."""
+"""Accumulates the events of one block of the Stats file, and formats the block."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,13 +7,13 @@ from tracker.events import ClientFailure, Costs, Metrics, PassEnd, RoundEnd
 from tracker.plugin import printable
 
 _WIDEST_ALIGNED_NAME = 40
-_MOST_NAMED_FAILURES = 20
+_MAX_NAMED_FAILURES = 20
 _LONGEST_FAILURE = 300
 
 
 @dataclass
 class Mean:
-    """A weighted mean, and the latest of the values behind it."""
+    """Holds a weighted mean, and the latest of the values behind it."""
 
     total: float = 0.0
     weight: float = 0.0
@@ -35,13 +35,13 @@ class Mean:
 
 @dataclass
 class Block:
-    """An epoch or, outside epochs, all up to a step at which passes ended."""
+    """Holds the values of one epoch or, outside epochs, of the steps up to the end of a pass."""
 
-    #: 0 outside an epoch, and in one until a pass has told its number.
+    #: It is 0 outside an epoch, and also until a pass has given the epoch's number.
     epoch: int = 0
     step: int = 0
     seconds: float = 0.0
-    #: By ``<phase>/<name>``: the means over all training passes, and of the latest other ones.
+    #: Maps ``<phase>/<name>`` to the mean of all training passes, or of another phase's latest.
     passes: dict[str, Mean] = field(default_factory=dict)
     #: The logged values that no pass accounts for.
     logged: dict[str, Mean] = field(default_factory=dict)
@@ -68,7 +68,7 @@ class Block:
             self.passes[key].add(value, event.weights.get(name, 1.0))
 
     def add_failure(self, event: ClientFailure) -> None:
-        if len(self.failures) < _MOST_NAMED_FAILURES:
+        if len(self.failures) < _MAX_NAMED_FAILURES:
             self.failures.append(
                 f"{event.client}: {event.kind}: {event.message}"[:_LONGEST_FAILURE]
             )
@@ -90,14 +90,14 @@ def _time_rows(seconds: float, total_seconds: float) -> list[tuple[str, str]]:
 def _round_rows(event: RoundEnd) -> list[tuple[str, str]]:
     # The round's own clock rather than the epoch's, so that the rows add up.
     rows = _time_rows(event.costs.seconds, event.total.seconds)
-    totals = _split(event.total)
-    for name, seconds in _split(event.costs).items():
+    totals = _cost_breakdown(event.total)
+    for name, seconds in _cost_breakdown(event.costs).items():
         rows.append((name, f"{seconds:.3f} s (all rounds {totals[name]:.3f} s)"))
     clients = f"{event.clients} averaged, {event.failed} failed, {event.examples} examples"
     return [*rows, ("clients", clients)]
 
 
-def _split(costs: Costs) -> dict[str, float]:
+def _cost_breakdown(costs: Costs) -> dict[str, float]:
     less_copy = costs.seconds - costs.copy_seconds
     return {
         "communication time": costs.communication_seconds,

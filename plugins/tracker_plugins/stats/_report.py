@@ -1,4 +1,4 @@
-"""The text of the Stats file as a function of events. A new kind needs a case in ``take``."""
+"""Turns events into the text of the Stats file. A new kind of event needs a case in ``add``."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tracker import events
 from tracker.plugin import printable
 from tracker_plugins.stats._block import Block
 
-_STAND_IN = "train/loss"
+_FALLBACK_GOAL = "train/loss"
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Result:
 
     score: events.Score
     step: int
-    #: None until its block ends; 0 outside epochs.
+    #: It is None until its block ends, and 0 outside epochs.
     epoch: int | None = None
     path: str = ""
 
@@ -29,13 +29,13 @@ class Result:
         return f"{self.score.name} {self.score.value:.6g} at {epoch}step {self.step}{path}"
 
 
-@with_config(ConfigDict(ser_json_inf_nan="strings"))
+@with_config(ConfigDict(ser_json_inf_nan="strings", defer_build=True))
 @dataclass
 class Report:
-    """All that later text depends on. Its size does not grow with the length of the run."""
+    """Holds all that later text depends on. Its size does not grow with the length of the run."""
 
     parameters: str = "unknown"
-    #: The count that the body last gave. Empty while the body is.
+    #: The parameter count that was last written to the body, if any.
     parameters_written: str = ""
     block: Block = field(default_factory=Block)
     last_epoch: int = 0
@@ -57,13 +57,13 @@ class Report:
         except ValidationError:
             return None
 
-    def take(self, event: events.Event) -> str:
-        """Account for the event, and return the text that it makes final."""
+    def add(self, event: events.Event) -> str:
+        """Takes the event into account, and returns any text that can no longer change."""
         match event:
             case events.Metrics():
                 text = self._advance(event)
                 self.block.add_metrics(event)
-                self._judge(event)
+                self._update_best(event)
                 return text
             case events.PassEnd():
                 text = self._advance(event)
@@ -72,7 +72,7 @@ class Report:
                 self.block.epoch = 0 if self.block.complete else event.epoch
                 return text
             case events.EpochEnd():
-                self._tick(event)
+                self._add_elapsed_time(event)
                 self.block.epoch = self.last_epoch = event.epoch
                 self.block.seconds, self.total_seconds = event.seconds, event.total_seconds
                 if self.block.round:
@@ -99,7 +99,7 @@ class Report:
         return ""
 
     def ending(self) -> str:
-        """The text that later events may still change."""
+        """Returns the text that later events may still change."""
         text = self._heading()
         if self.block.passes or self.block.logged or self.block.failures:
             text += self.block.text(self._open_title(), self.total_seconds)
@@ -109,11 +109,11 @@ class Report:
     def _advance(self, event: events.Event) -> str:
         over = self.block.complete and event.step != self.block.step
         text = self._close(self._open_title()) if over else ""
-        self._tick(event)
+        self._add_elapsed_time(event)
         return text
 
-    def _tick(self, event: events.Event) -> None:
-        """Outside epochs, time is that between events, less the gaps between attempts."""
+    def _add_elapsed_time(self, event: events.Event) -> None:
+        """Adds the time since the previous event of this attempt. An ``EpochEnd`` overrides it."""
         seconds = 0.0 if self.clock is None else max(event.time - self.clock, 0.0)
         self.clock = event.time
         self.total_seconds += seconds
@@ -136,12 +136,14 @@ class Report:
         self.parameters_written, self.block = self.parameters, Block()
         return text
 
-    def _judge(self, event: events.Metrics) -> None:
+    def _update_best(self, event: events.Metrics) -> None:
         best = self.best_logged.score if self.best_logged else None
         if self.goal in event.values:
             score = events.Score(name=self.goal, mode=self.mode, value=event.values[self.goal])
-        elif _STAND_IN in event.values and (best is None or best.name == _STAND_IN):
-            score = events.Score(name=_STAND_IN, mode="min", value=event.values[_STAND_IN])
+        elif _FALLBACK_GOAL in event.values and (best is None or best.name == _FALLBACK_GOAL):
+            score = events.Score(
+                name=_FALLBACK_GOAL, mode="min", value=event.values[_FALLBACK_GOAL]
+            )
         else:
             return
         if score.beats(best):

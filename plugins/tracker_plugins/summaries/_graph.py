@@ -1,4 +1,4 @@
-"""The model's graph as text. It is traced on a copy without storage, so the model never runs."""
+"""Describes a model's graph as text. A copy without storage is traced, so the model never runs."""
 
 import copy
 import itertools
@@ -9,28 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-_MOST_CHARACTERS = 2**18
+_MAX_CHARACTERS = 2**18
 
 
-def describe(model: nn.Module, example: Tensor | None) -> str:
-    """The modules, then the operations in order, if the forward pass can be traced."""
+def graph_text(model: nn.Module, example: Tensor | None) -> str:
+    """Lists the modules, and then the operations in order if the forward pass can be traced."""
     text = repr(model)
     # Any model that branches on its data fails here, each in its own way.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        text += "\n\n" + _operations(fx.symbolic_trace(_hollow_copy(model)), example)
-    return text[:_MOST_CHARACTERS]
+        text += "\n\n" + _operations(fx.symbolic_trace(_meta_copy(model)), example)
+    return text[:_MAX_CHARACTERS]
 
 
-def _hollow_copy(model: nn.Module) -> nn.Module:
-    stand_ins: dict[int, Any] = {}
+def _meta_copy(model: nn.Module) -> nn.Module:
+    replacements: dict[int, Any] = {}
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        hollow = torch.empty_like(tensor, device="meta")
+        on_meta = torch.empty_like(tensor, device="meta")
         is_parameter = isinstance(tensor, nn.Parameter)
-        stand_ins[id(tensor)] = nn.Parameter(hollow, False) if is_parameter else hollow
+        replacements[id(tensor)] = nn.Parameter(on_meta, False) if is_parameter else on_meta
     for module in model.modules():  # the user's hooks must not fire for a made-up batch
         for hooks in (module._forward_hooks, module._forward_pre_hooks):
-            stand_ins[id(hooks)] = type(hooks)()
-    return copy.deepcopy(model, stand_ins).eval()
+            replacements[id(hooks)] = type(hooks)()
+    return copy.deepcopy(model, replacements).eval()
 
 
 def _operations(traced: fx.GraphModule, example: Tensor | None) -> str:

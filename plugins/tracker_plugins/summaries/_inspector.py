@@ -1,12 +1,10 @@
-"""Taking one summary of what a run has attached, and leaving all of it as it was."""
-
-from __future__ import annotations
+"""Takes one summary of the objects attached to a run, without changing any of them."""
 
 import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,25 +13,26 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
-from tracker import plugin
+from tracker import Run, plugin
+from tracker._shared.models import unwrap
+from tracker._shared.text import describe
 from tracker.events import Metrics
 from tracker_plugins.summaries import _reductions as reductions
-from tracker_plugins.summaries._graph import describe
-
-if TYPE_CHECKING:
-    from tracker import Run
-    from tracker_plugins.summaries import Summaries
+from tracker_plugins.summaries._graph import graph_text
+from tracker_plugins.summaries._options import SummariesOptions
 
 
 class Inspector:
-    def __init__(self, run: Run, options: Summaries.Options, is_due: Callable[[], bool]) -> None:
+    """Owns an optimizer hook, what it saw before each update, and the parts that have failed."""
+
+    def __init__(self, run: Run, options: SummariesOptions, is_due: Callable[[], bool]) -> None:
         self._run = run
         self._options = options
         self._is_due = is_due
-        #: By optimizer, from just before its update: the step, its rates, and its gradient's squares.
+        #: For each optimizer: the step, rates and squared gradients from just before its update.
         self._updates: dict[int, tuple[int, list[float], list[Tensor]]] = {}
-        self._broken: set[str] = set()
-        # For all optimizers, since none is attached yet and the very next step may be due.
+        self._failed: set[str] = set()
+        # The hook is for all optimizers, since none is attached yet and the very next step may be due.
         before_update = weakref.WeakMethod(self._before_update)
         handle = register_optimizer_step_pre_hook(
             lambda optimizer, *_: hook(optimizer) if (hook := before_update()) else None
@@ -41,11 +40,11 @@ class Inspector:
         self.close = weakref.finalize(self, handle.remove)
 
     def models(self) -> dict[str, nn.Module]:
-        """The attached modules that have parameters, less averages and wrappers of the others."""
+        """Returns the attached modules that have parameters, without averages and duplicates."""
         found: dict[nn.Module, str] = {}
         for name, item in self._run.attached.items():
             if isinstance(item, nn.Module) and not isinstance(item, AveragedModel):
-                found.setdefault(_unwrapped(item), name)
+                found.setdefault(unwrap(item), name)
         return {name: model for model, name in found.items() if _parameters(model)}
 
     def _optimizers(self) -> dict[str, Optimizer]:
@@ -55,7 +54,7 @@ class Inspector:
         # By the end of the step, the gradient may be cleared and the rate may be the next step's.
         if torch.compiler.is_compiling() or not self._is_due():
             return
-        if "gradient" in self._broken or optimizer not in self._optimizers().values():
+        if "gradient" in self._failed or optimizer not in self._optimizers().values():
             return
         with self._guarded("gradient"):
             parameters = (p for group in optimizer.param_groups for p in group["params"])
@@ -66,18 +65,17 @@ class Inspector:
             self._updates[id(optimizer)] = (self._run.step, _rates(optimizer), squares)
 
     def record_step(self, batch: Any, *, graph: bool) -> None:
-        inputs = _first_tensor(batch)
-        self.record_weights(graph=graph, example=inputs)
+        self.record_weights(graph=graph, example=next(_tensors(batch), None))
         self._record_update()
         if self._options.images and (images := _images_in(batch)) is not None:
             self._record_images("input", images)
             augment = self._run.attached.get("augment")
-            if callable(augment) and "augment" not in self._broken:
-                with self._guarded("augment"), _undisturbed():
+            if callable(augment) and "augment" not in self._failed:
+                with self._guarded("augment"), _forked_rng():
                     self._record_images("augmented", augment(images.clone()))
         models = list(self.models().values())
-        if self._options.debug and models and "debug" not in self._broken:
-            with self._guarded("debug"), _undisturbed(), _evaluating(models):
+        if self._options.debug and models and "debug" not in self._failed:
+            with self._guarded("debug"), _forked_rng(), _evaluating(models):
                 self._record_debug(self._options.debug(models[0], batch) or {})
 
     def record_weights(self, *, graph: bool, example: Tensor | None = None) -> None:
@@ -90,8 +88,8 @@ class Inspector:
             for block, tensors in blocks.items():
                 self._record_histogram(f"weights/{prefix}{block}", tensors)
             if graph:
-                with _undisturbed():
-                    self._run.log_text(f"graph/{name}", describe(model, example))
+                with _forked_rng():
+                    self._run.log_text(f"graph/{name}", graph_text(model, example))
 
     def _record_update(self) -> None:
         optimizers = self._optimizers()
@@ -148,21 +146,12 @@ class Inspector:
 
     @contextmanager
     def _guarded(self, part: str) -> Iterator[None]:
-        """A part that fails is dropped, and neither training nor the other parts notice."""
+        """Switches off a part that raises, so that training and the other parts go on."""
         try:
             yield
         except Exception as error:
-            self._broken.add(part)
-            plugin.warn(
-                f"summaries: {part} raised and is left out: {type(error).__name__}: {error}"
-            )
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return _unwrapped(model.module)
-    inner = getattr(model, "_orig_mod", None)
-    return _unwrapped(inner) if isinstance(inner, nn.Module) else model
+            self._failed.add(part)
+            plugin.warn(f"summaries: {part} raised and is left out: {describe(error)}")
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -171,7 +160,7 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _blocks(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
-    """Parameters by the module ``depth`` levels down. A list of layers is not a level."""
+    """Groups parameters by the module ``depth`` levels down. A list of layers is not a level."""
     modules = dict(model.named_modules())
     blocks: dict[str, list[Tensor]] = {}
     for name, parameter in _parameters(model).items():
@@ -186,7 +175,7 @@ def _blocks(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
 
 
 def _rates(optimizer: Optimizer) -> list[float]:
-    """One rate, unless the groups' differ."""
+    """Returns each group's learning rate, or a single rate if they are all the same."""
     rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
     return rates[:1] if len(set(rates)) == 1 else rates
 
@@ -199,17 +188,13 @@ def _tensors(batch: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-def _first_tensor(batch: Any) -> Tensor | None:
-    return next(_tensors(batch), None)
-
-
 def _images_in(batch: Any) -> Tensor | None:
     shaped = (t for t in _tensors(batch) if t.ndim == 4 and t.numel() and not t.is_complex())
     return next((t for t in shaped if t.shape[1] in (1, 3, 4)), None)
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def _forked_rng() -> Iterator[None]:
     """Users' code may draw random numbers here without changing those that training gets."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     # Only this process's GPU: asking another for its state would start a context there.
@@ -224,7 +209,7 @@ def _undisturbed() -> Iterator[None]:
 
 @contextmanager
 def _evaluating(models: list[nn.Module]) -> Iterator[None]:
-    """Keeps BatchNorm's statistics still. Each module gets its own mode back."""
+    """Switches to eval mode, so BatchNorm's statistics do not move, then restores each mode."""
     modes = {module: module.training for model in models for module in model.modules()}
     try:
         for module in modes:

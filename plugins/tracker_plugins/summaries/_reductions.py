@@ -1,4 +1,4 @@
-"""Reducing tensors where they are, a slice at a time, so that a large model needs no spare copy."""
+"""Reduces tensors on their device, a slice at a time, so that a large model is never copied."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tracker.events import Histogram
 
-_SLICE = 2**22
-#: By name: how many deviations out the tail begins, and the share of a Gaussian that lies in it.
+SLICE_SIZE = 2**22
+#: Each tail begins this many standard deviations out, and holds this share of a Gaussian.
 TAILS = {"tail_95": (1.96, 0.05), "tail_99": (2.58, 0.01)}
 
 
@@ -19,20 +19,20 @@ def _slices(tensor: Tensor) -> Iterator[Tensor]:
         tensor = tensor.coalesce().values()
     if tensor.is_complex():
         tensor = tensor.abs()
-    # Doubles, because the squares of a diverging model overflow single precision.
+    # Doubles are used because the squares of a diverging model overflow single precision.
     wide = torch.float32 if tensor.is_mps else torch.float64
     if tensor.numel():
-        for piece in tensor.reshape(-1).split(_SLICE):
+        for piece in tensor.reshape(-1).split(SLICE_SIZE):
             yield piece.to(wide)
 
 
 def _to_host(rows: Sequence[Tensor]) -> list[list[float]]:
-    """One transfer for all, from whichever devices the model spans."""
+    """Copies all rows to the host in one transfer, from whichever devices the model spans."""
     return torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
 
 
 def squares(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Partial sums of squares, still on the device."""
+    """Returns partial sums of squares, which are still on the device."""
     return [piece.dot(piece) for tensor in tensors for piece in _slices(tensor)]
 
 
@@ -41,30 +41,30 @@ def norm(partial_sums: Sequence[Tensor]) -> float:
 
 
 def weight_statistics(parameters: Sequence[Tensor]) -> dict[str, float]:
-    """Norms over all parameters; tail scores over matrices and kernels, not biases and scales."""
+    """Computes norms over all parameters, and tail scores over matrices and kernels only."""
     rows = _to_host([_row(parameter) for parameter in parameters])
     values = {
         "weights_l1": sum(row[0] for row in rows),
         "weights_l2": math.sqrt(sum(row[1] for row in rows)),
     }
-    spread = [
+    matrices = [
         (p, row) for p, row in zip(parameters, rows, strict=True) if p.ndim > 1 and row[2] > 0
     ]
-    for column, (name, (_, share)) in enumerate(TAILS.items() if spread else (), start=3):
-        values[name] = sum(row[column] / (share * p.numel()) for p, row in spread) / len(spread)
+    for column, (name, (_, share)) in enumerate(TAILS.items() if matrices else (), start=3):
+        values[name] = sum(row[column] / (share * p.numel()) for p, row in matrices) / len(matrices)
     return values
 
 
 def _row(tensor: Tensor) -> Tensor:
-    """The sums of |w| and of w squared, the deviation, and the count in each tail."""
+    """Returns the sums of |w| and of w squared, the deviation, and the count in each tail."""
 
     def summed(rows: Iterable[Sequence[Tensor]]) -> Tensor:
         return torch.stack([torch.stack(list(row)) for row in rows]).sum(0)
 
     l1, l2, total = summed((w.abs().sum(), w.dot(w), w.sum()) for w in _slices(tensor))
     mean = total / tensor.numel()
-    (scatter,) = summed([(w - mean).square().sum()] for w in _slices(tensor))
-    deviation = (scatter / tensor.numel()).sqrt()
+    (squared_error,) = summed([(w - mean).square().sum()] for w in _slices(tensor))
+    deviation = (squared_error / tensor.numel()).sqrt()
     tails = summed(
         [(w.abs() > edge * deviation).sum() for edge, _ in TAILS.values()] for w in _slices(tensor)
     )
@@ -72,7 +72,7 @@ def _row(tensor: Tensor) -> Tensor:
 
 
 def histogram(name: str, tensors: Sequence[Tensor], bins: int) -> Histogram:
-    """Of all the tensors together, without joining them."""
+    """Makes one histogram of all the tensors, without concatenating them."""
 
     def finite_slices() -> Iterator[Tensor]:
         for tensor in tensors:

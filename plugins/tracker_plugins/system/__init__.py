@@ -1,26 +1,18 @@
 """Samples the machine on a thread of its own."""
 
-from __future__ import annotations
-
 import threading
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
-from tracker import hookimpl, plugin
+from tracker import Run, hookimpl, plugin
 from tracker.events import SystemSample
 
-if TYPE_CHECKING:
-    from tracker import Run
-
-__all__ = ["System"]
-
 _FIRST_SAMPLE_AFTER = 1.0
-_PATIENCE = 0.5
+_CLOSE_TIMEOUT = 0.5
 
 
 class System:
-    """CPU, memory, disk and GPU readings of rank 0's machine."""
+    """Records the CPU, memory, disk and GPU use of rank 0's machine."""
 
     class Options(plugin.Options):
         interval: float = Field(
@@ -28,6 +20,7 @@ class System:
         )
 
     def __init__(self, options: Options) -> None:
+        """Owns the sampling thread, from the start of the run to its end."""
         self._options = options
         self._thread: threading.Thread | None = None
 
@@ -44,14 +37,14 @@ class System:
     def on_run_end(self) -> None:
         if self._thread:
             self._ended.set()
-            self._thread.join(_PATIENCE)  # a driver or a file system may hang
+            self._thread.join(_CLOSE_TIMEOUT)  # a driver or a file system may hang
 
     def _sample(self, run: Run, ended: threading.Event) -> None:
         try:
-            from tracker_plugins.system._readings import Host, gpus
+            from tracker_plugins.system._readings import Host, gpu_reader
 
             host = Host(run.dir)
-            with gpus() as read_gpus:
+            with gpu_reader() as read_gpus:
                 pause = min(self._options.interval, _FIRST_SAMPLE_AFTER)
                 while not ended.wait(pause):
                     sample = SystemSample(values=host.read() | read_gpus())

@@ -1,4 +1,4 @@
-"""Readings in percent, bytes and watts. One that a machine lacks is left out."""
+"""Reads the machine's load in percent, bytes and watts, leaving out what it does not report."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ Readings = dict[str, float]
 
 
 class Host:
-    """Rates cover the time since the previous reading."""
+    """Owns the previous CPU and disk counters, so that rates cover the time since the last read."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -22,7 +22,13 @@ class Host:
 
     def read(self) -> Readings:
         readings: Readings = {}
-        for source in (self._cpu, self._memory, self._own_processes, self._space, self._traffic):
+        for source in (
+            self._cpu,
+            self._memory,
+            self._own_processes,
+            self._disk_space,
+            self._disk_rates,
+        ):
             with suppress(OSError, NotImplementedError, psutil.Error):
                 readings |= source()
         return readings
@@ -38,7 +44,7 @@ class Host:
         }
 
     def _own_processes(self) -> Readings:
-        """This process and its children, such as DataLoader workers."""
+        """Sums over this process and its children, such as DataLoader workers."""
         me = psutil.Process()
         # An object remembers its process's previous CPU time, so the old ones are kept.
         family = [me, *me.children(recursive=True)]
@@ -50,10 +56,10 @@ class Host:
                 memory += process.memory_info().rss
         return {"process/cpu_utilization": cpu, "process/memory": memory}
 
-    def _space(self) -> Readings:
+    def _disk_space(self) -> Readings:
         return {"disk/free": psutil.disk_usage(str(self._folder)).free}
 
-    def _traffic(self) -> Readings:
+    def _disk_rates(self) -> Readings:
         now, counters = time.monotonic(), psutil.disk_io_counters()
         if counters is None:
             return {}
@@ -68,15 +74,13 @@ class Host:
 
 
 @contextmanager
-def gpus() -> Iterator[Callable[[], Readings]]:
-    """A function that reads every NVIDIA GPU. NVML needs no CUDA context and no device memory."""
+def gpu_reader() -> Iterator[Callable[[], Readings]]:
+    """Yields a function that reads every NVIDIA GPU. NVML needs no CUDA context or GPU memory."""
     try:
         import pynvml
 
         pynvml.nvmlInit()
     except Exception:  # no package, no driver or no GPU
-        pynvml = None
-    if pynvml is None:
         yield dict
         return
     try:
