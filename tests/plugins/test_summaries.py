@@ -121,9 +121,7 @@ def test_tail_scores():
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.floats(width=32), min_size=1, max_size=9), min_size=1, max_size=3))
 def test_a_histogram_in_slices_accounts_for_every_value(lists):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(reductions, "_SLICE", 4)
-        event = reductions.histogram("w", [torch.tensor(each) for each in lists], 5)
+    event = reductions.histogram("w", [torch.tensor(each) for each in lists], 5, part=4)
     values = [value for each in lists for value in each]
     finite = [value for value in values if math.isfinite(value)]
     assert (sum(event.counts), event.non_finite) == (len(finite), len(values) - len(finite))

@@ -13,7 +13,7 @@ SLICE_SIZE = 2**22
 TAILS = {"tail_95": (1.96, 0.05), "tail_99": (2.58, 0.01)}
 
 
-def _slices(tensor: Tensor) -> Iterator[Tensor]:
+def _slices(tensor: Tensor, size: int = SLICE_SIZE) -> Iterator[Tensor]:
     tensor = tensor.detach()
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
@@ -22,7 +22,7 @@ def _slices(tensor: Tensor) -> Iterator[Tensor]:
     # Doubles are used because the squares of a diverging model overflow single precision.
     wide = torch.float32 if tensor.is_mps else torch.float64
     if tensor.numel():
-        for piece in tensor.reshape(-1).split(SLICE_SIZE):
+        for piece in tensor.reshape(-1).split(size):
             yield piece.to(wide)
 
 
@@ -71,12 +71,12 @@ def _row(tensor: Tensor) -> Tensor:
     return torch.cat([torch.stack([l1, l2, deviation]), tails])
 
 
-def histogram(name: str, tensors: Sequence[Tensor], bins: int) -> Histogram:
-    """Makes one histogram of all the tensors, without concatenating them."""
+def histogram(name: str, tensors: Sequence[Tensor], bins: int, part: int = SLICE_SIZE) -> Histogram:
+    """Makes one histogram of all the tensors, reading ``part`` values at a time."""
 
     def finite_slices() -> Iterator[Tensor]:
         for tensor in tensors:
-            for piece in _slices(tensor):
+            for piece in _slices(tensor, part):
                 finite = piece.isfinite()
                 if len(kept := piece if finite.all() else piece[finite]):
                     yield kept
