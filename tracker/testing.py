@@ -1,7 +1,7 @@
-"""A contract test for sinks: ``check_sink`` puts one through what real runs will.
+"""A contract test for sinks: ``check_sink`` puts a sink through the faults that real runs have.
 
-Each check writes a log, and delivers it with the code that the follower uses, through crashes,
-repeats and rewinds. The sink must end up holding what one uninterrupted delivery of that log gives it.
+Each check writes a log and delivers it with the follower's own code, through crashes, repeats and
+rewinds. The sink must end up holding what one uninterrupted delivery of that log gives it.
 """
 
 import difflib
@@ -78,7 +78,7 @@ def _sink_factory(sink: Any) -> Callable[[], Plugin]:
 
 
 class _CheckFailed(Exception):
-    """What a check saw."""
+    """Describes the wrong result that a check found."""
 
 
 def _run_check(check: Callable[["_Harness"], None], harness: "_Harness") -> str:
@@ -102,6 +102,8 @@ def _run_check(check: Callable[["_Harness"], None], harness: "_Harness") -> str:
 
 
 class _Harness:
+    """Owns the runs of one check, and compares what the back end holds of them."""
+
     def __init__(
         self, folder: Path, make: Callable[[], Plugin], read: Callable[[Path], object]
     ) -> None:
@@ -116,12 +118,12 @@ class _Harness:
         return self.runs[-1]
 
     def contents(self, run: ScriptedRun) -> str:
-        """As text, in which NaN equals itself and a difference can be shown."""
+        """Reads the back end as text, in which NaN equals itself and a difference can be shown."""
         found = self._read(run.dir)
         return found if isinstance(found, str) else pprint.pformat(found, width=96)
 
     def outcome(self, script: Callable[[ScriptedRun], object]) -> str:
-        """What the sink holds after one uninterrupted delivery of the run that ``script`` writes."""
+        """Returns what the sink holds after one delivery of the run that ``script`` writes."""
         run = self.run()
         script(run)
         return self.contents(run.end().deliver())

@@ -92,7 +92,7 @@ def test_own_code_resumes_exactly_and_the_runs_config_is_a_config(project, monke
     shutil.copytree(project, moved := project.with_name("moved"))
     monkeypatch.chdir(moved / "runs")
     again = load("c/config.yaml", ["run=again"])
-    assert again._places.root == moved / "conf"
+    assert again._search_path.root == moved / "conf"
     again.train()
     assert_same_weights(project / "whole", project / "runs/c", "again")
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 import tracker
 from support.reports import add_image, append_points, curve_of, make_run, unpack
 from tracker import events
-from tracker._report.curves import Clock, Curve, drawn
+from tracker._report.curves import Clock, Curve, curve_data
 from tracker._report.packing import build_report
-from tracker._report.plain import line, settings, spaced, to_json
+from tracker._report.plain import evenly_spaced, line, settings, to_json
 from tracker.errors import LogError
 
 
@@ -116,7 +116,7 @@ def test_ten_million_points_keep_their_spikes_nans_and_mean():
     values = (steps % 10 == 0).astype(float)  # its extremes average 0.5, and it averages 0.1
     values[[1_234_567, 7_654_321, 5_000_001]] = 99, -99, math.nan
     curve = Curve(len(steps), lambda: (steps, steps / 10, values))
-    points = json.loads(to_json(drawn(curve, Clock([(0, 1e6)]), 2000)))
+    points = json.loads(to_json(curve_data(curve, Clock([(0, 1e6)]), 2000)))
     at = dict(zip(points["steps"], points["values"], strict=True))
     assert len(at) <= 2000
     assert (at[1_234_567], at[7_654_321], at[5_000_001]) == (99, -99, "NaN")
@@ -182,7 +182,7 @@ def test_different_settings_read_differently():
 
 @given(st.integers(0, 200), st.integers(0, 50))
 def test_spaced_items_are_distinct_in_order_and_include_the_ends(count, limit):
-    chosen = spaced(range(count), limit)
+    chosen = evenly_spaced(range(count), limit)
     assert chosen == sorted(set(chosen))
     assert len(chosen) == min(count, limit)
     if len(chosen) > 1:

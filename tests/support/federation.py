@@ -96,7 +96,7 @@ class Tapped(InProcess):
         super().__init__(
             {
                 str(i): Client(
-                    i, lambda d=data: d, lambda: model, recipe, self.options, private, clock
+                    i, lambda d=data: d, lambda: model, recipe, self.options, private, clock=clock
                 )
                 for i, data in enumerate(datasets)
             }

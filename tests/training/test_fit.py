@@ -87,12 +87,12 @@ def test_ranks_and_pieces_divide_each_batch_exactly(size, batch_size, world, acc
 
     found, pending = [], []
     for index, loaded in enumerate(zip(*(rank.training(1) for rank in ranks), strict=True)):
-        pieces = [rank.piece(index) for rank in ranks]
+        pieces = [rank.micro_batch(index) for rank in ranks]
         assert pieces[0].samples > 0
-        for piece, (samples,) in zip(pieces, loaded, strict=True):
-            pending += samples.tolist() if piece.samples else []
+        for micro_batch, (samples,) in zip(pieces, loaded, strict=True):
+            pending += samples.tolist() if micro_batch.samples else []
         if pieces[0].last:
-            assert {piece.total for piece in pieces} == {len(pending)}
+            assert {micro_batch.total for micro_batch in pieces} == {len(pending)}
             found, pending = [*found, pending], []
     assert found == expected
     assert [i for rank in ranks for (part,) in rank.evaluation()[0] for i in part.tolist()] == list(

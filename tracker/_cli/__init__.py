@@ -12,6 +12,9 @@ from typing import Any
 
 import click
 
+from tracker._cli._common import print_error
+from tracker._shared.text import choices
+
 #: What a shell reports for any program whose output went to `head`.
 _BROKEN_PIPE_EXIT = 141
 
@@ -32,8 +35,6 @@ class _Commands(click.Group):
         if args and not args[0].startswith("-") and not ctx.resilient_parsing:
             names = self.list_commands(ctx)
             if args[0] not in names:
-                from tracker._shared.text import choices
-
                 raise click.UsageError(f"no command {args[0]!r}; {choices(args[0], names)}")
         return super().resolve_command(ctx, args)
 
@@ -65,7 +66,6 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("TRACKER_DEBUG"):
             raise
-        from tracker._cli._common import print_error
 
         print_error(error)
         code = error.exit_code if isinstance(error, click.ClickException) else 1

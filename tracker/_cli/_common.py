@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Arguments, output and error handling that several commands share."""
 
 import os
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker._cli._completing import find_run, run_names
+from tracker._shared.text import describe, printable
 from tracker.errors import TrackerError
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class _RunOrName(click.Path):
-    """A path, or else a name that a bare ``tracker ls`` lists. Readers say if it is no run."""
+    """Accepts a path, or a name that ``tracker ls`` lists. It does not check that this is a run."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
         return find_run(value)
@@ -35,8 +36,6 @@ runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metava
 
 def say(text: str, *, err: bool = False) -> None:
     """Prints one line, with users' text made harmless to the terminal."""
-    from tracker._shared.text import printable
-
     click.echo(printable(text), err=err)
 
 
@@ -46,7 +45,6 @@ def print_warning(problem: str) -> None:
 
 def print_error(error: Exception) -> None:
     from tracker._shared.config import mask_text
-    from tracker._shared.text import describe
 
     if isinstance(error, click.ClickException):
         message = error.format_message()
@@ -58,7 +56,7 @@ def print_error(error: Exception) -> None:
 
 
 class Failures:
-    """Lets a command go on with its other runs and sinks: ``with failures`` names an error."""
+    """Prints and counts the errors raised in ``with failures``, so that a command can go on."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -79,7 +77,7 @@ class Failures:
 
 
 def runs_in(paths: Iterable[Path], failures: Failures) -> list[Path]:
-    """The runs at or under the paths, once each. A path that holds none is a failure."""
+    """Returns the runs at or under the paths, once each. A path that holds none is a failure."""
     from tracker._view.discover import require_runs
 
     found: dict[Path, Path] = {}

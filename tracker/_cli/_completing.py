@@ -1,4 +1,4 @@
-"""What the shell is offered at a TAB. None of it may print or fail."""
+"""Shell completion, and finding a run by its listed name. Nothing here may print or raise."""
 
 import glob
 import os
@@ -41,7 +41,7 @@ def find_run(given: str | os.PathLike[str]) -> Path:
 
 
 def run_names(prefix: str) -> list[str]:
-    """The names that ``tracker ls`` lists, and if any fits, the folders that it would hide."""
+    """Completes listed run names. If one matches, the shell offers no folders, so they are added."""
     from tracker._view.discover import find_runs, labels
 
     names = _matching(labels(find_runs(["runs"], _ignore)), prefix) if os.path.isdir("runs") else []
@@ -49,7 +49,7 @@ def run_names(prefix: str) -> list[str]:
 
 
 def _rows(context: click.Context) -> "list[Row]":
-    """Of the runs on the command line so far, or else under ./runs."""
+    """Reads the runs named on the command line so far, or else those under ./runs."""
     from tracker._view.discover import find_runs, labels
     from tracker._view.fields import readable_rows
 

@@ -1,4 +1,4 @@
-"""The files of a config's Flower app. It is only text, so Flower need not be installed here."""
+"""Writes the Flower app for a config. The app is only text, so Flower need not be installed here."""
 
 import json
 import re
@@ -60,7 +60,7 @@ client = client_app(CONFIG)
 def write_app(
     config: Path, overrides: Sequence[str], out: Path, included: Iterable[Path] = ()
 ) -> list[str]:
-    """Returns the names of the files that nodes receive."""
+    """Writes the app to ``out``, and returns the names of the files that nodes will receive."""
     modules, path = set(sys.modules), set(sys.path)
     experiment = load(config, overrides)
     if experiment.federated is None:
@@ -107,7 +107,7 @@ def write_app(
 
 
 def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Path]:
-    """The user's own modules and packages among those that loading the config imported."""
+    """Finds the user's own modules and packages among those that loading the config imported."""
     homes, found = {folder.resolve() for folder in folders}, []
     for name in sorted(imported):
         module = sys.modules.get(name)
@@ -119,7 +119,7 @@ def _local_modules(imported: Iterable[str], folders: Iterable[Path]) -> list[Pat
 
 
 def _check_output_folder(out: Path) -> None:
-    """Only an app that this command wrote is written over."""
+    """Refuses a folder that holds anything but an app that this command wrote."""
     if not out.exists() or not any(out.iterdir()):
         return
     try:

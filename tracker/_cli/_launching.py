@@ -1,4 +1,4 @@
-"""Starting the ranks of ``tracker train --nproc`` with torch's own launcher, on loopback."""
+"""Starts the ranks of ``tracker train --nproc`` with torch's own launcher, on loopback."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from tracker._cli._common import print_error, say
 from tracker.errors import TrackerError
 
 _LOOPBACK = "127.0.0.1"
-#: For the ranks: the launcher's process id, a colon, and the file in which it collects their errors.
+#: This variable gives the ranks ``PID:FILE``: the launcher, and where it collects their errors.
 _LAUNCHER = "_TRACKER_LAUNCHER"
 
 
@@ -34,7 +34,7 @@ def launch(nproc: int, arguments: Sequence[str]) -> int:
 
 @contextmanager
 def reporting_to_launcher() -> Iterator[None]:
-    """In a rank that ``launch`` started: ends with the launcher, and has it tell each error once."""
+    """Makes a rank exit with its launcher, and pass it errors so that each is printed once."""
     launcher, _, errors = os.environ.pop(_LAUNCHER, "").partition(":")
     if launcher:
         _exit_with_launcher(int(launcher))

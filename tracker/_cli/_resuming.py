@@ -1,4 +1,4 @@
-"""What ``tracker train`` tells, or refuses, before a changed config replaces that of a run."""
+"""The checks and messages of ``tracker train`` for a folder that already holds a run."""
 
 import os
 from pathlib import Path
@@ -32,6 +32,7 @@ def in_flags(error: ResumeError, run_dir: Path) -> ResumeError:
 def check_resume(
     experiment: "Experiment", resume: bool | None, rewind_to: int | None, config: dict[str, Any]
 ) -> None:
+    """Refuses a changed config that leaves nothing to train, and otherwise prints the changes."""
     try:
         record = tracker.load(experiment.dir)
     except LogError:
@@ -61,6 +62,7 @@ def _affects_training(key: str) -> bool:
 def _how_to_train_more(
     experiment: "Experiment", record: tracker.Record, rewind_to: int | None
 ) -> str:
+    """Returns advice if the run has done all its epochs, or else an empty string."""
     try:
         last = tracker.checkpoints.find(record.dir, "last" if rewind_to is None else rewind_to)
     except CheckpointError:

@@ -1,4 +1,4 @@
-"""What ``replay`` and ``sync`` share: sink options from flags, and a delivery with a progress bar."""
+"""Sink options from flags, and delivery with a progress bar, for ``replay`` and ``sync``."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker._cli._common import say
+from tracker._shared.text import choices, locate, printable
 from tracker.errors import TrackerError, UsageError
 
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ timeout_option = click.option(
 
 
 def parse_options(flags: Sequence[str], sinks: Collection[str]) -> dict[str, dict[str, Any]]:
-    from tracker._shared.text import choices
 
     options: dict[str, dict[str, Any]] = {}
     for flag in flags:
@@ -62,7 +62,6 @@ def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
 
 def deliver(run: Path, sink: "Plugin", *, from_start: bool, timeout: float) -> None:
     from tracker._delivery.delivery import Delivery, DeliveryError
-    from tracker._shared.text import locate, printable
 
     label, stream = f"{run} -> {sink.name}", sys.stderr
     hidden = not stream.isatty()

@@ -1,4 +1,4 @@
-"""What the commands that show runs share."""
+"""Options and helpers that the commands for viewing runs share."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -45,7 +45,7 @@ def rows_of(runs: Sequence[Path]) -> "list[Row]":
 
 
 def one_run(path: Path | None) -> Path:
-    """The run itself, or of a folder of runs the newest that is running, or else the newest."""
+    """Returns the run at the path. Of many, it picks the newest live one, or else the newest."""
     from tracker._log.liveness import is_open
     from tracker._log.reader import attempt_files
     from tracker._record.readable import readable_history
@@ -73,7 +73,7 @@ def one_run(path: Path | None) -> Path:
 
 @contextmanager
 def writing(output: Path) -> Iterator[BinaryIO]:
-    """A file takes the place of an older one only once it is whole."""
+    """Opens the output. An existing file is replaced only once the new one is complete."""
     from tracker._shared.files import replacing
 
     if output == STANDARD_OUTPUT:

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
+import tracker
 from tracker._cli._common import say
 
 
 @click.command("demo")
 def command() -> None:
     """Train a small CNN on digits, in a new folder under runs/, and say how to look at it."""
-    import tracker
     from tracker._shared.plugins import build, installed
     from tracker.training._config import load
 
@@ -38,7 +38,6 @@ def command() -> None:
 
 
 def _ways_to_look(folder: Path) -> Iterator[tuple[str, str]]:
-    import tracker
     from tracker.events import Start
 
     record = tracker.load(folder)
@@ -69,7 +68,7 @@ def _ways_to_look(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def _command(name: str, *arguments: str | Path) -> str:
-    """It must work when pasted, though this Python's environment may not be activated."""
+    """Builds a command that works when pasted, even if this Python's environment is not active."""
     own, found = Path(sys.executable).with_name(name), shutil.which(name)
     if found and (Path(found) == own or not own.exists()):
         own = Path(name)

@@ -1,6 +1,9 @@
+import shlex
 from pathlib import Path
 
 import click
+
+from tracker._cli._common import say
 
 
 @click.command("flower")
@@ -28,9 +31,6 @@ def command(
 
     The app holds the config and the modules that it names, and no data.
     """
-    import shlex
-
-    from tracker._cli._common import say
     from tracker._cli._flower_app import write_app
 
     files = write_app(config, overrides, out, included)

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import click
 
+import tracker
 from tracker._cli._common import RUN, say
 
 
@@ -16,8 +17,6 @@ def command(run: Path, new: Path, step: int | None) -> None:
 
     NEW inherits the history up to there and records its parent.
     """
-    import tracker
-
     parent = tracker.load(tracker.fork(run, new, step=step)).parent
     assert parent is not None
     say(f"{new} branches from {run} at step {parent.step}. Train in that folder to go on.")

@@ -1,3 +1,5 @@
+import inspect
+
 import click
 
 from tracker._cli import _completing
@@ -9,8 +11,6 @@ from tracker.errors import TrackerError
 @click.argument("names", nargs=-1, metavar="[NAME]...", shell_complete=_completing.plugins)
 def command(names: tuple[str, ...]) -> None:
     """List the installed plugins and their options."""
-    import inspect
-
     from tracker._bus import CALLBACK_HOOKS, SINK_HOOKS
     from tracker._shared.plugins import DEFAULTS, installed, load_class, options_model
 

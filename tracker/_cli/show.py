@@ -4,6 +4,7 @@ import click
 
 from tracker._cli._common import RUN, print_warning
 from tracker._cli._viewing import json_option, metric_option, one_run
+from tracker.errors import LogError
 
 
 @click.command("show")
@@ -25,7 +26,6 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._view.pages import details
     from tracker._view.points import Line, read_samples
     from tracker._view.terminal import emit, strict_json, summary_data
-    from tracker.errors import LogError
     from tracker.events import Alert
 
     run = one_run(run)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import click
 
+from tracker._cli._common import say
+from tracker._shared.text import describe
 from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
 
 
@@ -34,7 +36,6 @@ def command(
 
     KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
     """
-    from tracker._cli._common import say
     from tracker._cli._launching import launch, reporting_to_launcher
     from tracker._cli._resuming import check_resume
     from tracker.training._config import load
@@ -51,7 +52,7 @@ def command(
         say(experiment.check())
         say(f"{config} is fine. It trains in {experiment.dir}.")
     elif nproc and nproc > 1:
-        experiment.check(quiet=True)  # so that a fault is told once, and not by every rank
+        experiment.check(quiet=True)  # so that a fault is reported once, not by every rank
         flags = [] if resume is None else ["--resume" if resume else "--no-resume"]
         flags += [] if rewind_to is None else [f"--rewind-to={rewind_to}"]
         arguments = ["train", *flags, os.path.abspath(config), *overrides]
@@ -65,9 +66,8 @@ def command(
 
 @contextmanager
 def _reworded_errors(run_dir: Path) -> Iterator[None]:
-    """With no traceback shown, an error in the user's own code needs its file and line."""
+    """Words errors for the command line, with the file and line of any in the user's own code."""
     from tracker._cli._resuming import in_flags
-    from tracker._shared.text import describe
     from tracker.training._fields import place_of
 
     try:

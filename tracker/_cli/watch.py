@@ -6,6 +6,7 @@ import click
 
 from tracker._cli._common import RUN, print_warning
 from tracker._cli._viewing import json_option, metric_option, one_run
+from tracker._shared.text import encodable
 
 
 @click.command("watch")
@@ -38,7 +39,6 @@ def command(
     Given a folder of runs, it follows the latest. Piped, it prints a line for each update.
     """
     from tracker._record.summary import summarise
-    from tracker._shared.text import encodable
     from tracker._view import watching
     from tracker._view.fields import WHERE_SAMPLES_ARE, chosen_metrics, for_samples
     from tracker._view.live import LiveRun

@@ -1,1 +1,1 @@
-"""Feeding a log to sinks: the follower, replay and sync share this code."""
+"""Feeds a log to sinks. The follower, ``tracker replay`` and ``tracker sync`` share this code."""

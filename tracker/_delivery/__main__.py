@@ -1,7 +1,7 @@
-"""The follower process: feeds the sinks that were enabled by name, and never imports torch.
+"""The follower process, which feeds the sinks that were enabled by name. It never imports torch.
 
-Its orders come on standard input, where credentials do not show in ``ps``: first the sinks, and at
-the end of the run the seconds that it has left.
+The trainer sends two messages on standard input, where credentials do not show in ``ps``: the sinks
+with their options, and at the end of the run the number of seconds left.
 """
 
 import os
@@ -17,7 +17,7 @@ from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import warn
 from tracker.errors import TrackerError
 
-#: After the trainer is killed: enough to deliver the tail, too short to be in the next one's way.
+#: How long it goes on after the trainer is killed. It must be gone before the run is resumed.
 _ORPHAN_SECONDS = 3.0
 
 

@@ -1,4 +1,4 @@
-"""How far one sink has got, kept in the run folder under ``sinks/``."""
+"""A cursor records how far one sink has got. It is kept in the run folder, under ``sinks/``."""
 
 import hashlib
 import re
@@ -16,17 +16,19 @@ FOLDER = "sinks"
 
 
 class Cursor(BaseModel):
+    """Owns one sink's positions in the log, and the sink's own saved state."""
+
     model_config = ConfigDict(ser_json_inf_nan="constants", defer_build=True)
 
     name: str = ""
     destination: str = ""
     #: The sink has flushed everything before this.
     done: Position = BEGINNING
-    #: It may have seen anything before this. Saved before it does, so no rewind can be missed.
+    #: The sink may have seen anything before this. It is saved first, so no rewind is missed.
     offered: Position = BEGINNING
     #: Where the log ended when the history was last found unchanged.
     view: Position = BEGINNING
-    #: The attempt that died without an ``End`` and for which the sink was given one.
+    #: The last attempt that died without an ``End``, for which the sink was sent one.
     killed_attempt: int = Field(default=0, alias="mourned")
     state: Any = None
 
@@ -34,7 +36,7 @@ class Cursor(BaseModel):
         self.done, self.killed_attempt = BEGINNING, 0
 
     def save(self, path: Path) -> int:
-        """Returns its size."""
+        """Writes the cursor and returns its size in bytes."""
         data = self.model_dump_json(by_alias=True).encode()
         write_atomically(path, data, durable=True)
         return len(data)
@@ -48,7 +50,7 @@ def cursor_path(run_dir: Path, sink: SinkInfo) -> Path:
 
 
 def read_cursor(path: Path) -> Cursor:
-    """A missing or damaged cursor is one at the beginning: delivery is safe to repeat."""
+    """A missing or damaged cursor reads as the beginning, since delivery is safe to repeat."""
     try:
         return Cursor.model_validate_json(read_small(inside(path.parent, path.name)))
     except (OSError, ValueError, LogError):
@@ -56,7 +58,7 @@ def read_cursor(path: Path) -> Cursor:
 
 
 def sinks_of(history: History) -> list[SinkInfo]:
-    """The sinks that this run's attempts fed, as last set up. A fork does not inherit them."""
+    """Returns the latest settings of each sink that the run fed. A fork inherits no sinks."""
     sinks: dict[str, SinkInfo] = {}
     for attempt in history.attempts.values():
         if start := attempt.start:

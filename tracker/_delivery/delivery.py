@@ -1,4 +1,4 @@
-"""Feeding one sink from the log: at least once, in order, with pauses while it is away."""
+"""Feeds one sink from the log, in order and at least once, and retries while it is unavailable."""
 
 import errno
 import random
@@ -41,6 +41,8 @@ def _is_transient(error: Exception) -> bool:
 
 
 class Delivery:
+    """Owns one sink's cursor, its lock, its view of the log and the timing of its retries."""
+
     def __init__(self, run_dir: Path, plugin: Plugin) -> None:
         self.name = plugin.name
         self._dir = run_dir
@@ -56,7 +58,7 @@ class Delivery:
         self._jitter = random.Random()  # the global generator may belong to training
 
     def follow(self) -> None:
-        """Keeps up with a live run until ``finish``. Meant for a thread: it raises nothing."""
+        """Keeps up with a live run until ``finish`` is called. It runs on a thread, and never raises."""
         try:
             self._deliver(from_start=False, progress=None)
         except DeliveryError:
@@ -65,7 +67,7 @@ class Delivery:
             warn(f"plugin {self.name!r} raised and is switched off: {mask_text(locate(error))}")
 
     def finish(self, seconds: float) -> None:
-        """Has ``follow`` deliver what is left and return, trying for at most ``seconds``."""
+        """Tells ``follow`` to deliver what is left and return, within ``seconds``."""
         self._ending = True
         self._give_up_at = time.monotonic() + seconds
         self._wake.set()
@@ -73,7 +75,7 @@ class Delivery:
     def catch_up(
         self, *, from_start: bool, timeout: float, progress: Callable[[float], None] | None = None
     ) -> None:
-        """Delivers what there is. Gives up on a sink that stays away for ``timeout`` seconds."""
+        """Delivers the log as it stands. Gives up if the sink is unavailable for ``timeout`` seconds."""
         self._ending, self._timeout = True, timeout
         self._deliver(from_start, progress)
 
@@ -140,7 +142,7 @@ class Delivery:
         self._save()
 
     def _batches(self) -> Iterator[tuple[Position, list[Event]]]:
-        """Larger for a sink with a large state, or saving that would outweigh the delivery."""
+        """Yields larger batches to a sink with a large state, which is saved once for each batch."""
         waiting: list[Event] = []
         chunks, position = 0, self._cursor.done
         for position, events in self._history.batches(self._cursor.done):
@@ -178,7 +180,7 @@ class Delivery:
         self._save()
 
     def _save(self) -> None:
-        with suppress(OSError):  # without a cursor, the next delivery repeats more; that is all
+        with suppress(OSError):  # without a cursor, the next delivery only repeats more
             self._cursor_bytes = self._cursor.save(self._path)
 
     def _call(self, hook: str, *arguments: object) -> Any:
@@ -217,7 +219,7 @@ def _fraction(history: History, position: Position) -> float:
 
 
 class DeliveryThreads:
-    """Deliveries that follow a live run, each on a thread of its own."""
+    """Owns a delivery and a thread for each sink of a live run."""
 
     def __init__(self, run_dir: Path, plugins: Sequence[Plugin]) -> None:
         self.deliveries = [Delivery(run_dir, plugin) for plugin in plugins]

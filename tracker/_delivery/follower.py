@@ -1,4 +1,4 @@
-"""The training process's handle on its sinks: the follower process, and threads for objects."""
+"""The training process's side of delivery."""
 
 import json
 import os
@@ -25,6 +25,8 @@ _MOST_STARTS = 10
 
 
 class Follower:
+    """Owns the process that feeds the named sinks, and the threads that feed sink objects."""
+
     def __init__(self, run_dir: Path, sinks: Sequence[Plugin]) -> None:
         self._dir = run_dir
         self._cwd = os.getcwd()
@@ -36,14 +38,14 @@ class Follower:
         self.revive()
 
     def revive(self) -> None:
-        """Starts the process at first, and again if something such as the OOM killer ended it."""
+        """Starts the process, or restarts it if something such as the OOM killer has ended it."""
         needed = self._process is None or (self._process.poll() or 0) < 0
         if not needed or not self._named or self._starts >= _MOST_STARTS:
             return
         self._starts += 1
         self._stop()
         command = [sys.executable, "-P", "-m", __package__, str(self._dir), str(os.getpid())]
-        # Blocked until it can ignore them: it inherits this thread's mask.
+        # The process inherits this mask, which protects it until it can ignore these signals.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             receiver, self._pipe = Pipe(duplex=False)
@@ -89,7 +91,7 @@ class Follower:
             self._report_unsent(end)
 
     def _killed_before(self, deadline: float) -> bool:
-        """Whether the process was killed with time still left."""
+        """Waits for the process, and tells whether it was killed with time still left."""
         assert self._process is not None
         pause = threading.Event()  # Popen.wait with a timeout naps for up to 50 ms at a time
         while self._process.poll() is None and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""A made-up run for ``tracker.testing``: a real log with fixed times, and deliveries that can crash."""
+"""A made-up run for ``tracker.testing``, with a real log and deliveries that can crash."""
 
 import gc
 import uuid
@@ -13,7 +13,7 @@ from tracker._log.writer import LogWriter
 from tracker._shared.plugins import Plugin
 from tracker.events import Config, End, EpochEnd, Event, Metrics, PassEnd, Start, Tags, Text
 
-#: ``before`` or ``after``, and a hook.
+#: The moment of a crash: ``before`` or ``after``, and the name of a hook.
 Crash = tuple[str, str]
 
 _STEPS = 3
@@ -26,6 +26,8 @@ class _SimulatedCrash(BaseException):
 
 
 class _CrashingDelivery(Delivery):
+    """Stops dead before or after one hook, as a killed process would."""
+
     crash: Crash | None = None
 
     def _call(self, hook: str, *arguments: object) -> Any:
@@ -38,6 +40,8 @@ class _CrashingDelivery(Delivery):
 
 
 class ScriptedRun:
+    """Owns a run folder with its writer and lock. Its events have fixed times, so copies are equal."""
+
     def __init__(self, run_dir: Path, make_sink: Callable[[], Plugin]) -> None:
         self.dir = run_dir
         self._make_sink = make_sink
@@ -45,7 +49,7 @@ class ScriptedRun:
         self._events: list[Event] = []
         self._attempt = self._step = 0
         self._open: tuple[LogWriter, RunLock] | None = None
-        #: Kept, since collecting it would flush buffers that a killed process loses.
+        #: This is kept alive, because collecting it would flush buffers that a killed process loses.
         self._last_delivery: Delivery | None = None
         run_dir.mkdir(parents=True)
         self.resume().add(Config(values={"lr": 0.5, "model": {"width": 8}}), Tags(tags={"a": "b"}))
@@ -108,7 +112,7 @@ class ScriptedRun:
         return self.add(End(step=self._step, status=status))
 
     def deliver(self, *, from_start: bool = False, crash: Crash | None = None) -> Self:
-        """A new instance of the sink takes what there is, as after a restart of the follower."""
+        """Delivers the log to a new instance of the sink, as after a restart of the follower."""
         self._last_delivery = delivery = _CrashingDelivery(self.dir, self._make_sink())
         delivery.crash = crash
         with suppress(_SimulatedCrash):

@@ -1,6 +1,6 @@
-"""A log in brief: its metadata, and the extremes and end of each metric.
+"""The digest of a log: its metadata, and the last, lowest and highest value of each metric.
 
-A long log is digested from its columns. A short one is quicker event by event, with no NumPy.
+A long log is digested by ``Columns.digest``. A short one is quicker event by event, without NumPy.
 """
 
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _Point = tuple[float, int]
 
 
 class Stat(Model):
-    """One metric. ``min`` and ``max`` pass over NaN, and are NaN only if every value is."""
+    """Summarises one metric. ``min`` and ``max`` ignore NaN, unless every value is NaN."""
 
     count: int
     last: float
@@ -39,9 +39,8 @@ class Stat(Model):
 class Digest:
     metadata: RunMetadata
     metrics: dict[str, Stat]
-    #: The last pass or epoch to end.
     last_end: EpochEnd | PassEnd | None
-    #: By attempt, the time of its latest event, abandoned or not.
+    #: The time of each attempt's latest event, abandoned or not.
     latest: dict[int, float]
 
     @property

@@ -83,7 +83,7 @@ class Rule:
 
 
 class Attempt:
-    """One file. It is not touched until it is needed, since a resume needs only the last few."""
+    """Caches what is known of one attempt's file. It reads on demand, as a resume needs few files."""
 
     def __init__(self, number: int, folder: Path, damage: Damage) -> None:
         self.number = number
@@ -107,7 +107,7 @@ class Attempt:
 
 
 class History:
-    """A run's log as far as ``end``, which moves only on ``refresh``."""
+    """Owns a reader's view of a run's log as far as ``end``, which moves only on ``refresh``."""
 
     def __init__(self, run_dir: Path, damage: Damage | None = None) -> None:
         self.dir = run_dir
@@ -127,7 +127,7 @@ class History:
         return sum(attempt.size for attempt in self.attempts.values())
 
     def refresh(self) -> None:
-        """Takes in what has been written since."""
+        """Extends the view to what has been written since the last call."""
         grown = [self.attempts[self.end.attempt]]
         while (self._folder / file_name(number := grown[-1].number + 1)).exists():
             grown.append(
@@ -141,14 +141,14 @@ class History:
         self.end = Position(grown[-1].number, grown[-1].size)
 
     def rules(self) -> Mapping[int, Rule]:
-        """Each attempt's rule."""
+        """Returns the rule of each attempt, by its number."""
         found = [self._find_supersedes(attempt) for attempt in self.attempts.values()]
         if self._rules is None or any(found):
             self._rules = self._rules_at(self.end)
         return self._rules
 
     def surviving(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        """Those that the history passes through. It reads only each file's first lines."""
+        """Returns the checkpoints that are not abandoned. It reads only each file's first lines."""
         oldest = min((c.position.attempt for c in checkpoints), default=UNLIMITED)
         rules = self._rules_at(self.end, oldest)
         abandoned = Rule(cut=-1)
@@ -168,7 +168,7 @@ class History:
         return len(attempt.supersedes) > known
 
     def _rules_at(self, view: Position, oldest: int = 0) -> dict[int, Rule]:
-        """The rules as they stood when the log ended at ``view``."""
+        """Returns the rules as they stood when the log ended at ``view``."""
         rules = {}
         wanted, last_step = Position(view.attempt, UNLIMITED), UNLIMITED
         superseded: dict[tuple[str, str], int] = {}
@@ -202,7 +202,7 @@ class History:
     def batches(
         self, after: Position = BEGINNING, *, metrics: bool = True
     ) -> Iterator[tuple[Position, list[Event]]]:
-        """The surviving events, a chunk of the file at a time, with the position after each batch."""
+        """Yields the surviving events a chunk at a time, with the position after each chunk."""
         rules = self.rules()
         for attempt in list(self.attempts.values()):
             if attempt.number < after.attempt:
@@ -220,7 +220,7 @@ class History:
             yield from batch
 
     def changed(self, before: Position, since: Position) -> bool:
-        """Whether the history up to ``before`` differs from what it was with the log at ``since``."""
+        """Tells whether events up to ``before`` were abandoned after the log reached ``since``."""
         last = self.attempts.get(before.attempt)
         if before != BEGINNING and (last is None or before.offset > last.size):
             return True  # the log lost its tail, as in a power cut

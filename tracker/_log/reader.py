@@ -1,4 +1,4 @@
-"""Reading the lines of a log file in bounded memory, whatever has happened to it."""
+"""Reads the lines of a log file in bounded memory, however damaged the file is."""
 
 import codecs
 import os
@@ -28,7 +28,7 @@ _MOST_REPORTS = 20
 
 
 class Damage:
-    """Names each unreadable line once, by file and line number."""
+    """Collects a message for each unreadable line, with its file and line number, and warns once."""
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet = quiet
@@ -51,7 +51,7 @@ class Damage:
 
 
 def attempt_numbers(run_dir: Path) -> list[int]:
-    """The attempts that have a log file, in order. Empty if the folder holds no run."""
+    """Returns the attempts that have a log file, in order, or none if the folder holds no run."""
     folder = inside(run_dir, LOG_DIR)
     try:
         names = os.listdir(folder)
@@ -90,7 +90,7 @@ def _blocks(path: Path, start: int, end: int, size: int) -> Iterator[bytes]:
 def read_chunks(
     path: Path, start: int, end: int, damage: Damage, size: int = CHUNK
 ) -> Iterator[tuple[int, bytes]]:
-    """Runs of whole lines, each with its offset. A last line with no newline is not there yet."""
+    """Yields chunks of complete lines with their offsets. An unfinished last line is left out."""
     partial_line = bytearray()
     offset = read = start
     overlong = False
@@ -118,7 +118,7 @@ def read_chunks(
 def parse_chunk(
     path: Path, offset: int, chunk: bytes, damage: Damage, *, metrics: bool = True
 ) -> Iterator[tuple[int, int, Event]]:
-    """Each event with the offsets where its line starts and ends.
+    """Yields each event with the offsets where its line starts and ends.
 
     ``metrics=False`` passes over the lines that ``run.log`` wrote, at the speed of a text search.
     """
@@ -153,7 +153,7 @@ def read_events(
 
 
 def read_start(path: Path, damage: Damage) -> Start | None:
-    """Checks a file's header and gives its ``Start``: None if that is damaged or not written."""
+    """Checks a file's header and returns its ``Start``, or None if that is damaged or missing."""
     seen = 0
     for offset, chunk in read_chunks(path, 0, 2 * MAX_LINE, damage, size=4096):
         if offset == 0:

@@ -1,11 +1,11 @@
-"""Telling whether a log file has changed, for the caches that readers keep."""
+"""Detects changes to a log file, for the caches that readers keep."""
 
 import os
 import time
 
 from google_crc32c import extend
 
-#: Size, inode, and the times of modification and of change. No tool can set the last one back.
+#: A file's size, inode, mtime and ctime. No tool can set the ctime back.
 Stamp = tuple[int, int, int, int]
 #: File systems count time in ticks, so a write just after a recent one may leave the same stamp.
 SETTLE_SECONDS = 2.0
@@ -18,13 +18,13 @@ def stamp_of(path: str | os.PathLike[str]) -> Stamp:
 
 
 def settled_stamp(path: str | os.PathLike[str], seconds: float = SETTLE_SECONDS) -> Stamp | None:
-    """A stamp that any later write will change, or None. Take it before reading the file."""
+    """Returns a stamp that any later write will change, or None. Call it before reading."""
     stamp = stamp_of(path)
     return stamp if time.time() - stamp[-1] / 1e9 > seconds else None
 
 
 def checksum(path: str | os.PathLike[str], start: int, end: int) -> int:
-    """The CRC-32C of those bytes."""
+    """Returns the CRC-32C of those bytes of the file."""
     crc = 0
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:

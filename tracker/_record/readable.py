@@ -1,4 +1,4 @@
-"""Telling a damaged run, of which the rest is shown, from one that cannot be read at all."""
+"""Tells a damaged run, whose other lines can be shown, from a run that cannot be read at all."""
 
 import codecs
 from pathlib import Path
@@ -9,7 +9,7 @@ from tracker.errors import LogError
 
 
 def readable_history(run_dir: Path) -> History:
-    """A history that prints nothing. Raises ``LogError`` if the log holds damage and no event."""
+    """Opens a history that gives no warnings. Raises ``LogError`` if no event in it is valid."""
     history = History(run_dir, Damage(quiet=True))
     attempts = history.attempts.values()
     for attempt in reversed(attempts):

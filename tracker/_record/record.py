@@ -1,4 +1,4 @@
-"""``tracker.load``: a run as its log tells it."""
+"""``tracker.load``, which reads a run from its log."""
 
 import os
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class Series:
         return self._list("times")
 
     def to_numpy(self) -> "tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]":
-        """Steps, times and values, in a fraction of the memory that the lists take.
+        """Returns steps, times and values as arrays, which take far less memory than lists.
 
         The steps and times are read-only: metrics that were logged together share them.
         """
@@ -88,7 +88,7 @@ class SeriesCache:
 
 @dataclass(frozen=True)
 class Best:
-    """The best checkpoint, and the value of the metric ``name`` that made it so."""
+    """The best checkpoint, and the value of the metric ``name`` that it was chosen for."""
 
     name: str
     step: int
@@ -97,14 +97,14 @@ class Best:
 
 
 class Record:
-    """A run as it stood when it was loaded. Load a live run again to see more."""
+    """A snapshot of a run at the moment it was loaded. Load a live run again to see more."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self.dir = Path(dir).expanduser().absolute()
         self._alive = is_open(self.dir)
         self._history = history = History(self.dir)
         self._series = SeriesCache()
-        # Without their cache, a long log's metadata take a search, which its curves need not wait for.
+        # Uncached metadata take a search of the whole log, so for a long one they wait until needed.
         if history.end.offset <= _LONG_LOG_BYTES or has_cached_metadata(history):
             self._metadata = read_metadata(history)
 
@@ -143,12 +143,12 @@ class Record:
         return f"<Record {str(self.dir)!r}: {self.status}>"
 
     def events(self) -> Iterator[Event]:
-        """The surviving history, oldest first."""
+        """Yields the events that no rewind has abandoned, oldest first."""
         return self._history.events()
 
     @property
     def damage(self) -> list[str]:
-        """The unreadable lines met so far, by file and line."""
+        """The unreadable lines found so far, each named by file and line."""
         return self._history.damage.messages
 
     @cached_property
@@ -176,7 +176,7 @@ class Record:
 
     @cached_property
     def best(self) -> Best | None:
-        """None until a checkpoint has been saved after an evaluation."""
+        """The best checkpoint. It is None until one has been saved after an evaluation."""
         best = best_of(self._history.surviving(read_index(self._history)))
         if best is None or best.score is None:
             return None

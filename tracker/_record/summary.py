@@ -1,4 +1,4 @@
-"""One run in brief: what a table of runs shows. It is cached while the log stays the same."""
+"""The summary of a run that tables of runs show. It is cached until the log changes."""
 
 import os
 import stat
@@ -26,9 +26,10 @@ _VERSION = 3
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
-#: Up to this size a log is read sooner than NumPy is imported.
+#: A log up to this size takes less time to read than NumPy takes to import.
 _SHORT_BYTES = 2**18
-#: Validation before training. Imported from Transformers, ``train_loss`` is one closing mean.
+#: The goals to assume, in order of preference. ``train_loss`` comes late because in a run imported
+#: from Transformers it is a single closing mean.
 _USUAL_GOALS = (
     *("valid/loss", "val/loss", "eval/loss", "validation/loss"),
     *("valid_loss", "val_loss", "eval_loss", "validation_loss", "val_loss_epoch"),
@@ -44,7 +45,7 @@ class Target(Model):
 
     @property
     def precedence(self) -> tuple[int, str, Mode]:
-        """Unlike goals do not compare, so they have an order: chosen ones, then the usual losses."""
+        """Orders runs with different goals: explicit goals come first, then the usual losses."""
         usual = _USUAL_GOALS.index(self.name) if self.name in _USUAL_GOALS else -1
         return usual, self.name, self.mode
 
@@ -78,7 +79,7 @@ class Summary(Model):
     tags: dict[str, str] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
     parent: Parent | None = None
-    #: None unless the run has logged it.
+    #: It is None until the run has logged that metric.
     goal: Target | None = None
     best: BestValue | None = None
     metrics: dict[str, Stat] = Field(default_factory=dict)
@@ -87,7 +88,7 @@ class Summary(Model):
 
 
 class _FileState(Model):
-    """A log file as it was when it was summarised."""
+    """Identifies the contents of a log file at the time when it was summarised."""
 
     size: int
     stamp: Stamp | None
@@ -110,13 +111,13 @@ class _FileState(Model):
 class _CacheEntry(Model):
     version: int
     logs: dict[str, _FileState]
-    #: Whether the log has its last event, so that no lock can change the status.
+    #: Whether the log has an ``End``, so that the status does not depend on the lock.
     ended: bool
     summary: Summary
 
 
 def summarise(run_dir: Path) -> Summary:
-    """Never raises for a damaged run, and prints nothing: see ``problems``."""
+    """Summarises a run. Damage is listed in ``problems``, and is never raised or printed."""
     try:
         return _from_cache(run_dir) or _from_log(run_dir)
     except (TrackerError, OSError) as error:
@@ -124,14 +125,14 @@ def summarise(run_dir: Path) -> Summary:
 
 
 def leave_summary(run_dir: Path) -> None:
-    """For a run that has just ended: fills the cache, if the log is short. It imports nothing."""
+    """Caches the summary of a run that has just ended, if that needs no NumPy."""
     with suppress(Exception):
         if sum(map(os.path.getsize, _log_files(run_dir).values())) <= _SHORT_BYTES:
             _from_log(run_dir)
 
 
 def goal_of(goal: Goal | None, names: Container[str]) -> Target:
-    """The run's own goal, or else the first of the usual losses that it has."""
+    """Returns the run's own goal, or else the first of the usual losses that it has logged."""
     if goal:
         return Target(name=goal.name, mode=goal.mode)
     return Target(name=next((name for name in _USUAL_GOALS if name in names), _USUAL_GOALS[0]))
@@ -146,7 +147,8 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
     spans = [
         max(0.0, digest.latest.get(number, 0.0) - attempt.start.time)
         for number, attempt in history.attempts.items()
-        if attempt.start and attempt.start.time >= (metadata.started or 0)  # not a fork's parent's
+        if attempt.start
+        and attempt.start.time >= (metadata.started or 0)  # leaves out a fork's parent
     ]
     return Summary(
         dir=history.dir,

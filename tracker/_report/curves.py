@@ -1,4 +1,4 @@
-"""A series as the page draws it: few points, with the spikes, the NaNs and the true means."""
+"""Reduces a series to the few points that the page draws, and keeps its spikes, NaNs and means."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _DIGITS = 8
 
 @dataclass(frozen=True)
 class Curve:
-    """``read`` gives the steps, times and values."""
+    """A series that is read on demand. ``read`` returns its steps, times and values."""
 
     count: int
     read: Callable[[], Points]
@@ -32,10 +32,10 @@ class Curve:
 
 
 class Clock:
-    """Seconds of running: a night between a crash and its resume takes no room on the axis."""
+    """Converts times to seconds of running, leaving out the gaps between a run's attempts."""
 
     def __init__(self, attempts: Sequence[tuple[float, float]]) -> None:
-        """Each attempt is the time of its first event and of its last."""
+        """Each attempt is given as the times of its first and last event."""
         starts, ends = np.array(sorted(attempts) or [(0.0, 0.0)], dtype=np.float64).T
         spent = (np.minimum(ends[:-1], starts[1:]) - starts[:-1]).clip(min=0)
         self._starts = starts
@@ -49,10 +49,10 @@ class Clock:
         return round(float(self.elapsed(np.array([time]))[0]), 4)
 
 
-def drawn(
+def curve_data(
     curve: Curve, clock: Clock, limit: int, window: tuple[int, int] | None = None
 ) -> dict[str, Any]:
-    """At most ``limit`` points, and as many again between the steps of ``window``.
+    """Returns at most ``limit`` points, and as many again between the steps of ``window``.
 
     A thinned curve also has, for each point, the ``counts`` and ``means`` of the finite values
     nearest to it. The points are extremes, so smoothing them instead would give a biased line.

@@ -1,4 +1,4 @@
-"""Everything that the page shows of one run, within a size."""
+"""Gathers everything that the page shows of one run, within limits on its size."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from tracker._log.reader import Damage
 from tracker._record.summary import Summary
 from tracker._report.curves import Clock, Curve, Points
 from tracker._report.federation import Federation
-from tracker._report.moments import Moment, moment
 from tracker._report.overview import rank
-from tracker._report.plain import digest, line, settings, spaced
+from tracker._report.plain import digest, evenly_spaced, line, settings
+from tracker._report.timeline import TimelineEntry, timeline_entry
 from tracker._shared.config import flatten
 from tracker.errors import TrackerError
 
@@ -26,14 +26,14 @@ _PICTURES_PER_STEP = 8
 
 @dataclass(frozen=True)
 class Limits:
-    """How many of each thing a page gets of one run."""
+    """Sets how many items of each kind the page gets for one run."""
 
     metrics: int = 5000
     readings: int = 100
     client_lines: int = 30
     config_keys: int = 2000
     epochs: int = 2000
-    moments_of_a_kind: int = 200
+    events_of_a_kind: int = 200
     kinds: int = 40
     clients: int = 1000
     image_names: int = 200
@@ -44,21 +44,21 @@ class Limits:
         readings, lines = min(self.readings, most // 3), min(self.client_lines, most // 8)
         return replace(self, metrics=most, readings=readings, client_lines=lines)
 
-    def fewer_words(self) -> Self:
-        halved = ("config_keys", "epochs", "moments_of_a_kind", "clients")
+    def less_text(self) -> Self:
+        halved = ("config_keys", "epochs", "events_of_a_kind", "clients")
         return replace(self, **{name: getattr(self, name) // 2 for name in halved})
 
 
 @dataclass
 class Details:
-    """``data`` goes to the page as it is, and names the ``curves`` by their keys."""
+    """Holds one run's data for the page, the curves that it refers to by key, and what was left out."""
 
     data: dict[str, Any] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     omissions: list[str] = field(default_factory=list)
 
-    def offer(self, curve: Curve, *names: str) -> str:
-        """The key comes from the names, so it stays the same while a live run gains curves."""
+    def add_curve(self, curve: Curve, *names: str) -> str:
+        """Adds a curve under a key made from its names, which stays the same as a live run grows."""
         self.curves[key := digest(repr(names))] = curve
         return key
 
@@ -72,7 +72,7 @@ class Details:
 
 
 class RunData:
-    """A run as it stood when it was read. Raises ``TrackerError`` or ``OSError`` if it cannot be."""
+    """Holds a snapshot of one run. Reading it may raise ``TrackerError`` or ``OSError``."""
 
     def __init__(self, summary: Summary) -> None:
         self.summary = summary
@@ -80,7 +80,7 @@ class RunData:
         self._columns = Columns(history)
         self._problems: list[str] = []
         self._epochs: dict[int, int] = {}
-        self._moments: defaultdict[str, list[Moment]] = defaultdict(list)
+        self._timeline: defaultdict[str, list[TimelineEntry]] = defaultdict(list)
         self._readings: defaultdict[str, list[tuple[int, float, float]]] = defaultdict(list)
         self._images: dict[str, dict[int, list[events.Image]]] = {}
         self._federation = Federation()
@@ -110,8 +110,8 @@ class RunData:
                     self._images.setdefault(event.name, {}).setdefault(event.step, []).append(event)
                 case events.ClientResult() | events.ClientFailure() | events.RoundEnd():
                     self._federation.apply(event)
-            if found := moment(event, on_disk, best.path if best else ""):
-                self._moments["pruned" if found.mark == "pruned" else found.kind].append(found)
+            if found := timeline_entry(event, on_disk, best.path if best else ""):
+                self._timeline["pruned" if found.mark == "pruned" else found.kind].append(found)
 
     def details(self, limits: Limits) -> Details:
         details = Details()
@@ -125,20 +125,20 @@ class RunData:
                 {
                     "name": line(name),
                     "rank": rank(name, goal),
-                    "id": details.offer(self._curve(name), "metric", name),
+                    "id": details.add_curve(self._curve(name), "metric", name),
                 }
                 for name in details.first(names, limits.metrics, "metrics")
             ],
             "system": [
                 {
                     "name": line(name),
-                    "id": details.offer(Curve.of(self._readings[name]), "system", name),
+                    "id": details.add_curve(Curve.of(self._readings[name]), "system", name),
                 }
                 for name in readings
             ],
             "config": settings(details.first(config, limits.config_keys, "config keys")),
             "epochs": self._epoch_ends(limits.epochs),
-            "moments": self._chosen_moments(details, limits),
+            "moments": self._chosen_entries(details, limits),
             "images": self._galleries(details, limits),
             "federation": self._clients(details, limits),
             "problems": [line(text.replace(folder, ""), 600) for text in self._problems],
@@ -154,25 +154,25 @@ class RunData:
         return array(name, "steps"), array(name, "times"), array(name, "values")
 
     def _epoch_ends(self, limit: int) -> dict[str, list[float]]:
-        """Steps, and the epochs done at each: the page draws straight lines between them."""
+        """Returns steps and the epochs done at each, between which the page interpolates."""
         ends: list[tuple[float, float]] = sorted(self._epochs.items())
         if not ends and "epoch" in self._columns:  # as Lightning and Transformers log it
             steps, _, values = self._read("epoch")
-            chosen = spaced(range(len(steps)), limit)
+            chosen = evenly_spaced(range(len(steps)), limit)
             ends = sorted(
                 dict(zip(steps[chosen].tolist(), values[chosen].tolist(), strict=True)).items()
             )
         elif ends and ends[0][0] > 0 and (len(ends) == 1 or ends[0][1] == 1):
             ends.insert(0, (0, 0))
-        ends = spaced(ends, limit)
+        ends = evenly_spaced(ends, limit)
         return {"steps": [step for step, _ in ends], "numbers": [epoch for _, epoch in ends]}
 
-    def _chosen_moments(self, details: Details, limits: Limits) -> list[dict[str, Any]]:
-        chosen: list[Moment] = []
-        for kind in details.first(list(self._moments), limits.kinds, "kinds of event"):
-            chosen += spaced(self._moments[kind], limits.moments_of_a_kind)
+    def _chosen_entries(self, details: Details, limits: Limits) -> list[dict[str, Any]]:
+        chosen: list[TimelineEntry] = []
+        for kind in details.first(list(self._timeline), limits.kinds, "kinds of event"):
+            chosen += evenly_spaced(self._timeline[kind], limits.events_of_a_kind)
             if kind != "pruned":
-                details.count(limits.moments_of_a_kind, len(self._moments[kind]), f"{kind} events")
+                details.count(limits.events_of_a_kind, len(self._timeline[kind]), f"{kind} events")
         chosen.sort(key=lambda each: each.time)
         return [asdict(each) | {"time": self.clock.at(each.time)} for each in chosen]
 
@@ -182,7 +182,7 @@ class RunData:
         for name, by_step in list(self._images.items())[: limits.image_names]:
             frames = [
                 {"step": step, "path": image.path, "width": image.width}
-                for step in spaced(sorted(by_step), limits.image_steps)
+                for step in evenly_spaced(sorted(by_step), limits.image_steps)
                 for image in by_step[step][-_PICTURES_PER_STEP:]
             ]
             shown += len(frames)
@@ -196,4 +196,4 @@ class RunData:
             return None
         details.count(limits.clients, len(self._federation.clients), "clients")
         details.count(limits.client_lines, len(self._federation.clients), "clients' curves")
-        return self._federation.describe(details.offer, limits.clients, limits.client_lines)
+        return self._federation.describe(details.add_curve, limits.clients, limits.client_lines)

@@ -1,4 +1,4 @@
-"""The page as one HTML document, under a policy that lets only its own code run."""
+"""Builds the page as one HTML document, with a security policy that lets only its own code run."""
 
 import base64
 import hashlib
@@ -10,7 +10,7 @@ from tracker._report.plain import line, to_json
 
 _UPLOT = "uplot-1.6.32"
 _STYLES = (f"{_UPLOT}/uPlot.min.css", "style.css")
-#: In order: each may use the top-level names of those before it.
+#: Each script may use the top-level names of those before it.
 _SCRIPTS = (
     f"{_UPLOT}/uPlot.iife.min.js",
     "dom.js",
@@ -27,7 +27,7 @@ _SCRIPTS = (
 
 
 def document(title: str, data: object = None) -> bytes:
-    """With ``data`` the page can reach nothing. Without, it asks its own server and no other."""
+    """With ``data`` embedded, the page may make no request. Without it, only to its own server."""
     styles, scripts = [_read(name) for name in _STYLES], [_read(name) for name in _SCRIPTS]
     scripts[0] = f"/*\n{_read(f'{_UPLOT}/LICENSE')}*/\n{scripts[0]}"
     policy = [

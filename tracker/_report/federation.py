@@ -1,4 +1,4 @@
-"""A federated run's rounds and clients, gathered from its events."""
+"""Gathers a federated run's rounds and clients from its events."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tracker.events import ClientFailure, ClientResult, Costs, RoundEnd
 
 _Points = list[tuple[int, float, float]]
 _MOST_VALUES = 4
-#: With their places in the page's palette, which its bar of the time split uses too.
+#: Each part has a label, a field of ``Costs`` and its colour's index in the page's palette.
 _ROUND_PARTS = (
     ("Total", "seconds", 9),
     ("Compute", "compute_seconds", 0),
@@ -30,6 +30,8 @@ class _Client:
 
 
 class Federation:
+    """Accumulates the rounds, and each client's counts, costs and curves."""
+
     def __init__(self) -> None:
         self._rounds: list[RoundEnd] = []
         self.clients: defaultdict[str, _Client] = defaultdict(_Client)
@@ -60,16 +62,16 @@ class Federation:
                 points.append((event.step, event.time, value))
 
     def describe(
-        self, offer: Callable[[Curve, str, str, str], str], rows: int, lines: int
+        self, add_curve: Callable[[Curve, str, str, str], str], rows: int, lines: int
     ) -> dict[str, Any]:
-        """With up to ``rows`` clients in the table, and ``lines`` of them in each chart."""
+        """Returns data for a table of up to ``rows`` clients, and charts of up to ``lines``."""
         names = list(self.clients)[:rows]
 
         def chart(title: str, parts: list[tuple[str, _Points, int]], seconds: bool) -> Any:
             offered = [
                 {
                     "label": line(label),
-                    "id": offer(Curve.of(points), "round", title, label),
+                    "id": add_curve(Curve.of(points), "round", title, label),
                     "color": color,
                 }
                 for label, points, color in parts

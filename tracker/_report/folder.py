@@ -1,4 +1,4 @@
-"""The runs under one folder as they are now. A request can name only what was found here."""
+"""The live runs under the folder that ``tracker ui`` serves."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._record.summary import Summary, summarise
-from tracker._report.curves import drawn
+from tracker._report.curves import curve_data
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.overview import overview, version
 from tracker._report.pictures import picture
@@ -37,6 +37,8 @@ class _Loaded:
 
 
 class Folder:
+    """Owns the list of runs and a cache of loaded ones. Requests can reach only what it has listed."""
+
     def __init__(self, path: Path) -> None:
         self.root = Path(os.path.realpath(path))
         if not self.root.is_dir():
@@ -44,7 +46,7 @@ class Folder:
         self._runs: dict[str, Summary] = {}
         self._versions: dict[str, str] = {}
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
-        # One reader at a time: it bounds the memory, and the processor time taken from training.
+        # Allowing one reader at a time bounds the memory, and the CPU time taken from training.
         self._lock = threading.RLock()
 
     def overview(self) -> dict[str, Any]:
@@ -63,7 +65,7 @@ class Folder:
             loaded = self._load(name)
             if key not in loaded.details.curves:
                 raise NotFound("the run has no such curve")
-            return drawn(loaded.details.curves[key], loaded.run.clock, _POINTS, window)
+            return curve_data(loaded.details.curves[key], loaded.run.clock, _POINTS, window)
 
     def image(self, name: str, path: str) -> tuple[str, bytes]:
         with self._lock:

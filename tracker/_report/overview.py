@@ -1,4 +1,4 @@
-"""The table of runs, as the page wants it."""
+"""Builds the data for the page's table of runs."""
 
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from tracker._record.summary import Summary
 from tracker._report.plain import digest, line, settings
 from tracker._report.seeds import experiment, seed_groups, shared_stem
-from tracker._view.configs import config_differences, identity, setting, telling_keys
+from tracker._view.configs import config_differences, distinguishing_keys, identity, setting
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
@@ -21,7 +21,7 @@ _PROBLEMS = 200
 
 
 def rank(name: str, goal: str) -> int:
-    """Lower for a metric that says more about how a run went."""
+    """Returns a sort key that is lower for a metric that says more about how a run went."""
     phase, _, rest = name.partition("/")
     if name == goal:
         return 0
@@ -33,19 +33,19 @@ def rank(name: str, goal: str) -> int:
 
 
 def version(summary: Summary) -> str:
-    """Changes whenever the run does."""
+    """Returns a digest that changes whenever the run does."""
     return digest(summary.model_dump_json(exclude={"dir", "name", "problems", "config"}))
 
 
 def newest(runs: Mapping[str, Summary], limit: int) -> dict[str, Summary]:
-    """Of the runs that can be read, those that started last, in their given order."""
+    """Returns the readable runs that started last, in their given order."""
     readable = [name for name, summary in runs.items() if summary.status]
     chosen = set(sorted(readable, key=lambda name: -(runs[name].started or 0))[:limit])
     return {name: runs[name] for name in readable if name in chosen}
 
 
 def problem(name: str, summary: Summary, message: str) -> dict[str, str]:
-    """Worded without the path to the run, which means nothing to whoever is sent the page."""
+    """Removes the run's path from a message, since it means nothing to whoever is sent the page."""
     return {"name": name, "message": line(message.replace(f"{summary.dir}/", ""), 600)}
 
 
@@ -54,14 +54,14 @@ def overview(
     problems: Sequence[Mapping[str, str]] = (),
     detailed: Container[str] | None = None,
 ) -> dict[str, Any]:
-    """``detailed`` names the runs whose curves the page can get, if not all."""
+    """``detailed`` names the runs whose curves the page can get. None means all of them."""
     listed = newest(runs, MOST_ROWS)
     names, summaries = list(listed), list(listed.values())
     split = [experiment(summary) for summary in summaries]
-    configs = [tried | seeds for tried, seeds in split]
+    configs = [hyperparameters | seeds for hyperparameters, seeds in split]
     differing = config_differences(configs)
-    telling, others = telling_keys(differing)
-    columns, keys = telling[:_CONFIG_COLUMNS], (telling + others)[:_FILTER_KEYS]
+    distinguishing, others = distinguishing_keys(differing)
+    columns, keys = distinguishing[:_CONFIG_COLUMNS], (distinguishing + others)[:_FILTER_KEYS]
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
     metrics = _metric_columns(summaries)
 
@@ -83,9 +83,9 @@ def overview(
         "keys": [line(key) for key in columns],
         "metrics": [line(name) for name in metrics],
         "shared": settings(islice(shared.items(), _SHARED_KEYS), _CELL),
-        "groups": _named_groups(groups, names, [tried for tried, _ in split]),
+        "groups": _named_groups(groups, names, [hyperparameters for hyperparameters, _ in split]),
         "problems": faults[:_PROBLEMS],
-        "omissions": _omissions(runs, rows, len(faults), len(telling)),
+        "omissions": _omissions(runs, rows, len(faults), len(distinguishing)),
     }
 
 
@@ -112,15 +112,17 @@ def _metric_columns(summaries: Sequence[Summary]) -> list[str]:
 
 
 def _named_groups(
-    groups: Sequence[Sequence[int]], names: Sequence[str], tried: Sequence[Mapping[str, Any]]
+    groups: Sequence[Sequence[int]],
+    names: Sequence[str],
+    hyperparameters: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, str]]:
-    """Named after their runs if that tells them apart, else after what they try."""
+    """Labels groups of seeds by their runs' names if those differ, or else by their settings."""
     stems = [shared_stem([names[index] for index in members]) for members in groups]
-    differing = config_differences([tried[members[0]] for members in groups])
+    differing = config_differences([hyperparameters[members[0]] for members in groups])
     uses = Counter(stems)
     named = []
     for stem, (first, *_) in zip(stems, groups, strict=True):
-        config = tried[first]
+        config = hyperparameters[first]
         own = ", ".join(f"{key}={setting(config[key])}" for key in differing if key in config)
         label = stem if stem and uses[stem] == 1 else own or f"like {names[first]}"
         named.append({"id": digest(identity(config)), "label": line(label, 80)})

@@ -1,4 +1,4 @@
-"""The self-contained report: each run's details, curves and pictures, fitted to a budget."""
+"""Builds the self-contained report, and fits each run's details, curves and pictures to a size."""
 
 import base64
 import gzip
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._record.summary import summarise
-from tracker._report.curves import drawn
+from tracker._report.curves import curve_data
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.document import document
 from tracker._report.overview import MOST_ROWS, newest, overview, problem
@@ -22,7 +22,7 @@ from tracker.errors import LogError, TrackerError
 
 #: Each run may take this many bytes, however many runs there are.
 _LEAST_BYTES = 200_000
-_WORDS_SHARE = 0.25
+_TEXT_SHARE = 0.25
 _PICTURE_SHARE = 0.4
 _PICTURE_SIDE = 640
 _PICTURE_MISSES = 5
@@ -44,7 +44,11 @@ class Report:
 def build_report(
     paths: Sequence[Path], *, shared_bytes: int = 4_400_000, most_bytes: int = 20_000_000
 ) -> Report:
-    """Of the runs at or under the paths. Raises ``LogError`` if not one can be read."""
+    """Reports the runs at or under the paths. Raises ``LogError`` if none can be read.
+
+    The runs share ``shared_bytes`` equally. Once the newer runs have taken ``most_bytes``, the older
+    ones get only their rows in the table.
+    """
     unlisted: list[str] = []
     folders = require_runs(paths, unlisted.append)
     problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
@@ -81,7 +85,7 @@ def build_report(
 
 
 def _pack(run: RunData, budget: int) -> tuple[str, Details]:
-    """Curves get fewer points first. Only then are whole curves left out."""
+    """Fits a run to the budget, first with fewer points for each curve and then with fewer curves."""
     limits = Limits()
     pictures = _Pictures(run, int(budget * _PICTURE_SHARE))
     points = (budget - pictures.size) // _POINT_BYTES
@@ -92,10 +96,10 @@ def _pack(run: RunData, budget: int) -> tuple[str, Details]:
             limits = limits.fewer_curves()
             continue
         images = pictures.fit(details)
-        if limits.config_keys and len(_packed(details.data)) > budget * _WORDS_SHARE:
-            limits = limits.fewer_words()
+        if limits.config_keys and len(_packed(details.data)) > budget * _TEXT_SHARE:
+            limits = limits.less_text()
             continue
-        curves = {key: drawn(curve, run.clock, each) for key, curve in details.curves.items()}
+        curves = {key: curve_data(curve, run.clock, each) for key, curve in details.curves.items()}
         packed = _packed({"details": details.data, "curves": curves, "images": images})
         if len(packed) <= budget or not points:
             return packed, details
@@ -107,7 +111,7 @@ def _packed(data: object) -> str:
 
 
 def _points_each(counts: list[int], total: int) -> int:
-    """The most that any curve may have, given that short ones leave their share to long ones."""
+    """Returns the most points that a curve may have, if short curves leave their share to long ones."""
     for done, count in enumerate(sorted(counts)):
         share = total // (len(counts) - done)
         if count > share:
@@ -117,7 +121,7 @@ def _points_each(counts: list[int], total: int) -> int:
 
 
 class _Pictures:
-    """As many as fit: every name's last step, then its first, then ever more between."""
+    """Holds the encoded pictures that fit: each name's last step, then its first, then those between."""
 
     def __init__(self, run: RunData, budget: int) -> None:
         self.size = 0
@@ -140,7 +144,7 @@ class _Pictures:
                 break
 
     def fit(self, details: Details) -> dict[str, str]:
-        """Takes the others out of ``details``, and gives the addresses of those that stay."""
+        """Removes the pictures that did not fit from ``details``, and returns the others' URLs."""
         galleries = details.data["images"]
         readable = sum(f["path"] not in self._problems for g in galleries for f in g["frames"])
         for gallery in galleries:

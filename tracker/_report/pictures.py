@@ -1,4 +1,4 @@
-"""A run's pictures, decoded and encoded again so that nothing but pixels reaches the page."""
+"""Decodes a run's pictures and encodes them again, so that nothing but pixels reaches the page."""
 
 import io
 import warnings
@@ -14,7 +14,7 @@ _EXACT_BYTES = 24_000
 
 
 def picture(run_dir: Path, relative: str, side: int) -> tuple[str, bytes]:
-    """The media type and the bytes, with no side longer than ``side``."""
+    """Returns the media type and bytes of a picture, scaled down to at most ``side`` pixels."""
     path = inside(run_dir, relative)
     try:
         with warnings.catch_warnings(action="error", category=PIL.Image.DecompressionBombWarning):

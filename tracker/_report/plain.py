@@ -1,4 +1,4 @@
-"""Making a run's data small and plain enough for the page."""
+"""Shortens and escapes a run's text and data for the page."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 
 
 def to_json(data: object) -> bytes:
-    """Strict JSON: NaN and the infinities become the strings that JavaScript's ``Number`` reads."""
+    """Writes NaN and the infinities as the strings that JavaScript's ``Number`` reads."""
     return pydantic_core.to_json(data, inf_nan_mode="strings")
 
 
@@ -22,7 +22,7 @@ def digest(text: str) -> str:
 
 
 def line(text: str, limit: int = 300) -> str:
-    """One line of bounded length. A cut one keeps both ends, as names often differ at the end."""
+    """Makes one line of bounded length. It keeps both ends, since names often differ at the end."""
     return printable(_cut(text, limit))
 
 
@@ -41,8 +41,8 @@ def settings(values: Iterable[tuple[str, Any]], limit: int = 300) -> dict[str, s
     return {line(key): line(setting(value), limit) for key, value in values}
 
 
-def spaced(items: Sequence[_Item], limit: int) -> list[_Item]:
-    """At most ``limit`` items, evenly spread, with the last and, given room, the first."""
+def evenly_spaced(items: Sequence[_Item], limit: int) -> list[_Item]:
+    """Picks at most ``limit`` evenly spread items, with the last and, if there is room, the first."""
     if len(items) <= limit:
         return list(items)
     last = len(items) - 1

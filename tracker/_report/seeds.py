@@ -1,4 +1,4 @@
-"""Which runs repeat one experiment with other seeds."""
+"""Finds the runs that repeat one experiment with different seeds."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from tracker._view.configs import identity, key_words, without_own_folder
 
 _SEED_WORDS = frozenset({"seed", "seeds"})
 
-#: A flat config in two parts: what the run tries, and its seeds.
+#: A flat config in two parts: its hyperparameters and its seeds.
 Experiment = tuple[dict[str, Any], dict[str, Any]]
 
 
@@ -25,23 +25,23 @@ def _is_seed(key: str) -> bool:
 
 
 def experiment(summary: Summary) -> Experiment:
-    tried: dict[str, Any] = {}
+    hyperparameters: dict[str, Any] = {}
     seeds: dict[str, Any] = {}
     for key, value in without_own_folder(flatten(summary.config), summary.dir).items():
-        (seeds if _is_seed(key) else tried)[key] = value
-    return tried, seeds
+        (seeds if _is_seed(key) else hyperparameters)[key] = value
+    return hyperparameters, seeds
 
 
 def seed_groups(experiments: Sequence[Experiment]) -> list[list[int]]:
-    """The indices of runs that try the same thing with at least two different seeds."""
+    """Groups the indices of runs that have the same hyperparameters and at least two seeds."""
     found: dict[str, dict[int, str]] = {}
-    for index, (tried, seeds) in enumerate(experiments):
+    for index, (hyperparameters, seeds) in enumerate(experiments):
         if seeds:
-            found.setdefault(identity(tried), {})[index] = identity(seeds)
+            found.setdefault(identity(hyperparameters), {})[index] = identity(seeds)
     return [list(group) for group in found.values() if len(set(group.values())) > 1]
 
 
 def shared_stem(names: Sequence[str]) -> str:
-    """What ``adam-seed1`` and ``adam-seed2`` have in common: ``adam``."""
+    """Returns what names have in common: ``adam`` for ``adam-seed1`` and ``adam-seed2``."""
     prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (these are not paths)
     return re.sub(r"([\W_]+s|[\W_]*(seed|run))?[\W_]*\d*$", "", prefix)

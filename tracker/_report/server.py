@@ -15,8 +15,7 @@ from tracker._report.folder import Folder, NotFound
 from tracker._report.plain import line, to_json
 from tracker.errors import TrackerError, UsageError
 
-#: Any port passes, as SSH may forward from another. A site that points its own name at
-#: 127.0.0.1 to read the runs still sends that name.
+#: Checking the Host header stops DNS rebinding. Any port passes, since SSH may forward from another.
 _OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -29,6 +28,8 @@ _JSON = "application/json"
 
 
 class Server(ThreadingTCPServer):
+    """Owns the listening socket, the page and the folder of runs."""
+
     allow_reuse_address = True
     daemon_threads = True
     request_queue_size = 64
@@ -44,7 +45,7 @@ class Server(ThreadingTCPServer):
 
 
 def open_server(path: Path, port: int | None = None, *, default_port: int = 6007) -> Server:
-    """Without a ``port``, the usual one, or any that is free if that is taken."""
+    """Without a ``port``, it listens on the default one, or on any free port if that is taken."""
     folder = Folder(path)
     try:
         return Server(folder, default_port if port is None else port)
@@ -116,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *args: Any) -> None:
-        """A page that polls would fill the terminal."""
+        """Logs nothing, because the page's polling would fill the terminal."""
 
 
 def _window(query: dict[str, str]) -> tuple[int, int] | None:

@@ -1,1 +1,1 @@
-"""Looking at runs: finding, summarising, filtering and drawing them."""
+"""Finds, filters and draws runs, for the terminal and for DataFrames."""

@@ -1,4 +1,4 @@
-"""How configs differ, and how their values are written so that the differences show."""
+"""Compares configs, and formats their values so that differences are visible."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _LIKE_A_LITERAL = re.compile(r"|-|true|false|null|-?[0-9]+(\.[0-9]*)?(e[-+]?[0-9
 
 
 def config_differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, dict[int, Any]]:
-    """For each dotted key that differs, its value by the index of each config that has it."""
+    """Maps each dotted key that differs to its values, by the index of each config that has it."""
     by_key: dict[str, dict[int, Any]] = {}
     for index, config in enumerate(configs):
         for key, value in flatten(config).items():
@@ -31,8 +31,8 @@ def config_differences(configs: Sequence[Mapping[str, Any]]) -> dict[str, dict[i
     }
 
 
-def telling_keys(differing: Mapping[str, Mapping[int, Any]]) -> tuple[list[str], list[str]]:
-    """The keys that deserve a column, those that set the most runs apart first; and the others."""
+def distinguishing_keys(differing: Mapping[str, Mapping[int, Any]]) -> tuple[list[str], list[str]]:
+    """Splits keys into those worth a column, with the most distinguishing first, and the rest."""
     apart = {}
     for key, values in differing.items():
         counts = Counter(map(identity, values.values()))
@@ -44,19 +44,19 @@ def telling_keys(differing: Mapping[str, Mapping[int, Any]]) -> tuple[list[str],
 
 
 def key_words(key: str) -> list[str]:
-    """Of the last part of a dotted key, so ``data.randomSeed`` gives ``random`` and ``seed``."""
+    """Splits a key's last part into words: ``data.randomSeed`` gives ``random`` and ``seed``."""
     return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", key.rpartition(".")[2])]
 
 
 def without_own_folder(flat: Mapping[str, Any], run_dir: Path) -> dict[str, Any]:
-    """Without the keys that only say where the run is kept, and so differ between all runs."""
+    """Drops the keys that only say where the run is kept, since they differ between all runs."""
     return {key: value for key, value in flat.items() if not _names_own_folder(key, value, run_dir)}
 
 
 def _names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
-    """A vaguer key needs the folder's name in its value, which alone is not enough.
+    """A key such as ``name`` or ``path`` counts only if its value holds the folder's name.
 
-    ``optimizer: adam`` is a real setting even in a folder called ``adam``.
+    The value alone is not enough: ``optimizer: adam`` is a real setting in a folder called ``adam``.
     """
     if _OUTPUT_KEY.fullmatch(key):
         return True
@@ -65,12 +65,12 @@ def _names_own_folder(key: str, value: Any, run_dir: Path) -> bool:
 
 
 def identity(value: Any) -> str:
-    """Equal for equal settings: 1 and 1.0 are one, ``True`` and 1 are two, NaN equals itself."""
+    """Returns a key for comparing settings. 1 equals 1.0, NaN equals itself, and True is not 1."""
     return repr(_canonical(value))
 
 
 def setting(value: Any) -> str:
-    """A config value in full. 1 and 1.0 read the same; the text "1" is in quotes."""
+    """Formats a config value in full. 1 and 1.0 look the same, and the text "1" gets quotes."""
     if isinstance(value, str) and not _LIKE_A_LITERAL.fullmatch(value):
         return value
     value = _canonical(value)

@@ -1,4 +1,4 @@
-"""Curves drawn with characters."""
+"""Draws curves with characters."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +13,14 @@ _NOT_FINITE = "!"
 
 
 def _scaled(values: NDArray[np.float64], low: float, high: float, places: int) -> NDArray[np.intp]:
-    """Each value's place from 0 to ``places - 1``. Halving keeps the widest range finite."""
+    """Maps values to the range 0 to ``places - 1``. Halving them first avoids an overflow."""
     span = high / 2 - low / 2
     shares = (values / 2 - low / 2) / span if span else np.full(len(values), 0.5)
     return np.rint(shares * (places - 1)).astype(np.intp)
 
 
 def sparkline(values: NDArray[np.float64], width: int) -> str:
-    """The means of equal stretches, with a mark for each that holds a NaN or an infinity."""
+    """Draws the means of equal parts of a series, and marks each part with a NaN or an infinity."""
     bars = "▁▂▃▄▅▆▇█" if has_unicode() else "_.-=*#"
     edges = np.linspace(0, len(values), min(width, len(values)) + 1).astype(np.intp)
     sizes = np.diff(edges)
@@ -39,7 +39,7 @@ def sparkline(values: NDArray[np.float64], width: int) -> str:
 def plot(
     steps: NDArray[np.int64], values: NDArray[np.float64], width: int, height: int
 ) -> list[str]:
-    """``height`` lines of ``width`` characters, axes included. NaN and inf are marked on the axis."""
+    """Draws ``height`` lines of ``width`` characters, with NaN and infinity marked on the axis."""
     across, down = max(4, width - _LABEL - 1), max(2, height - 2)
     first, last = int(steps.min()), int(steps.max())
     x = _scaled(steps.astype(np.float64), first, last, 2 * across)

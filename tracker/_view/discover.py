@@ -1,4 +1,4 @@
-"""Finding run folders, and naming them apart."""
+"""Finds run folders, and gives them distinct labels."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ OnProblem = Callable[[str], None]
 
 
 def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
-    """The runs at or under each path, once each, as absolute paths in order of name.
+    """Returns the runs at or under each path, once each, as absolute paths in order of name.
 
     A given path may be a link; no link below it is followed, and no run is searched for others.
     A missing path raises ``LogError``. Unreadable folders go to ``on_problem``, and so does one
@@ -41,7 +41,7 @@ def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
 
 
 def require_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
-    """As ``find_runs``, but finding none raises ``LogError``."""
+    """Works like ``find_runs``, but raises ``LogError`` if there are none."""
     runs = find_runs(paths, on_problem)
     if paths and not runs:
         raise LogError(f"{paths[0]} {_NO_RUN}; give a folder made by tracker.start")
@@ -66,7 +66,7 @@ def _runs_under(top: str, on_problem: OnProblem) -> Iterator[str]:
 
 
 def _is_run(folder: str) -> bool:
-    """Whether it holds a log. One that is unreadable counts, so that readers name the fault."""
+    """Tells whether a folder holds a log. An unreadable one counts, so that readers report it."""
     log = os.path.join(folder, LOG_DIR)
     if os.path.islink(log):
         return False
@@ -93,13 +93,13 @@ def _never_a_run(name: str) -> bool:
 
 
 def labels(runs: Sequence[Path]) -> list[str]:
-    """Each run's path below the folder that holds them all: its name, for runs side by side."""
+    """Labels each run with its path below the deepest folder that holds them all."""
     paths = [os.path.abspath(run) for run in runs]
     top = os.path.commonpath({os.path.dirname(path) for path in paths}) if paths else ""
     return [encodable(path[len(top) :].lstrip(os.sep)) for path in paths]
 
 
 def short_labels(runs: Sequence[Path]) -> list[str]:
-    """The folders' own names, unless two are the same."""
+    """Labels runs with their folders' names, or with paths if two names are the same."""
     names = [encodable(os.path.basename(os.path.abspath(run))) for run in runs]
     return names if len(set(names)) == len(names) else labels(runs)

@@ -1,4 +1,4 @@
-"""The named fields of a run, and filtering and sorting runs by them."""
+"""The named fields of a run, and filters and sort orders that use them."""
 
 import json
 import operator
@@ -39,7 +39,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 class Row:
-    """A run under the label that it has in one listing."""
+    """Pairs a run's summary with the label that the run has in one listing."""
 
     def __init__(self, label: str, summary: Summary) -> None:
         self.label, self.summary = label, summary
@@ -49,7 +49,7 @@ class Row:
         return flatten(self.summary.config)
 
     def get(self, field: str) -> Any:
-        """The value of a field, given by its full name."""
+        """Returns the value of a field, given its full name."""
         summary = self.summary
         match field.partition("."):
             case "config", _, key:
@@ -73,7 +73,7 @@ class Row:
 def readable_rows(
     runs: Sequence[Path], labels: Sequence[str], on_problem: Callable[[str], None]
 ) -> list[Row]:
-    """Names every problem, and leaves out the runs that cannot be read at all."""
+    """Reports every problem, and leaves out the runs that cannot be read at all."""
     rows = [Row(label, summarise(run)) for label, run in zip(labels, runs, strict=True)]
     for row in rows:
         for problem in row.summary.problems:
@@ -82,7 +82,7 @@ def readable_rows(
 
 
 def all_fields(rows: Sequence[Row]) -> list[str]:
-    """The full name of every field that any of the runs has."""
+    """Returns the full name of every field that any of the runs has."""
     keys = dict.fromkeys(key for row in rows for key in row.config)
     tags = dict.fromkeys(tag for row in rows for tag in row.summary.tags)
     names = dict.fromkeys(name for row in rows for name in row.summary.metrics)
@@ -95,7 +95,7 @@ def all_fields(rows: Sequence[Row]) -> list[str]:
 
 
 def resolve(field: str, rows: Sequence[Row]) -> str:
-    """A field's full name. A bare one is a config key, else a tag, else a metric's last value."""
+    """Returns a field's full name. A bare name is tried as a config key, a tag and then a metric."""
     if field in OWN_FIELDS:
         return field
     known = dict.fromkeys(all_fields(rows))
@@ -109,7 +109,7 @@ def resolve(field: str, rows: Sequence[Row]) -> str:
 
 
 def condition(text: str, rows: Sequence[Row]) -> Callable[[Row], bool]:
-    """A test from text such as ``lr<=1e-3``. A run that lacks the field passes only ``!=``."""
+    """Builds a test from text such as ``lr<=1e-3``. A run that lacks the field passes only ``!=``."""
     parts = _CONDITION.fullmatch(text)
     if not parts or parts[3].startswith(("<", ">", "~")):
         raise UsageError(
@@ -117,7 +117,7 @@ def condition(text: str, rows: Sequence[Row]) -> Callable[[Row], bool]:
             "in quotes for the shell: 'lr<=1e-3'"
         )
     field, sign, written = resolve(parts[1], rows), parts[2], parts[3]
-    wanted = _moment(written) if field in TIME_FIELDS else _literal(written)
+    wanted = _parse_time(written) if field in TIME_FIELDS else _literal(written)
     if isinstance(wanted, str):
         written = wanted
     if sign in _ORDERINGS and not _is_number(wanted):
@@ -156,7 +156,7 @@ def _literal(text: str) -> Any:
     return text
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     try:
         return datetime.fromisoformat(text.strip("'\"")).timestamp()
     except ValueError:
@@ -172,7 +172,7 @@ def _equal(value: Any, wanted: Any, written: str) -> bool:
 
 
 def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[Row]:
-    """Numbers, then text in natural order; ``best`` goes best first. NaN and absent come last."""
+    """Sorts numbers, then text in natural order, then NaN and absent. ``best`` puts the best first."""
     keyed: list[tuple[tuple[int, list[Any]], Row]] = []
     unranked = []
     for row in rows:
@@ -193,17 +193,17 @@ def ordered(rows: Iterable[Row], field: str, descending: bool = False) -> list[R
 
 
 def matches(name: str, patterns: Sequence[str]) -> bool:
-    """Whether a metric is one of those named, in full or with ``*``. No pattern means all."""
+    """Tells whether a name matches any pattern, exactly or with ``*``. No patterns match all names."""
     return not patterns or any(name == each or fnmatchcase(name, each) for each in patterns)
 
 
 def for_samples(patterns: Sequence[str]) -> list[str]:
-    """Samples follow the clock, so they would spoil a table by step unless it asks for them."""
+    """Returns the patterns that ask for system samples, which are left out unless asked for."""
     return [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
 
 
 def chosen_metrics(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    """The matching names. A pattern that matches nothing is an error."""
+    """Returns the matching names. A pattern that matches nothing is an error."""
     names = list(dict.fromkeys(names))
     for pattern in patterns:
         if not any(matches(name, [pattern]) for name in names):

@@ -1,4 +1,4 @@
-"""Writing points as CSV, JSON Lines or Parquet, a stretch of log at a time."""
+"""Writes points as CSV, JSON Lines or Parquet, one block of the log at a time."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ from tracker._view.terminal import strict_json
 
 _BESIDE_LINE_BREAKS = re.compile(r"[^\t\r\n]+")
 
-#: Takes a run's label and some of its points.
+#: A writer takes a run's label and some of its points.
 Writer = Callable[[str, Points], None]
 
 
 def _texts(numbers: Integers | Floats, spelling: dict[bytes, bytes]) -> list[bytes]:
-    """The shortest text that reads back as each number, several times faster than ``repr``."""
+    """Formats each number as the shortest text that reads back, several times faster than ``repr``."""
     texts = to_json(numbers.tolist(), inf_nan_mode="constants")[1:-1].split(b",")
     return texts if np.isfinite(numbers).all() else [spelling.get(text, text) for text in texts]
 
@@ -35,7 +35,7 @@ def _write_text(
 
 @contextmanager
 def csv_writer(file: BinaryIO) -> Iterator[Writer]:
-    """Names cannot run as formulas, nor steer the terminal that the file is shown on."""
+    """Escapes names, so that they cannot run as formulas or send control codes to a terminal."""
     on_screen = file.isatty()
     spelling = {b"NaN": b"nan", b"Infinity": b"inf", b"-Infinity": b"-inf"}
 

@@ -1,4 +1,4 @@
-"""Many runs as pandas DataFrames."""
+"""Loads many runs as pandas DataFrames."""
 
 import os
 from collections.abc import Iterable
@@ -55,17 +55,17 @@ def load_metrics(paths: _Paths = "runs", names: str | Iterable[str] = ()) -> pd.
     labels: list[str] = []
     for label, run in zip(short_labels(runs), runs, strict=True):
         try:
-            stretches = list(read_points(run, patterns))
+            blocks = list(read_points(run, patterns))
         except LogError as error:
             warn(str(error))
             continue
-        for points in stretches:
+        for points in blocks:
             codes = [name_codes.setdefault(name, len(name_codes)) for name in points.names]
             own = np.full(len(points.steps), len(labels), np.int32)
             arrays: list[Any] = [own, np.array(codes, np.int32)[points.name_ids], *points[2:]]
             for column, array in zip(COLUMNS, arrays, strict=True):
                 parts[column].append(array)
-        labels += [label] if stretches else []
+        labels += [label] if blocks else []
     columns = {column: np.concatenate(parts.pop(column)) for column in COLUMNS}
     columns["run"] = pd.Categorical.from_codes(columns["run"], labels)
     columns["name"] = pd.Categorical.from_codes(columns["name"], list(name_codes))

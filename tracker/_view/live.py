@@ -1,4 +1,4 @@
-"""Following a run as it is written, at a cost that does not grow with its length."""
+"""Follows a run as it is written, at a cost that does not grow with its length."""
 
 import time
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _Arrays = tuple[NDArray[np.int64], NDArray[np.float64], NDArray[np.float64]]
 
 
 class Curve:
-    """A series that is thinned as it grows."""
+    """Holds the points of one series, and thins them as it grows."""
 
     def __init__(self, arrays: _Arrays | None = None) -> None:
         self._arrays = arrays or (np.empty(0, np.int64), np.empty(0), np.empty(0))
@@ -39,7 +39,7 @@ class Curve:
             self.arrays()
 
     def arrays(self) -> _Arrays:
-        """Steps, times and values."""
+        """Returns the steps, times and values."""
         if self._new:
             pairs = zip(self._arrays, zip(*self._new, strict=True), strict=True)
             steps, times, values = (np.append(old, new) for old, new in pairs)
@@ -56,7 +56,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run stands. What the log does not tell is None."""
+    """Says how far a run has got. A field is None if the log does not give it."""
 
     status: Status
     step: int
@@ -65,12 +65,12 @@ class Progress:
     epochs: int | None
     seconds_per_step: float | None
     eta_seconds: float | None
-    #: Since the latest event.
+    #: The time since the latest event.
     silent_seconds: float
 
 
 class LiveRun:
-    """Reads the log once by column, and from then on only what is added."""
+    """Owns a watched run's curves, alerts and position. After the first read it reads only new lines."""
 
     def __init__(self, run_dir: Path, patterns: tuple[str, ...] = ()) -> None:
         self._patterns = patterns
@@ -95,10 +95,10 @@ class LiveRun:
             steps, times = columns.array(name, "steps"), columns.array(name, "times")
             self.curves[name] = Curve((steps, times, columns.array(name, "values")))
         for _, event in columns.events(("alert", "horizon")):
-            self._absorb(event)
+            self._apply(event)
         for kind in ("epoch_end", "pass_end"):
             if latest := next(columns.events((kind,), backwards=True), None):
-                self._absorb(latest[1])
+                self._apply(latest[1])
 
     @property
     def status(self) -> Status:
@@ -113,7 +113,7 @@ class LiveRun:
         return self._history.damage.messages
 
     def names(self) -> list[str]:
-        """The followed metrics: the first to be logged, the goal, and then the rest."""
+        """Returns the followed metrics: the first one logged, then the goal, then the rest."""
         names = list(self.last)
         front = [*names[:1], *([self.goal.name] if self.goal.name in self.last else [])]
         return list(dict.fromkeys(front + names))
@@ -130,9 +130,9 @@ class LiveRun:
             self._position = position
             for event in events:
                 self.metadata.apply(event, self._position)
-                self._absorb(event)
+                self._apply(event)
 
-    def _absorb(self, event: Event) -> None:
+    def _apply(self, event: Event) -> None:
         self._updated = max(self._updated, event.time)
         if isinstance(event, Metrics) and abs(event.step) <= UNLIMITED:
             self._step = max(self._step, event.step)
@@ -156,7 +156,7 @@ class LiveRun:
             self._horizon = event
 
     def progress(self, last_step: int | None = None) -> Progress:
-        """``last_step`` is where the run will end, for a run that does not say."""
+        """``last_step`` gives the step at which the run will end, if its log does not."""
         status = self.status
         last_step = last_step or _count(self._horizon.last_step)
         epochs = _count(self._horizon.epochs)
@@ -174,7 +174,7 @@ class LiveRun:
         return Progress(status, self._step, last_step, epoch, epochs, pace, eta, silent)
 
     def _pace(self) -> float | None:
-        """Seconds per step in this attempt alone, from the curve that spans the most steps."""
+        """Returns this attempt's seconds per step, from the curve that spans the most steps."""
         begun = self.metadata.start.time if self.metadata.start else 0.0
         spans = []
         for curve in self.curves.values():

@@ -1,19 +1,24 @@
-"""The lines that ``tracker ls``, ``show`` and ``compare`` print."""
+"""Lays out the output of ``tracker ls``, ``show`` and ``compare``."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from tracker._record.summary import Summary
 from tracker._shared.config import flatten
-from tracker._view.configs import config_differences, setting, telling_keys, without_own_folder
+from tracker._view.configs import (
+    config_differences,
+    distinguishing_keys,
+    setting,
+    without_own_folder,
+)
 from tracker._view.fields import ABSENT, STATISTICS, TIME_FIELDS, Row
 from tracker._view.terminal import (
     GAP,
     cells,
+    date_and_time,
     duration,
     fit,
     heading,
-    moment,
     number,
     screen_width,
     table,
@@ -43,19 +48,19 @@ def _cell(row: Row, field: str) -> str:
     if field.startswith("config."):
         return setting(value)
     if field in TIME_FIELDS:
-        return moment(value)
+        return date_and_time(value)
     if field == "seconds":
         return duration(value)
     return number(value) if isinstance(value, float) else str(value)
 
 
 def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
-    """The fields ``asked`` always show. Config keys that differ follow as far as there is room."""
+    """Lays out a table of runs with the ``asked`` fields, and the differing config keys that fit."""
     goals = {row.summary.best.name for row in rows if row.summary.best}
     needed = ["run", "status", "step", "best", *(["goal"] if len(goals) > 1 else []), *asked]
     needed = list(dict.fromkeys(needed))
     configs = [without_own_folder(row.config, row.summary.dir) for row in rows]
-    keys = telling_keys(config_differences(configs))[0][:_MOST_CONFIG_COLUMNS]
+    keys = distinguishing_keys(config_differences(configs))[0][:_MOST_CONFIG_COLUMNS]
     extra = ["started", "seconds", *(f"config.{key}" for key in keys)]
     extra += ["tags"] if any(row.summary.tags for row in rows) else []
     fields = list(dict.fromkeys(needed + extra))
@@ -83,7 +88,7 @@ def details(
     checkpoints: Sequence[Checkpoint],
     alerts: Sequence[Alert],
 ) -> list[str]:
-    """All about one run. ``chosen`` metrics are the only ones listed, and are drawn if few."""
+    """Lays out one run. If metrics are ``chosen``, it lists only those, and draws them if few."""
     from tracker._view.curves import plot, sparkline
     from tracker._view.thin import thin
 
@@ -92,7 +97,7 @@ def details(
         "folder": str(summary.dir),
         "id": summary.id,
         "status": f"{summary.status}: {summary.reason}" if summary.reason else summary.status,
-        "started": moment(summary.started),
+        "started": date_and_time(summary.started),
         "time": duration(summary.seconds),
         "attempts": str(summary.attempts) if summary.attempts > 1 else "",
         "step": f"{summary.step:,}" + (f" (epoch {summary.epoch})" if summary.epoch else ""),
@@ -135,7 +140,7 @@ def details(
 def comparison(
     rows: Sequence[Row], differing: Sequence[str], names: Sequence[str], hidden: int
 ) -> list[str]:
-    """A column for each run. Runs that do not fit the screen go on in another table."""
+    """Lays out a column for each run. Runs that do not fit the screen go in another table."""
     lines = [["", *(row.label for row in rows)]]
     for title, field in (("status", "status"), ("step", "step"), ("time", "seconds")):
         lines.append([title, *(_cell(row, field) for row in rows)])

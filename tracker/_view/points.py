@@ -1,4 +1,4 @@
-"""A run's points as rows of name, step, time and value, read a stretch of log at a time."""
+"""Reads a run's points as rows of name, step, time and value, one block of the log at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,7 +21,7 @@ COLUMNS = ("run", "name", "step", "time", "value")
 
 
 class Points(NamedTuple):
-    """In the order of the log. ``name_ids`` index ``names``."""
+    """Holds points in the order of the log. ``name_ids`` are indices into ``names``."""
 
     names: list[str]
     name_ids: Integers
@@ -31,14 +31,14 @@ class Points(NamedTuple):
 
 
 class Line(NamedTuple):
-    """One name's points."""
+    """Holds the points of one name."""
 
     steps: NDArray[np.int64]
     values: Floats
 
 
 def read_samples(history: History, patterns: Sequence[str]) -> dict[str, Line]:
-    """All the samples of the machine by name, if a pattern asks for any."""
+    """Returns all the system samples by name, if a pattern asks for any of them."""
     tables = list(_samples(history)) if for_samples(patterns) else []
     if not tables:
         return {}
@@ -51,7 +51,7 @@ def read_samples(history: History, patterns: Sequence[str]) -> dict[str, Line]:
 
 
 def read_points(run_dir: Path, patterns: Sequence[str] = ()) -> Iterator[Points]:
-    """The metrics that match, and then any samples of the machine that are asked for."""
+    """Yields the matching metrics, and then any system samples that the patterns ask for."""
     readable_history(run_dir)
     history = History(run_dir)  # this one names damaged lines
     yield from _matching((block.table for _, block in read_blocks(history)), patterns)

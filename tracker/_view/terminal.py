@@ -1,4 +1,4 @@
-"""Numbers, tables and JSON for a terminal or a pipe. No text passes here without being defused."""
+"""Formats numbers, tables and JSON for a terminal or a pipe, with control characters escaped."""
 
 import io
 import json
@@ -22,7 +22,7 @@ GAP = 2
 
 
 def screen_width() -> int | None:
-    """None for a pipe, where nothing is cut to fit."""
+    """Returns the terminal's width, or None for a pipe, where nothing is cut to fit."""
     return max(20, shutil.get_terminal_size().columns) if sys.stdout.isatty() else None
 
 
@@ -39,7 +39,7 @@ def emit(lines: Iterable[str]) -> None:
 
 
 def strict_json(data: Any, indent: int | None = None) -> str:
-    """ASCII, with NaN and the infinities as the strings that the log uses."""
+    """Writes JSON in ASCII, with NaN and the infinities as the strings that the log uses."""
     text = to_json(data, indent=indent, inf_nan_mode="strings").decode()
     if text.isascii() and "\x7f" not in text:
         return text
@@ -47,7 +47,7 @@ def strict_json(data: Any, indent: int | None = None) -> str:
 
 
 def summary_data(label: str, summary: Summary) -> dict[str, Any]:
-    """A run as ``--json`` gives it."""
+    """Returns a run's data for ``--json``."""
     return {"run": label} | dict(summary) | {"dir": encodable(str(summary.dir))}
 
 
@@ -63,7 +63,7 @@ def duration(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{rest:02}" if hours else f"{minutes}:{rest:02}"
 
 
-def moment(seconds: float | None) -> str:
+def date_and_time(seconds: float | None) -> str:
     try:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds)) if seconds else "-"
     except (ValueError, OverflowError, OSError):
@@ -79,7 +79,7 @@ def heading(text: str) -> str:
 
 
 def cells(text: str) -> int:
-    """How wide the text is on a screen."""
+    """Returns the width of the text on a screen."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -88,7 +88,7 @@ def cells(text: str) -> int:
 
 
 def fit(text: str, width: int | None) -> str:
-    """Harmless to a terminal, and cut in the middle if it is too wide."""
+    """Escapes control characters, and cuts out the middle of a text that is too wide."""
     text = text if text.isprintable() else printable(text)
     if width is None or cells(text) <= width:
         return text
@@ -107,9 +107,9 @@ def table(
     status: int | None = None,
     optional: int = 0,
 ) -> list[str]:
-    """Aligned lines, with the columns in ``right`` flush right and the column ``status`` coloured.
+    """Aligns rows, with the columns in ``right`` flush right and the column ``status`` coloured.
 
-    On a narrow screen the last ``optional`` columns give way, and then the widest text is cut.
+    On a narrow screen the last ``optional`` columns are dropped, and then the widest text is cut.
     """
     # Rich's tables take half a second for each thousand rows.
     columns = [[fit(text, None) for text in column] for column in zip(*rows, strict=True)]

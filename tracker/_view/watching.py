@@ -1,4 +1,4 @@
-"""What ``tracker watch`` shows: a screen, plain lines or JSON lines."""
+"""The three outputs of ``tracker watch``: a full screen, plain lines and JSON lines."""
 
 import shutil
 import time
@@ -17,7 +17,7 @@ _PLOT_WIDTH, _PLOT_HEIGHT, _TALLEST_PLOT = 39, 8, 20
 
 
 def updates(run: LiveRun, interval: float, last_step: int | None, once: bool) -> Iterator[Progress]:
-    """The run's progress every ``interval`` seconds, and at once when it ends."""
+    """Yields the run's progress every ``interval`` seconds, and at once when it ends."""
     due = 0.0
     while True:
         ended = run.status != "running"
@@ -47,21 +47,21 @@ def _status_fields(progress: Progress) -> list[str]:
     return fields
 
 
-def _remarks(run: LiveRun) -> list[str]:
+def _notices(run: LiveRun) -> list[str]:
     alerts = [f"{alert.level} at step {alert.step:,}: {alert.message}" for alert in run.alerts]
     end = run.metadata.end
     return [*alerts, *run.damage, *([f"{end.status}: {end.reason}"] if end and end.reason else [])]
 
 
 def frame(label: str, run: LiveRun, progress: Progress, width: int, height: int) -> list[str]:
-    """One screen: a status line, as many curves as fit, and the latest remarks."""
+    """Lays out one screen: a status line, as many curves as fit, and the latest notices."""
     status = "  ".join(_status_fields(progress))
     top = f"{fit(label, max(8, width - len(status) - GAP))}  {status}"[:width]
-    remarks = [fit(remark, width) for remark in _remarks(run)[-3:]]
+    notices = [fit(notice, width) for notice in _notices(run)[-3:]]
     names = [name for name in run.names() if name in run.curves]
-    room = height - len(remarks) - 2
+    room = height - len(notices) - 2
     if not names:
-        return [top, "no metrics yet" if progress.status == "running" else "no metrics", *remarks]
+        return [top, "no metrics yet" if progress.status == "running" else "no metrics", *notices]
     most_across, most_down = max(1, (width + GAP) // (_PLOT_WIDTH + GAP)), room // _PLOT_HEIGHT
     across = min(most_across, -(-len(names) // max(1, most_down)))
     down = min(most_down, -(-len(names) // across))
@@ -74,7 +74,7 @@ def frame(label: str, run: LiveRun, progress: Progress, width: int, height: int)
     drawn = set(names[: across * max(0, down)])
     if rest := [name for name in run.names() if name not in drawn]:
         lines.append(fit(_values(run, rest), width))
-    return lines + remarks
+    return lines + notices
 
 
 def _panel(run: LiveRun, name: str, width: int, height: int) -> list[str]:
@@ -119,7 +119,7 @@ def show_lines(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None
     previous = ""
     for progress in progresses:
         line = "  ".join([label, *_status_fields(progress), _values(run, run.names())]).rstrip()
-        news = [remark for remark in _remarks(run) if remark not in said]
+        news = [notice for notice in _notices(run) if notice not in said]
         said.update(news)
         if lines := news + ([line] if line != previous else []):
             emit(map(printable, lines))

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from tracker._shared.models import unwrap
 
 
-class Average:
-    """Its state has the model's own keys, so it loads straight into a model.
+class MovingAverage:
+    """Owns the averaged copy of a model. Its state has the model's keys, so it loads into the model.
 
-    ``swa_utils.AveragedModel`` would prefix them, and reads a counter from the device each update.
+    ``swa_utils.AveragedModel`` would prefix the keys, and reads from the device at each update.
     """
 
     def __init__(self, model: nn.Module, decay: float) -> None:

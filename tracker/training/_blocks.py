@@ -1,4 +1,4 @@
-"""Parts of a model: choosing them by name, freezing them, and sparing their statistics."""
+"""Selects parts of a model by name, and freezes their weights or their running statistics."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,8 +21,8 @@ def check_blocks(model: nn.Module, blocks: Iterable[str], setting: str) -> None:
     everything = [*names, *model.state_dict()]
     for block in blocks:
         if not any(within(name, [block]) for name in everything):
-            cure = choices(block, names or everything)
-            raise UsageError(f"{setting} names {block!r}, which is not in the model; {cure}")
+            advice = choices(block, names or everything)
+            raise UsageError(f"{setting} names {block!r}, which is not in the model; {advice}")
 
 
 def keeps_statistics(module: nn.Module) -> bool:
@@ -46,7 +46,7 @@ def frozen(model: nn.Module, blocks: Sequence[str]) -> Iterator[None]:
 
 
 def train_mode(model: nn.Module, frozen_blocks: Sequence[str]) -> None:
-    """``model.train()``, except that frozen blocks keep their running statistics."""
+    """Calls ``model.train()``, but leaves the running statistics of frozen blocks fixed."""
     model.train()
     if frozen_blocks:
         for name, module in unwrap(model).named_modules():
@@ -55,11 +55,11 @@ def train_mode(model: nn.Module, frozen_blocks: Sequence[str]) -> None:
 
 
 @contextmanager
-def sparing_statistics(model: nn.Module, *, always: bool) -> Iterator[None]:
-    """Batch norm uses its running statistics: always, or where it has one value per channel."""
+def using_running_statistics(model: nn.Module, *, always: bool) -> Iterator[None]:
+    """Makes batch norm use its running statistics, always or if it has one value per channel."""
     with ExitStack() as undo:
 
-        def spare(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        def switch_to_eval(module: nn.Module, inputs: tuple[Any, ...]) -> None:
             if always or inputs[0].numel() == inputs[0].shape[1]:
                 module.eval()
 
@@ -67,5 +67,5 @@ def sparing_statistics(model: nn.Module, *, always: bool) -> Iterator[None]:
             # The other ranks wait for this one in a SyncBatchNorm.
             if keeps_statistics(module) and not isinstance(module, nn.SyncBatchNorm):
                 undo.callback(module.train, module.training)
-                undo.enter_context(module.register_forward_pre_hook(spare))
+                undo.enter_context(module.register_forward_pre_hook(switch_to_eval))
         yield

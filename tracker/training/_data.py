@@ -1,4 +1,4 @@
-"""Cutting a dataset into each rank's batches, with no sample repeated, dropped or loaded in vain."""
+"""Cuts a dataset into each rank's batches, with no sample repeated, dropped or loaded needlessly."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
@@ -30,18 +30,18 @@ _GATHER_BATCHES = 64
 _MOST_LABELS = 2**22
 
 
-class Piece(NamedTuple):
-    """One rank's part of one update's batch: what a single forward pass sees."""
+class MicroBatch(NamedTuple):
+    """One rank's part of one update's batch, which is what a single forward pass sees."""
 
     #: The update within the epoch, from 0.
     update: int
     #: Where it begins in the epoch's order.
     start: int
-    #: 0 where the batch has fewer samples than there are ranks. A stand-in is loaded then.
+    #: This is 0 if the batch has fewer samples than there are ranks. A dummy sample is loaded then.
     samples: int
     #: The samples of the whole update, over all pieces and ranks.
     total: int
-    #: The update follows this piece.
+    #: Whether the weights are updated after this micro-batch.
     last: bool
 
 
@@ -61,13 +61,13 @@ def check_dataset(name: str, dataset: Any) -> None:
 
 
 def _part(total: int, parts: int, index: int) -> tuple[int, int]:
-    """The start and size of one of near-equal parts. The first ones are the larger."""
-    size, spare = divmod(total, parts)
-    return index * size + min(index, spare), size + (index < spare)
+    """Returns the start and size of one of near-equal parts. The first parts are the larger ones."""
+    size, remainder = divmod(total, parts)
+    return index * size + min(index, remainder), size + (index < remainder)
 
 
 def _groups(batches: Iterable[Any], row_bytes: list[int]) -> Iterator[list[Any]]:
-    """Runs of batches that may share memory with each one aligned, since rounding depends on that."""
+    """Groups batches that can share one tensor and stay aligned, since alignment affects rounding."""
     unit = max(_ALIGNMENT // math.gcd(_ALIGNMENT, size) for size in row_bytes)
     most_rows = _GATHER_BYTES // max(1, sum(row_bytes))
     group, rows = [], 0
@@ -82,6 +82,8 @@ def _groups(batches: Iterable[Any], row_bytes: list[int]) -> Iterator[list[Any]]
 
 
 class _Fetcher(Dataset[Any]):
+    """Loads batches by index. A ``TensorDataset`` is sliced directly, without collating samples."""
+
     def __init__(self, dataset: Any, collate: Callable[..., Any] | None) -> None:
         self._collate = collate or default_collate
         self._dataset, self._rows = dataset, None
@@ -102,7 +104,7 @@ class _Fetcher(Dataset[Any]):
         return labels[:most] if self._rows is None else labels[self._rows[:most]]
 
     def stream(self, jobs: Iterable[_Job]) -> Iterator[Any]:
-        """The batches, loaded in this process."""
+        """Loads the batches in this process."""
         wanted = (indices if self._rows is None else self._rows[indices] for indices, _ in jobs)
         return self._slices(wanted) if self.sliced else map(self._load, wanted)
 
@@ -133,7 +135,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 class _Loader(DataLoader[Any]):
-    """A real DataLoader, because the run shields those workers from a scheduler's signals."""
+    """Holds one pass's jobs. It is a DataLoader so that the run shields its workers from signals."""
 
     def __init__(
         self, fetcher: _Fetcher, jobs: Iterable[_Job], length: int, skip: int, workers: int
@@ -159,7 +161,7 @@ class _Loader(DataLoader[Any]):
 
 
 class Batches:
-    """A dataset as one rank sees it. The order depends on the seed, ``stream`` and the epoch alone."""
+    """Owns one rank's view of a dataset. The order depends only on the seed, ``stream`` and epoch."""
 
     def __init__(
         self, dataset: Any, recipe: Recipe, rank: int = 0, world_size: int = 1, *, stream: int = 0
@@ -167,11 +169,11 @@ class Batches:
         self._fetcher = _Fetcher(dataset, recipe.collate)
         self._recipe, self._rank, self._world_size, self._stream = recipe, rank, world_size, stream
         self._size = len(dataset)
-        whole, rest = divmod(self._size, recipe.batch_size)
-        #: Updates in an epoch, and pieces in each but perhaps the last.
-        self.updates = whole + bool(rest and not recipe.drop_last)
-        self.accumulate = self._pieces_of(recipe.batch_size)
-        self._length = whole * self.accumulate + (self.updates - whole) * self._pieces_of(rest)
+        full, rest = divmod(self._size, recipe.batch_size)
+        #: The updates in an epoch, and the micro-batches in each update but perhaps the last.
+        self.updates = full + bool(rest and not recipe.drop_last)
+        self.accumulate = self._micro_batches_in(recipe.batch_size)
+        self._length = full * self.accumulate + (self.updates - full) * self._micro_batches_in(rest)
 
     def __len__(self) -> int:
         return self._length
@@ -184,7 +186,7 @@ class Batches:
             check_labels(name, batch[1], logits)
 
     def check_all_labels(self, logits: torch.Size, batch: Any, **others: Any) -> None:
-        """These, as the training data, and then those of the other datasets that are not None."""
+        """Checks the training labels, and then those of the other datasets that are not None."""
         self.check_labels("train", logits, batch)
         for name, dataset in others.items():
             if dataset is not None:
@@ -194,22 +196,22 @@ class Batches:
         if not self.updates:
             raise UsageError(f"drop_last leaves none of {self._size} samples; lower batch_size")
 
-    def _pieces_of(self, samples: int) -> int:
+    def _micro_batches_in(self, samples: int) -> int:
         return min(self._recipe.accumulate, -(-samples // self._world_size))
 
-    def piece(self, index: int) -> Piece:
+    def micro_batch(self, index: int) -> MicroBatch:
         """Describes the batch that ``training`` gives at ``index``."""
         update, turn = divmod(index, self.accumulate)
         first = update * self._recipe.batch_size
         total = min(self._recipe.batch_size, self._size - first)
-        pieces, world = self._pieces_of(total), self._world_size
-        start, samples = _part(total, pieces * world, turn * world + self._rank)
-        return Piece(
-            update, first + start if samples else first, samples, total, turn == pieces - 1
+        count, world = self._micro_batches_in(total), self._world_size
+        start, samples = _part(total, count * world, turn * world + self._rank)
+        return MicroBatch(
+            update, first + start if samples else first, samples, total, turn == count - 1
         )
 
     def training(self, epoch: int, skip: int = 0) -> Iterable[Any]:
-        """One epoch's batches, to be iterated once. The first ``skip`` are None."""
+        """Returns one epoch's batches, to be iterated once. The first ``skip`` of them are None."""
         recipe, skip = self._recipe, min(skip, self._length)
         keys = (recipe.seed, self._stream, epoch)
         order = np.arange(self._size)
@@ -218,13 +220,13 @@ class Batches:
 
         def jobs() -> Iterator[_Job]:
             for index in range(skip, self._length):
-                _, start, samples, _, _ = self.piece(index)
+                _, start, samples, _, _ = self.micro_batch(index)
                 yield order[start : start + (samples or 1)], (*keys, self._rank, index + 1)
 
         return _Loader(self._fetcher, jobs(), self._length, skip, recipe.workers)
 
     def evaluation(self) -> tuple[Iterable[Any], list[int]]:
-        """This rank's stretch of the dataset, in order, and the size of each batch."""
+        """Returns this rank's share of the dataset, in order, and the size of each batch."""
         recipe = self._recipe
         first, count = _part(self._size, self._world_size, self._rank)
         size = -(-recipe.batch_size // (self._world_size * self.accumulate))

@@ -1,4 +1,4 @@
-"""Decay that acts on the weights after the update, and never passes through the optimizer."""
+"""Decoupled weight decay, which is applied after the update and bypasses the optimizer."""
 
 import torch
 from torch import nn
@@ -8,11 +8,13 @@ from tracker.training._schedule import batch_scale
 
 
 class Decay:
+    """Holds the list of weights to decay, which by default leaves out biases and norm layers."""
+
     def __init__(self, recipe: Recipe, model: nn.Module) -> None:
         self._recipe = recipe
-        spared = set() if recipe.decay_all else _biases_and_norms(model)
+        exempt = set() if recipe.decay_all else _biases_and_norms(model)
         self._weights: list[torch.Tensor] = [
-            each for each in model.parameters() if each.requires_grad and id(each) not in spared
+            each for each in model.parameters() if each.requires_grad and id(each) not in exempt
         ]
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Choosing a device, moving batches to it, and seeding its generators."""
+"""Chooses a device, moves batches to it, and seeds the random generators."""
 
 import os
 import random
@@ -17,7 +17,7 @@ _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(recipe: Recipe, model: nn.Module, world_size: int = 1) -> torch.device:
-    """Also makes it the current CUDA device, whose generator is the one that checkpoints save."""
+    """Chooses the device and makes it current, so that checkpoints save its random generator."""
     automatic = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(automatic if recipe.device == "auto" else recipe.device)
@@ -40,7 +40,7 @@ def choose_device(recipe: Recipe, model: nn.Module, world_size: int = 1) -> torc
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Starts the copies without waiting for them."""
+    """Starts copying a batch to the device, and does not wait for the copy."""
     if type(batch) is list:
         return [to_device(item, device) for item in batch]
     if isinstance(batch, Tensor):

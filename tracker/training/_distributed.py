@@ -27,7 +27,7 @@ def _leave_group() -> None:
 
 
 def gathered(value: _Value, world_size: int) -> list[_Value]:
-    """Every rank's value, on every rank."""
+    """Returns every rank's value, on every rank."""
     values = [value] * world_size
     if world_size > 1:
         dist.all_gather_object(values, value)
@@ -41,7 +41,7 @@ def share_buffers(model: nn.Module) -> None:
 
 
 class _Step(nn.Module):
-    """DDP wraps the step function, which may then call the plain model in any way it likes."""
+    """Lets DDP wrap the step function, which may then call the unwrapped model in any way."""
 
     def __init__(self, model: nn.Module, step: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class _Step(nn.Module):
 def parallel(
     model: nn.Module, step: Callable[[Any], Any], recipe: Recipe
 ) -> DistributedDataParallel:
-    """``step`` with its gradients averaged over the ranks, which all get rank 0's weights now."""
+    """Wraps ``step`` to average gradients over the ranks, and gives all ranks rank 0's weights."""
     wrapped = _Step(model, step)
     # DDP regroups its buckets after its first backward pass. From three ranks on, that changes the
     # order of the sums, so a resumed run's first step would round differently. Spend that pass now,

@@ -1,4 +1,4 @@
-"""Scoring a dataset: its means, a whole-set score, saved predictions and Monte Carlo dropout."""
+"""Evaluates a dataset: its means, a score over the whole set, predictions and Monte Carlo dropout."""
 
 import tempfile
 from collections import defaultdict
@@ -66,16 +66,16 @@ def evaluate(
     if collects:
         means |= _use_predictions(run, _joined(columns, run.world_size), recipe, phase)
     if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
-        cure = choices(recipe.score, run.last_pass.means)
+        advice = choices(recipe.score, run.last_pass.means)
         raise UsageError(
-            f"score is {recipe.score!r}, which the step function does not give; {cure}"
+            f"score is {recipe.score!r}, which the step function does not give; {advice}"
         )
     return means
 
 
 @contextmanager
 def _monte_carlo(model: nn.Module, passes: int, spreads: list[Tensor]) -> Iterator[None]:
-    """Calling the model gives the mean of its outputs with dropout on, and notes their spread."""
+    """Makes the model return the mean of several passes with dropout on, and records their spread."""
     forward, own = model.forward, vars(model).get("forward")
     norms = [module for module in model.modules() if keeps_statistics(module)]
 
@@ -117,7 +117,7 @@ def _collect(columns: dict[str, list[Tensor]], result: Result, spreads: list[Ten
 
 
 def _joined(columns: dict[str, list[Tensor]], world_size: int) -> dict[str, Tensor]:
-    """All ranks' predictions, in the dataset's order."""
+    """Joins all ranks' predictions in the dataset's order."""
     ranks = gathered(dict(columns), world_size)
     try:
         return {

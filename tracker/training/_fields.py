@@ -1,9 +1,10 @@
-"""What the fields of settings are made of, and how their faults are told."""
+"""Field types and error messages for the settings of the built-in loops."""
 
-import pkgutil
+import importlib
 import sys
 import traceback
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import (
@@ -16,14 +17,14 @@ from pydantic import (
     WrapValidator,
 )
 
-from tracker._shared.text import choices
+from tracker._shared.text import choices, describe
 from tracker.errors import UsageError
 
 _NOT_THE_USERS = {"tracker", "torch", "numpy", *sys.stdlib_module_names}
 
 
 def place_of(error: BaseException | None) -> str:
-    """`` at FILE:LINE`` for the last line reached in the user's code, if any was."""
+    """Returns `` at FILE:LINE`` for the last line reached in the user's code, or an empty string."""
     places = [
         f" at {frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
@@ -34,17 +35,30 @@ def place_of(error: BaseException | None) -> str:
     return (own or places or [""])[-1]
 
 
-def _imported(path: str) -> Any:
+def import_callable(reference: str) -> Callable[..., Any]:
+    """Imports ``module:callable``. Raises ``ValueError`` with the cause and how to fix it."""
+    module_name, _, attribute = reference.partition(":")
     try:
-        found = pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"cannot import {path!r} ({error}); write it as module:callable") from None
-    except Exception as error:  # the module is there, and its own code failed
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        absent = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not f"{module_name}.".startswith(f"{absent}."):  # the module's own code failed
+            raise ValueError(
+                f"importing {module_name} raised {describe(error)}{place_of(error)}"
+            ) from error
+        advice = "leave out .py" if module_name.endswith(".py") else "put it there or install it"
         raise ValueError(
-            f"importing {path!r} raised {type(error).__name__}: {error}{place_of(error)}"
-        ) from error
+            f"cannot import {reference!r}: there is no module {module_name!r} beside the config or "
+            f"in the working folder; {advice}"
+        ) from None
+    try:
+        found: Callable[..., Any] = attrgetter(attribute)(module)
+    except AttributeError:
+        names = [name for name, item in vars(module).items() if callable(item) and name[0] != "_"]
+        home = getattr(module, "__file__", None) or module_name
+        raise ValueError(f"{home} has no {attribute!r}; {choices(attribute, names)}") from None
     if not callable(found):
-        raise ValueError(f"{path!r} is a {type(found).__name__}; name a function or a class")
+        raise ValueError(f"{reference} is a {type(found).__name__}; name a function or a class")
     return found
 
 
@@ -63,7 +77,7 @@ def function_or(*names: str | None, any_name: bool = False) -> PlainValidator:
             return value
         if isinstance(value, str):
             if ":" in value:
-                return _imported(value.strip())
+                return import_callable(value.strip())
             if any_name and value.strip():
                 return value.strip()
             if value.strip().lower() in names:
@@ -78,14 +92,14 @@ AS_TEXT = PlainSerializer(_as_text, when_used="json")
 Function = Annotated[Callable[..., Any] | None, function_or(None), AS_TEXT]
 
 
-def told_as(cure: str) -> WrapValidator:
-    """One message for a union, in place of one for each of its members."""
+def with_message(advice: str) -> WrapValidator:
+    """Gives a union one error message, in place of one for each of its members."""
 
     def check(value: Any, validate: Callable[[Any], Any]) -> Any:
         try:
             return validate(value)
         except ValidationError:
-            raise ValueError(cure) from None
+            raise ValueError(advice) from None
 
     return WrapValidator(check)
 
@@ -116,7 +130,7 @@ Real = Annotated[float, BeforeValidator(_no_flag)]
 
 
 class Settings(BaseModel):
-    """Built directly, it raises ``UsageError``; ``model_validate`` keeps pydantic's details."""
+    """Frozen settings. The constructor raises ``UsageError``; ``model_validate`` keeps details."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -135,8 +149,8 @@ class Settings(BaseModel):
         where = ".".join(map(str, fault["loc"]))
         message: str = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
-            cure = f"; {choices(where, cls.model_fields)}" if len(fault["loc"]) == 1 else ""
-            return f"there is no setting {where!r}{cure}"
+            advice = f"; {choices(where, cls.model_fields)}" if len(fault["loc"]) == 1 else ""
+            return f"there is no setting {where!r}{advice}"
         if fault["type"] == "missing":
             return f"{where} is needed"
         if not where:

@@ -13,18 +13,18 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tracker import Run, plugin
 from tracker.errors import UsageError
-from tracker.training._average import Average
+from tracker.training._average import MovingAverage
 from tracker.training._blocks import frozen, train_mode
-from tracker.training._data import Batches, Piece, check_dataset
+from tracker.training._data import Batches, MicroBatch, check_dataset
 from tracker.training._devices import choose_device, seed_all, to_device
 from tracker.training._distributed import gathered, join_group, share_buffers
 from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._optimizers import keep_settings
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import check_warmup, multiplier
-from tracker.training._snapshot import best_weights, unchanged
+from tracker.training._snapshot import best_weights, restoring
 from tracker.training._task import class_count
-from tracker.training._tracing import Trace, drive
+from tracker.training._tracing import Trace, test_drive
 from tracker.training._transfer import carry_curve, load_weights
 from tracker.training._unused import warn_of_unused
 from tracker.training._update import Update
@@ -113,7 +113,7 @@ def _check(
 
 @dataclass
 class _Position:
-    """How many of an epoch's batches are done, so that a resume need not load them again."""
+    """Counts the epoch's finished batches in checkpoints, so that a resume need not load them again."""
 
     epoch: int = 0
     batches: int = 0
@@ -127,6 +127,8 @@ class _Position:
 
 
 class _Training:
+    """Owns one call of ``fit``: its device, update, moving average and position in the epoch."""
+
     def __init__(
         self,
         run: Run,
@@ -163,7 +165,7 @@ class _Training:
         )
         if optimizer is None and update.scheduler is None:
             keep_settings(update.optimizer)
-        self._average = Average(model, recipe.ema) if recipe.ema else None
+        self._average = MovingAverage(model, recipe.ema) if recipe.ema else None
         parts = {
             "optimizer": update.optimizer,
             "scheduler": update.scheduler,
@@ -194,17 +196,19 @@ class _Training:
                 for batch in run.steps(data, accumulate=batches.accumulate):
                     if tracing:
                         trace.before(run.step)
-                    piece = batches.piece(position.batches)
-                    if piece.last != run.update_due:  # a resume has changed how batches are cut
-                        piece = piece._replace(last=run.update_due)
+                    micro_batch = batches.micro_batch(position.batches)
+                    if (
+                        micro_batch.last != run.update_due
+                    ):  # a resume has changed how batches are cut
+                        micro_batch = micro_batch._replace(last=run.update_due)
                     position.batches += 1
-                    result = self._update.backward(to_device(batch, self._device), piece)
+                    result = self._update.backward(to_device(batch, self._device), micro_batch)
                     if unchecked:
                         self._check_classes(batch, result.output, valid=valid, test=test)
                         unchecked = False
-                    if not piece.last:
+                    if not micro_batch.last:
                         continue
-                    values, n = self._apply(epoch, piece)
+                    values, n = self._apply(epoch, micro_batch)
                     run.log(values, n=n)
                     if tracing:
                         trace.after(run.step)
@@ -222,14 +226,14 @@ class _Training:
             plugin.warn(f"fit trained nothing: the run had stopped, at epoch {run.epoch}")
 
     def _check_classes(self, batch: Any, logits: Tensor, **others: Any) -> None:
-        """Before the first update. Only the model's output tells what the labels must be."""
+        """Checks the labels before the first update, once the model's output shows their range."""
         self._batches.check_all_labels(logits.shape, batch, **others)
         if "classes" not in self._run.config:
             self._run.update_config({"classes": class_count(logits)})
 
-    def _apply(self, epoch: int, piece: Piece) -> tuple[dict[str, Any], Any]:
+    def _apply(self, epoch: int, micro_batch: MicroBatch) -> tuple[dict[str, Any], Any]:
         recipe, per_epoch = self._recipe, self._batches.updates
-        update = (epoch - 1) * per_epoch + piece.update
+        update = (epoch - 1) * per_epoch + micro_batch.update
         means = self._update.apply(multiplier(recipe, update, per_epoch, recipe.epochs))
         if self._average:
             self._average.update()
@@ -248,7 +252,7 @@ class _Training:
 
     def _validate(self, valid: Any) -> None:
         if valid is not None:
-            self._update.report(self._evaluate(valid, "valid").get(self._run.goal.name))
+            self._update.report_score(self._evaluate(valid, "valid").get(self._run.goal.name))
             train_mode(self._model, self._recipe.freeze)
 
     def test(self, dataset: Any) -> None:
@@ -275,13 +279,13 @@ class _Training:
 
         def take_step() -> None:
             for index, batch in stream:
-                piece = batches.piece(index)
-                self._update.backward(to_device(batch, self._device), piece)
-                if piece.last:
-                    self._apply(self.first_epoch, piece)
+                micro_batch = batches.micro_batch(index)
+                self._update.backward(to_device(batch, self._device), micro_batch)
+                if micro_batch.last:
+                    self._apply(self.first_epoch, micro_batch)
                     return
 
         stream = endless()
         train_mode(self._model, self._recipe.freeze)
-        with unchanged(self._run.attached.values()):
-            drive(self._run, take_step, self._recipe.test_drive, self._device)
+        with restoring(self._run.attached.values()):
+            test_drive(self._run, take_step, self._recipe.test_drive, self._device)

@@ -1,4 +1,4 @@
-"""Refusing labels that the default loss would train on without complaint, to no purpose."""
+"""Refuses labels that the default loss would accept in silence, but learn nothing useful from."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _MOST_LISTED = 6
 
 
 def check_labels(name: str, labels: Tensor, logits: torch.Size) -> None:
-    """``labels`` are those of any number of samples. The cases are the ones of ``classify``."""
+    """Checks the labels of any number of samples, for the same three cases as ``classify``."""
     labels = labels.detach().cpu().float()
     if len(logits) == 1 or logits[1] == 1:
         if not ((labels >= 0) & (labels <= 1)).all():

@@ -1,4 +1,4 @@
-"""torch's optimizers, set up from a recipe."""
+"""Sets up torch's optimizers from a recipe."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from tracker.training._schedule import batch_scale
 
 
 def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
-    """Frozen parameters are included, so that its state fits whichever blocks are frozen."""
+    """Includes frozen parameters, so that a saved state fits whichever blocks are frozen."""
     parameters = list(model.parameters())
     lr = recipe.lr * batch_scale(recipe)
     if callable(recipe.optimizer):
@@ -47,7 +47,7 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
 
 
 def _is_small_and_on_cpu(parameters: list[nn.Parameter]) -> bool:
-    """Beyond this size, going over all the tensors once for each operation misses the cache."""
+    """On a larger model, ``foreach`` is slower because the tensors do not fit in the CPU cache."""
     plain = all(type(each) is nn.Parameter and each.is_cpu for each in parameters)
     return plain and sum(each.nbytes for each in parameters) <= 2**22
 
@@ -68,7 +68,7 @@ def _with_present_settings(optimizer: optim.Optimizer, saved: dict[str, Any]) ->
 
 
 def _kind(group: dict[str, Any]) -> tuple[object, ...]:
-    """What decides which moments an optimizer keeps."""
+    """Returns the settings that decide which moments an optimizer keeps."""
     signs = ("betas", "alpha", "nesterov", "rho", "lr_decay", "momentum_decay")
     switches = ("amsgrad", "momentum", "centered")
     return (

@@ -16,7 +16,7 @@ from tracker.training._fields import (
     Real,
     Settings,
     function_or,
-    told_as,
+    with_message,
 )
 
 _Choice = str | Callable[..., Any]
@@ -27,9 +27,9 @@ _SCHEDULES = ("constant", "step", "exponential", "polynomial", "cosine")
 _COMPILE_MODES = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 _Compile = Annotated[
     bool | _COMPILE_MODES,
-    told_as(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
+    with_message(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
 ]
-_Which = Annotated[Count | str, told_as("give last, best, final, a file's name or a step")]
+_Which = Annotated[Count | str, with_message("give last, best, final, a file's name or a step")]
 
 
 class Transfer(Settings):

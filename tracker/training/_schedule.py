@@ -1,4 +1,4 @@
-"""The learning rate as a function of the update's number alone, so it has no state to restore."""
+"""Schedules that depend only on the update's number, and so have no state to restore."""
 
 import math
 
@@ -11,7 +11,7 @@ def batch_scale(recipe: Recipe) -> float:
 
 
 def check_warmup(recipe: Recipe, length: int, unit: str) -> None:
-    """Only a warning: a short trial of a long recipe does this on purpose."""
+    """Warns of a warm-up longer than the run. It is no error, as a short trial may want that."""
     if recipe.warmup_epochs > length > 0:
         plugin.warn(
             f"warmup_epochs is {recipe.warmup_epochs:g} and {unit} is {length}, so the learning "
@@ -20,7 +20,7 @@ def check_warmup(recipe: Recipe, length: int, unit: str) -> None:
 
 
 def multiplier(recipe: Recipe, update: int, per_epoch: int, epochs: int) -> float:
-    """What the rate is multiplied by at ``update``, counted from 0."""
+    """Returns the factor for the learning rate at ``update``, which counts from 0."""
     if recipe.schedule == "constant" and not recipe.warmup_epochs:
         return 1.0
     warmup = round(recipe.warmup_epochs * per_epoch)

@@ -1,4 +1,4 @@
-"""Trying something out on attached objects, and putting them back as they were."""
+"""Changes attached objects temporarily, and restores their state afterwards."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ from tracker.errors import CheckpointError
 
 
 @contextmanager
-def unchanged(objects: Iterable[Any]) -> Iterator[None]:
+def restoring(objects: Iterable[Any]) -> Iterator[None]:
     states = [(each, _on_host(each.state_dict())) for each in objects]
     try:
         yield
@@ -23,8 +23,8 @@ def unchanged(objects: Iterable[Any]) -> Iterator[None]:
 
 @contextmanager
 def best_weights(run: Run) -> Iterator[None]:
-    """The attached objects are as in the best checkpoint for a while, if there is one."""
-    with unchanged(run.attached.values()):
+    """Loads the best checkpoint, if there is one, for the duration of the block."""
+    with restoring(run.attached.values()):
         try:
             run.load_best()
         except CheckpointError as error:
@@ -35,7 +35,7 @@ def best_weights(run: Run) -> Iterator[None]:
 
 
 def _on_host(state: Any) -> Any:
-    """A deep copy that takes no device memory."""
+    """Makes a deep copy that takes no device memory."""
     copies: dict[int, Any] = {id(t): t.detach().to("cpu", copy=True) for t in _tensors(state)}
     return copy.deepcopy(state, copies)
 

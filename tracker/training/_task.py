@@ -42,7 +42,7 @@ def as_result(returned: Any) -> Result:
 
 
 def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
-    """Cross entropy of logits against class numbers or probabilities. One logit means two classes."""
+    """Scores logits against class numbers or probabilities. One logit means two classes."""
     if not isinstance(batch, (list, tuple)) or len(batch) != 2 or not isinstance(batch[1], Tensor):
         raise UsageError(
             "classification needs samples that are (input, class number) pairs; "
@@ -72,10 +72,10 @@ def classify(model: nn.Module, batch: Any) -> dict[str, Any]:
             check_labels("a batch", target, shape)
             raise
         hits = logits.argmax(1) == labels
-    return {"loss": loss, "accuracy": _share(hits), "output": logits, "target": target}
+    return {"loss": loss, "accuracy": _true_fraction(hits), "output": logits, "target": target}
 
 
-def _share(hits: Tensor) -> Tensor | float:
+def _true_fraction(hits: Tensor) -> Tensor | float:
     if hits.is_cpu and not torch.compiler.is_compiling():
         flags = hits.numpy().tobytes()  # exact, and quicker than mean
         return flags.count(1) / len(flags)

@@ -13,7 +13,7 @@ from tracker.events import Alert, Metrics
 
 
 class Trace:
-    """Keeps rank 0's profile of the steps from ``first`` to ``last`` as an artifact."""
+    """Owns rank 0's profiler from step ``first`` to ``last``, and logs its trace as an artifact."""
 
     def __init__(self, run: Run, name: str, first: int, last: int) -> None:
         self._run, self._name, self._first, self._last = run, name, first, last
@@ -41,7 +41,7 @@ class Trace:
                 self._run.log_artifact(path, f"traces/{self._name}.json")
 
 
-def drive(run: Run, take_step: Callable[[], None], steps: int, device: torch.device) -> None:
+def test_drive(run: Run, take_step: Callable[[], None], steps: int, device: torch.device) -> None:
     """Times ``steps`` steps and then traces as many, since the profiler slows them."""
 
     def seconds_for(count: int) -> float:

@@ -1,4 +1,4 @@
-"""Starting from another run's weights, or from a file's, and carrying its curve over."""
+"""Starts training from the weights in another run or a file, and copies that run's curves."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,9 +27,9 @@ def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
     report = load_what_fits(model, transfer)
     lines = [f"{kind}: {', '.join(names) or 'none'}" for kind, names in report.items()]
     run.log_text("transfer", "\n".join(lines))
-    whole = not (report["missing"] or report["shape-mismatched"])
+    complete = not (report["missing"] or report["shape-mismatched"])
     message = f"transfer from {transfer.source}: {_summary(report)}"
-    run.emit(Alert(kind="transfer", message=message, level="info" if whole else "warning"))
+    run.emit(Alert(kind="transfer", message=message, level="info" if complete else "warning"))
 
     ours = run.config.get("class_names")
     if isinstance(ours, list) and _head(model, len(ours)) in report["loaded"]:
@@ -44,14 +44,14 @@ def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:
 
 
 def _head(model: nn.Module, classes: int) -> str | None:
-    """The last parameter with a row for each class, or else the last of all."""
+    """Guesses the output layer: the last parameter with a row for each class, or else the last."""
     named = {n: each for n, each in model.named_parameters() if not nn.parameter.is_lazy(each)}
     likely = [name for name, each in named.items() if each.shape[:1] == (classes,)]
     return next(reversed(likely or list(named)), None)
 
 
 def _class_names(source: Path) -> object:
-    """Of a run, or of the run that a checkpoint file lies in."""
+    """Returns the class names of a run, or of the run that holds a checkpoint file."""
     try:
         return load(source if source.is_dir() else source.parent.parent).config.get("class_names")
     except LogError:
@@ -59,7 +59,7 @@ def _class_names(source: Path) -> object:
 
 
 def load_what_fits(model: nn.Module, transfer: Transfer) -> dict[str, list[str]]:
-    """Returns the names of the weights, by what became of them."""
+    """Loads the weights that fit, and lists all names as loaded, unused, missing or mismatched."""
     check_blocks(model, transfer.blocks, "transfer.blocks")
     own = model.state_dict()
     offered = _read(transfer)
@@ -94,7 +94,7 @@ def _summary(report: Mapping[str, list[str]]) -> str:
 
 
 def _matrices(model: nn.Module, fitting: Mapping[str, Any]) -> set[str]:
-    """A lazy parameter has the shape of what is loaded into it."""
+    """Names the weights of more than one dimension. A lazy one takes the shape of what is loaded."""
     parameters = model.named_parameters(remove_duplicate=False)
     weights = {name: fitting.get(name, each) for name, each in parameters}
     return {name for name, w in weights.items() if not nn.parameter.is_lazy(w) and w.ndim > 1}
@@ -141,13 +141,13 @@ def _which(source: Path, transfer: Transfer) -> str | int:
 def _read_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise CheckpointError(f"{path} does not exist; give a run folder or a file of weights")
-    cure = "save it with torch.save(model.state_dict(), path)"
+    advice = "save it with torch.save(model.state_dict(), path)"
     try:
         held = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise CheckpointError(f"{path} cannot be read as plain weights; {cure}") from error
+        raise CheckpointError(f"{path} cannot be read as plain weights; {advice}") from error
     if not isinstance(held, Mapping):
-        raise CheckpointError(f"{path} holds a {type(held).__name__}; {cure}")
+        raise CheckpointError(f"{path} holds a {type(held).__name__}; {advice}")
     return dict(held["objects"] if {"format", "objects"} <= held.keys() else held)  # one of ours
 
 

@@ -1,4 +1,4 @@
-"""Settings that a recipe's other choices leave without effect."""
+"""Finds the settings that have no effect, given a recipe's other choices."""
 
 from tracker.plugin import warn
 from tracker.training._recipe import Recipe
@@ -20,15 +20,15 @@ _OF_SCHEDULE = {
 
 
 def warn_of_unused(recipe: Recipe, optimizer: object = None, scheduler: object = None) -> None:
-    """Only a warning: a sweep over optimizers or schedules shares the other settings."""
+    """These are warnings, not errors, because a sweep over optimizers shares the other settings."""
     reasons: dict[str, str] = {}
-    for key, own, takers in (
+    for key, own, used_by in (
         ("optimizer", optimizer, _OF_OPTIMIZER),
         ("schedule", scheduler, _OF_SCHEDULE),
     ):
         choice = getattr(recipe, key) if own is None else None
         reason = f"with {key} {choice}" if isinstance(choice, str) else f"with your own {key}"
-        reasons |= {name: reason for name, among in takers.items() if choice not in among}
+        reasons |= {name: reason for name, among in used_by.items() if choice not in among}
     if optimizer is not None:
         reasons |= dict.fromkeys(("optimizer", "lr"), "with your own optimizer")
     if scheduler is None and not callable(recipe.schedule):

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tracker.errors import UsageError
-from tracker.training._blocks import sparing_statistics
-from tracker.training._data import Piece
+from tracker.training._blocks import using_running_statistics
+from tracker.training._data import MicroBatch
 from tracker.training._decay import Decay
 from tracker.training._devices import autocast
 from tracker.training._distributed import parallel
@@ -25,7 +25,10 @@ _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 class Update:
-    """Call ``backward`` for each piece of a batch, then ``apply``. Neither waits for the device."""
+    """Owns the optimizer, scheduler, loss scaler and accumulated gradients of a model.
+
+    Call ``backward`` for each micro-batch and then ``apply``. Neither waits for the device.
+    """
 
     def __init__(
         self,
@@ -62,47 +65,51 @@ class Update:
             self._step = parallel(model, self._step, recipe)
         self._graphs = device.type == "cuda" and recipe.compile in _CUDA_GRAPH_MODES
 
-        #: The means of this update's pieces so far, each with its weight.
-        self._pieces: list[tuple[dict[str, Any], Any]] = []
+        #: The means of this update's micro-batches so far, each with its weight.
+        self._micro_batches: list[tuple[dict[str, Any], Any]] = []
         #: The update's samples, if the step function counts something else, such as tokens.
-        self._recount = 0
+        self._samples_to_rescale = 0
 
-    def backward(self, batch: Any, piece: Piece) -> Result:
+    def backward(self, batch: Any, micro_batch: MicroBatch) -> Result:
         """Adds the gradient of a batch that is on the device."""
-        first = not self._pieces
+        first = not self._micro_batches
         if first:
-            self._clear_gradients(accumulating=not piece.last)
+            self._clear_gradients(accumulating=not micro_batch.last)
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        if piece.samples > 1 and (piece.last or self._world_size == 1):
-            return self._backward(batch, piece, alone=first and piece.last)
+        if micro_batch.samples > 1 and (micro_batch.last or self._world_size == 1):
+            return self._backward(batch, micro_batch, alone=first and micro_batch.last)
         with ExitStack() as stack:
-            if self._world_size > 1 and not piece.last:
+            if self._world_size > 1 and not micro_batch.last:
                 stack.enter_context(self._step.no_sync())
-            if piece.samples <= 1:
-                stack.enter_context(sparing_statistics(self._model, always=not piece.samples))
-            return self._backward(batch, piece, alone=first and piece.last)
+            if micro_batch.samples <= 1:
+                stack.enter_context(
+                    using_running_statistics(self._model, always=not micro_batch.samples)
+                )
+            return self._backward(batch, micro_batch, alone=first and micro_batch.last)
 
     def _clear_gradients(self, *, accumulating: bool) -> None:
-        # Only now, so that callbacks could look at the previous update's gradients.
+        # Gradients are cleared this late so that callbacks can inspect the previous update's.
         for each in self._trainable:
             # A gradient that is adopted from a CUDA graph is overwritten by its next replay.
             each.grad = torch.zeros_like(each) if self._graphs and accumulating else None
 
-    def _backward(self, batch: Any, piece: Piece, *, alone: bool) -> Result:
+    def _backward(self, batch: Any, micro_batch: MicroBatch, *, alone: bool) -> Result:
         with autocast(self._recipe, self._device):
             result = as_result(self._step(batch))
         loss = result.values["loss"]
-        n = piece.samples if result.n is None or not piece.samples else result.n
+        n = micro_batch.samples if result.n is None or not micro_batch.samples else result.n
         if not alone or self._world_size > 1:
             # DDP takes the plain mean over ranks; this makes it the mean over the whole batch.
-            loss = loss.float() * (n * (self._world_size / piece.total))
-            self._recount = 0 if result.n is None else piece.total
+            loss = loss.float() * (n * (self._world_size / micro_batch.total))
+            self._samples_to_rescale = 0 if result.n is None else micro_batch.total
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         if alone:
-            self._pieces.append((result.values, n))
+            self._micro_batches.append((result.values, n))
         else:
-            self._pieces.append(({k: _kept(v) for k, v in result.values.items()}, _kept(n)))
+            self._micro_batches.append(
+                ({k: _detached_copy(v) for k, v in result.values.items()}, _detached_copy(n))
+            )
         return result
 
     def apply(
@@ -122,7 +129,7 @@ class Update:
 
         if scaler:
             scaler.unscale_(optimizer)
-        if self._recount:
+        if self._samples_to_rescale:
             self._weigh_by_count(n)
         if adjust:
             adjust()
@@ -139,25 +146,25 @@ class Update:
         return values, n
 
     def _means(self) -> tuple[dict[str, Any], Any]:
-        pieces, self._pieces = self._pieces, []
-        if len(pieces) == 1:
-            return pieces[0]
+        parts, self._micro_batches = self._micro_batches, []
+        if len(parts) == 1:
+            return parts[0]
         means = {}
-        for name in dict.fromkeys(name for values, _ in pieces for name in values):
-            having = [(values[name], n) for values, n in pieces if name in values]
+        for name in dict.fromkeys(name for values, _ in parts for name in values):
+            having = [(values[name], n) for values, n in parts if name in values]
             weight = _nonzero(sum(n for _, n in having))
             means[name] = sum(value * n for value, n in having) / weight
-        return means, sum(n for _, n in pieces)
+        return means, sum(n for _, n in parts)
 
     def _weigh_by_count(self, n: Any) -> None:
-        """The gradients were divided by the samples, since the step's own count was not yet known."""
+        """Rescales gradients from a mean over samples to a mean over the step function's ``n``."""
         n = n.reshape(()) if isinstance(n, Tensor) else n
         count = torch.zeros((), device=self._device) + n
         if self._world_size > 1:
             dist.all_reduce(count)
         gradients = [each.grad for each in self._trainable if each.grad is not None]
-        torch._foreach_mul_(gradients, self._recount / _nonzero(count))
-        self._recount = 0
+        torch._foreach_mul_(gradients, self._samples_to_rescale / _nonzero(count))
+        self._samples_to_rescale = 0
 
     def advance_scheduler(self, interval: str) -> None:
         """Tells the user's own scheduler that a ``step`` or an ``epoch`` is over."""
@@ -165,14 +172,14 @@ class Update:
         if scheduler is not None and due and not isinstance(scheduler, ReduceLROnPlateau):
             scheduler.step()
 
-    def report(self, score: float | None) -> None:
+    def report_score(self, score: float | None) -> None:
         """Tells a plateau scheduler of an evaluation."""
         if isinstance(self.scheduler, ReduceLROnPlateau) and score is not None:
             self.scheduler.step(score)
 
 
-def _kept(value: Any) -> Any:
-    """A copy that outlives the autograd graph, and the next replay of a CUDA graph."""
+def _detached_copy(value: Any) -> Any:
+    """Makes a copy that outlives the autograd graph and the next replay of a CUDA graph."""
     if not isinstance(value, Tensor):
         return value
     return value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)

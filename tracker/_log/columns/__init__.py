@@ -1,4 +1,4 @@
-"""A run's surviving metrics, read by column."""
+"""Reads a run's surviving metrics as arrays, which is far quicker than one event at a time."""
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
@@ -61,14 +61,14 @@ def stat_of(steps: NDArray[np.int64], values: NDArray[np.float64]) -> Stat:
 
 
 class Columns:
-    """Every point that ``History.events`` would give, without an event for each line."""
+    """Holds every surviving metric point in arrays, and an index of the other events' lines."""
 
     def __init__(self, history: History, thresholds: Thresholds = _DEFAULTS) -> None:
         self._history = history
         self._rules = history.rules()
-        #: After the last complete line.
+        #: The position after the last complete line.
         self.end = BEGINNING
-        #: By attempt, the time of its latest event.
+        #: The time of each attempt's latest event.
         self.latest: dict[int, float] = {}
         self._outlines: list[tuple[Attempt, Outline]] = []
         tables = []
@@ -95,7 +95,7 @@ class Columns:
 
     @property
     def names(self) -> list[str]:
-        """In order of first appearance."""
+        """The metrics' names, in order of first appearance."""
         return list(self._parts)
 
     def __contains__(self, name: str) -> bool:
@@ -105,7 +105,7 @@ class Columns:
         return sum(part.stop - part.start for _, part in self._parts[name])
 
     def array(self, name: str, column: Column) -> NDArray[Any]:
-        """One of a metric's columns, as a new array."""
+        """Returns one of a metric's columns as a new array."""
         result = np.empty(self.count(name), np.int64 if column == "steps" else np.float64)
         done = 0
         for table, part in self._parts[name]:
@@ -128,7 +128,7 @@ class Columns:
         return Digest(metadata, metrics, last_end, self.latest)
 
     def axes(self, name: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """A metric's steps and times. Read-only, since metrics logged together share them."""
+        """Returns a metric's steps and times, read-only because metrics logged together share them."""
         axes = self._axes
         if axes is None or not self._on_same_lines(name, axes[0]):
             axes = self._axes = name, self.array(name, "steps"), self.array(name, "times")
@@ -145,9 +145,9 @@ class Columns:
     def events(
         self, types: Container[str], *, backwards: bool = False
     ) -> Iterator[tuple[Position, Event]]:
-        """The surviving events of those types, each with the place after it.
+        """Yields the surviving events of those types, each with the position after it.
 
-        Only their own lines are read. Media and system samples cannot be had this way.
+        Only their own lines are read. Media and system samples are not indexed, so they never appear.
         """
         direction = -1 if backwards else 1
         for attempt, outline in self._outlines[::direction]:

@@ -1,4 +1,4 @@
-"""A stretch of one log file, parsed. It knows nothing of rewinds, so no rewind can outdate it."""
+"""Parses a log file in blocks. A block keeps its abandoned points, so no rewind can outdate it."""
 
 import os
 from collections import deque
@@ -42,11 +42,11 @@ class Thresholds:
 
 
 class Outline(Model):
-    """What a block holds besides its points."""
+    """Describes everything in a block except its metric points."""
 
     start: int
     end: int
-    #: Of the log's bytes from ``start`` to ``end``.
+    #: The checksum of the log's bytes from ``start`` to ``end``.
     checksum: int
     #: The latest time of any event.
     latest: float
@@ -63,6 +63,8 @@ class Block:
 
 
 class _BlockDamage(Damage):
+    """Collects one block's unreadable lines, so that they can be cached with it."""
+
     def __init__(self) -> None:
         super().__init__()
         self.found: list[tuple[int, str]] = []
@@ -75,7 +77,7 @@ class _BlockDamage(Damage):
 def parse_blocks(
     path: Path, chunks: Iterable[tuple[int, bytes]], size: int, thresholds: Thresholds
 ) -> Iterator[Block]:
-    """A block for each chunk. ``size`` is their length in all."""
+    """Yields a block for each chunk. ``size`` is the chunks' total length."""
     global _bytes_parsed
     _bytes_parsed += size
     if size < thresholds.bulk_bytes or _bytes_parsed < thresholds.import_bytes:

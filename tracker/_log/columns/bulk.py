@@ -47,7 +47,7 @@ def parse_bulk(chunk: bytes) -> tuple[Table | None, list[tuple[int, int]]]:
 
 
 def _parse_regular(data: Integers, starts: Integers, offsets: Integers) -> Table | None:
-    """None where names need the decoder: one is not valid text, or is twice in a line."""
+    """Returns None if a name is not valid text, or is given twice in a line."""
     quotes = np.flatnonzero(data == _QUOTE)
     opens, closes = quotes[0::2], quotes[1::2]
     keys = np.flatnonzero(data[1:].take(closes) == _COLON)
@@ -77,13 +77,13 @@ def _parse_regular(data: Integers, starts: Integers, offsets: Integers) -> Table
 
 
 def _strings(data: Integers, edges: Integers, valid: Any = None) -> Any:
-    """``data`` cut at ``edges``, uncopied."""
+    """Cuts ``data`` at ``edges`` into an Arrow array, without copying it."""
     buffers = [valid, pa.py_buffer(edges), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.binary(), len(edges) - 1, buffers)
 
 
 def _pieces(data: Integers, begin: Integers, end: Integers) -> Any:
-    """Each ``data[begin[i]:end[i]]``, uncopied: the text between two of them is a null item."""
+    """Makes an Arrow array of each ``data[begin[i]:end[i]]``, with nulls for the gaps between."""
     edges = np.empty((*begin.shape, 2), np.int32)
     edges[..., 0], edges[..., 1] = begin, end
     every_other = bytes([0b01010101]) * (edges.size // 8 + 1)
@@ -91,11 +91,10 @@ def _pieces(data: Integers, begin: Integers, end: Integers) -> Any:
 
 
 def _without_nulls(array: Any, dtype: type[np.generic]) -> Any:
-    """What Arrow has made of ``pieces``."""
+    """Takes the result of an Arrow operation on ``_pieces``, and drops the gaps."""
     return np.frombuffer(array.buffers()[1], dtype, len(array))[::2].copy()
 
 
 def _numbers(data: Integers, begin: Integers, end: Integers, dtype: type[np.generic]) -> Any:
-    """Raises ``ValueError`` if one of the pieces is no such number."""
     parsed = _pieces(data, begin, end).cast(pa.from_numpy_dtype(dtype))
     return _without_nulls(parsed, dtype).reshape(begin.shape)

@@ -1,7 +1,7 @@
-"""Parsed blocks, kept under ``.cache/columns``. Any of it may be missing, torn or out of date.
+"""Caches parsed blocks under ``.cache/columns``. Any file there may be missing, torn or out of date.
 
-A block is used only while the log holds the very bytes it was made from: their checksum says so, or
-else the file's stamp is still the one that it had when the checksums were last compared.
+A block is used only while the log still holds the bytes that it was made from. Their checksum shows
+that, unless the file's stamp has not changed since the checksums were last compared.
 """
 
 import os
@@ -35,7 +35,7 @@ _UNUSABLE = (OSError, ValueError, LogError, struct.error)
 class _Entry(Model):
     start: int
     end: int
-    #: Of the log's bytes, and of the block's own file.
+    #: ``checksum`` covers the log's bytes, and ``seal`` the block's own file.
     checksum: int
     seal: int
 
@@ -54,7 +54,7 @@ class _Header(Model):
 
 
 class BlockCache:
-    """One attempt's blocks, from the start of its file without a gap."""
+    """Owns the cached blocks of one attempt, which cover its file from the start with no gap."""
 
     def __init__(self, run_dir: Path, attempt: Attempt, settle_seconds: float) -> None:
         self._run_dir, self._attempt = run_dir, attempt
@@ -76,7 +76,7 @@ class BlockCache:
         return self._entries[-1].end if self._entries else 0
 
     def blocks(self) -> Iterator[Block]:
-        """The blocks that still hold, up to the first that does not."""
+        """Yields the cached blocks, up to the first one that is no longer valid."""
         untouched = self._stamp is not None and self._stamp == self._stored.stamp
         for entry in self._stored.entries if self._stored.version == _VERSION else []:
             if not self._end == entry.start < entry.end <= self._attempt.size:
@@ -92,7 +92,7 @@ class BlockCache:
             yield block
 
     def _read(self, path: Path) -> NDArray[np.uint8]:
-        """Blocks share large arrays, which get huge pages: small ones cost more than the reading."""
+        """Reads into a large shared buffer, since allocating small ones costs more than reading."""
         with path.open("rb") as file:
             size = min(_LARGEST_BLOCK, os.fstat(file.fileno()).st_size)
             if size > len(self._buffer):
@@ -151,7 +151,7 @@ def _pack(block: Block) -> bytes:
 
 
 def _unpack(data: Any, entry: _Entry) -> Block:
-    """Raises ``ValueError`` unless the file is whole and its parts fit each other."""
+    """Raises ``ValueError`` unless the file is complete and its parts fit each other."""
     if crc32c(data) != entry.seal:
         raise ValueError("not the listed block")
     at = _HEADER_SIZE.size + _HEADER_SIZE.unpack_from(data)[0]

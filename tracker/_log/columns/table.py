@@ -16,14 +16,14 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Table:
-    """The points of some lines. Those of ``names[i]`` are ``bounds[i]:bounds[i + 1]``, in order."""
+    """Holds the points of some lines. Those of ``names[i]`` are at ``bounds[i]:bounds[i + 1]``."""
 
     names: list[str]
     bounds: Integers
-    #: For each point: the index of its line, and its value.
+    #: These have an item for each point: the index of its line, and its value.
     lines: Integers
     values: Floats
-    #: For each line. An offset counts from the start of the stretch of log that the table covers.
+    #: These have an item for each line. Offsets count from the start of the table's block.
     offsets: Integers
     steps: Integers
     times: Floats
@@ -37,7 +37,7 @@ class Table:
         values: Floats,
         per_line: tuple[Integers, Integers, Floats],
     ) -> Self:
-        """From points in the order of the log, each with its index into ``names``."""
+        """Builds a table from points in log order, each with its index into ``names``."""
         if len(names) > 1:
             # NumPy sorts narrow integers by radix, in linear time.
             order = name_ids.astype(np.min_scalar_type(len(names))).argsort(kind="stable")
@@ -48,7 +48,7 @@ class Table:
 
     @classmethod
     def of_events(cls, events: Iterable[tuple[int, Metrics]]) -> Self:
-        """From events with their offsets."""
+        """Builds a table from events and their offsets."""
         names: list[str] = []
         values: list[float] = []
         counts, offsets, steps, times = [], [], [], []
@@ -70,47 +70,39 @@ class Table:
 
     @classmethod
     def joined(cls, tables: Sequence[Self]) -> Self:
-        """One table with the lines of all of these, one after another."""
+        """Builds one table with the lines of all these tables, one after another."""
         ids: dict[str, int] = {}
-        own_ids = [[ids.setdefault(name, len(ids)) for name in table.names] for table in tables]
-        counts = np.zeros(len(ids), np.int64)
-        for table, own in zip(tables, own_ids, strict=True):
-            counts[own] += np.diff(table.bounds)
-        bounds = np.concatenate([[0], counts.cumsum()])
-        lines, values = np.empty(bounds[-1], np.uint32), np.empty(bounds[-1], np.float64)
-        filled, first_line = bounds[:-1].copy(), 0
-        for table, own in zip(tables, own_ids, strict=True):
-            sizes = np.diff(table.bounds)
-            places = (filled[own] - table.bounds[:-1]).repeat(sizes) + np.arange(len(table.values))
-            lines[places], values[places] = table.lines + first_line, table.values
-            filled[own] += sizes
+        name_ids, lines, first_line = [], [], 0
+        for table in tables:
+            own_ids = np.array([ids.setdefault(name, len(ids)) for name in table.names], np.uint32)
+            name_ids.append(own_ids.repeat(np.diff(table.bounds)))
+            lines.append(table.lines + first_line)
             first_line += len(table.steps)
-        offsets = np.concatenate([table.offsets for table in tables])
-        steps = np.concatenate([table.steps for table in tables])
-        times = np.concatenate([table.times for table in tables])
-        return cls(list(ids), bounds, lines, values, offsets, steps, times)
+        columns = zip(*((t.values, t.offsets, t.steps, t.times) for t in tables), strict=True)
+        values, offsets, steps, times = map(np.concatenate, columns)
+        per_line = offsets, steps, times
+        return cls.grouped(
+            list(ids), np.concatenate(name_ids), np.concatenate(lines), values, per_line
+        )
 
     def name_ids(self) -> Integers:
-        """For each point, its index into ``names``."""
+        """Returns each point's index into ``names``."""
         return np.arange(len(self.names)).repeat(np.diff(self.bounds))
 
     def in_log_order(self) -> tuple[Integers, Integers, Floats]:
-        """Each point's index into ``names``, line and value, line by line."""
+        """Returns each point's name index, line and value, sorted by line."""
         order = self.lines.argsort(kind="stable")
         return self.name_ids()[order], self.lines[order], self.values[order]
 
     def by_offset(self) -> Self:
-        """With its lines in the order of their offsets, for tables joined from one stretch."""
+        """Sorts the lines by offset, after tables from the same block have been joined."""
         order = self.offsets.argsort(kind="stable")  # quick on a few sorted runs
         lines = order.argsort(kind="stable").astype(np.uint32).take(self.lines)
         per_line = self.offsets[order], self.steps[order], self.times[order]
-        table = type(self)(self.names, self.bounds, lines, self.values, *per_line)
-        if table.is_in_order():  # unless a name was in two of the tables
-            return table
-        return self.grouped(self.names, *table.in_log_order(), per_line)
+        return self.grouped(self.names, *replace(self, lines=lines).in_log_order(), per_line)
 
     def is_in_order(self) -> bool:
-        """Whether each name's points are on one later line after another."""
+        """Tells whether each name's points are on strictly increasing lines."""
         later = self.lines[1:] > self.lines[:-1]
         later[self.bounds[1:-1] - 1] = True
         return bool(later.all())

@@ -15,8 +15,8 @@ _AUGMENT = "_tracker_augment"
 
 
 def add_augmentation(model: nn.Module, augment: Any) -> None:
-    """As a hook, it serves any step function and any loop."""
-    vars(model)[_AUGMENT] = augment  # past Module's setattr: it is none of the model's weights
+    """Adds the augmentation as a forward hook, so that it works with any step function and loop."""
+    vars(model)[_AUGMENT] = augment  # bypasses Module's setattr, to stay out of the state dict
     model.register_forward_pre_hook(_augment_input)
 
 
@@ -74,7 +74,7 @@ class Jitter(nn.Module):
             # The grid runs from -1 to 1 on both axes, whatever their lengths.
             aspect, reach = images.shape[2] / images.shape[3], 2 * self.shift
             matrix = [cos, -sin * aspect, drawn(reach), sin / aspect, cos, drawn(reach)]
-            # Half a float cannot place a pixel.
+            # Half precision is too coarse for pixel coordinates.
             with torch.autocast(images.device.type, enabled=False):
                 theta = torch.stack(matrix, dim=1).view(-1, 2, 3)
                 grid = nn.functional.affine_grid(theta, list(images.shape), align_corners=False)

@@ -1,4 +1,4 @@
-"""Code that a config names: finding it, checking its options against its signature, calling it."""
+"""Imports the code that a config names, checks its options against its signature, and calls it."""
 
 import importlib
 import inspect
@@ -17,10 +17,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from pydantic import ConfigDict, Field, create_model
 
 from tracker._shared.text import choices
-from tracker.errors import TrackerError, UsageError
-from tracker.training._config._checking import checked, folded, respell
+from tracker.errors import TrackerError
+from tracker.training._config._checking import checked, normalise_keys, normalised
 from tracker.training._config._yaml import Node
-from tracker.training._fields import place_of
+from tracker.training._fields import import_callable, place_of
 
 _REFERENCE = re.compile(r"([^\W\d]\w*)[\w.]*:[^\W\d][\w.]*")
 _CHECKABLE = (bool, int, float, str, Path, NoneType, Ellipsis)
@@ -30,12 +30,12 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # pathlib's own raises for a ~name that is no user's
 
 
-class Places:
-    """Where a config's modules and data are looked for: in its root, then in the working folder."""
+class SearchPath:
+    """Looks for a config's modules and data in its root and then in the working folder."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        #: Something was found in the root, so a copy of the config needs to know where that is.
+        #: Whether anything was found in the root, so that a copy of the config must record the root.
         self.used = False
 
     def path(self, given: Path) -> Path:
@@ -45,10 +45,10 @@ class Places:
             return self.root / path
         return path
 
-    def open_modules(self, node: Node) -> None:
-        """Makes each ``module:callable`` importable. No folder joins the path unless it is named."""
+    def make_importable(self, node: Node) -> None:
+        """Adds a folder to ``sys.path`` only if it holds a module that the config names."""
         for child in node.children().values():
-            self.open_modules(child)
+            self.make_importable(child)
         if not isinstance(node.value, str) or not (match := _REFERENCE.fullmatch(node.value)):
             return
         importlib.invalidate_caches()
@@ -66,30 +66,14 @@ def imported(node: Node, key: str) -> Callable[..., Any]:
         raise node.error(
             f"{key} is {node.plain()!r:.80}; name it as module:callable, as in my:build"
         )
-    module_name, _, attribute = reference.partition(":")
-    with blamed_on(node, f"importing {module_name}"):
-        try:
-            module = importlib.import_module(module_name)
-        except ModuleNotFoundError as error:
-            if not f"{module_name}.".startswith(f"{error.name}."):
-                raise
-            cure = "leave out .py" if module_name.endswith(".py") else "put it there or install it"
-            raise UsageError(
-                f"there is no module {module_name!r} beside the config or in the working folder; {cure}"
-            ) from None
     try:
-        function: Callable[..., Any] = pkgutil.resolve_name(reference)
-    except AttributeError:
-        names = [name for name, item in vars(module).items() if callable(item) and name[0] != "_"]
-        home = getattr(module, "__file__", None) or module_name
-        raise node.error(f"{home} has no {attribute!r}; {choices(attribute, names)}") from None
-    if not callable(function):
-        raise node.error(f"{reference} is a {type(function).__name__}; name a function or a class")
-    return function
+        return import_callable(reference)
+    except ValueError as error:
+        raise node.error(str(error)) from error.__cause__
 
 
 @contextmanager
-def blamed_on(node: Node, doing: str) -> Iterator[None]:
+def reported_at(node: Node, doing: str) -> Iterator[None]:
     """Adds the config's line to an error, and for the user's own code the line that raised."""
     try:
         yield
@@ -112,33 +96,33 @@ class Call:
     built_in: bool
 
     def record(self) -> dict[str, Any]:
-        """The section for the run's config. A built-in's defaults are part of the record."""
+        """Returns the section for the run's config, with the defaults filled in for a built-in."""
         defaults = {k: p.default for k, p in self.parameters.items() if p.default is not p.empty}
         return {"name": self.name, **(defaults if self.built_in else {}), **self.options}
 
     def __call__(self, **supplied: Any) -> Any:
-        with blamed_on(self.node, self.name):
+        with reported_at(self.node, self.name):
             return self.function(**(self.options | supplied))
 
 
 def call_of(
     node: Node, key: str, built_in: Mapping[str, str], supplied: tuple[str, ...] = ()
 ) -> Call:
-    """``built_in`` maps names to code in this package. The caller gives the ``supplied`` options."""
-    respell(node, ["name"])
+    """Checks a section. ``built_in`` maps names to our code, and ``supplied`` options come later."""
+    normalise_keys(node, ["name"])
     if (named := node.value.get("name")) is None or not isinstance(named.value, str):
         names = ", ".join([*built_in, "module:callable"])
         raise (named or node).error(f"{key} needs a name; choose from: {names}")
-    name = folded(named.value) if folded(named.value) in built_in else named.value.strip()
+    name = normalised(named.value) if normalised(named.value) in built_in else named.value.strip()
     if name in built_in:
         function = pkgutil.resolve_name(f"{__package__}.{built_in[name]}")
     elif ":" in name:
         function = imported(named, key)
     else:
-        cure = choices(name, [*built_in, "module:callable"])
+        advice = choices(name, [*built_in, "module:callable"])
         if "folder" in built_in:
-            cure += "; or a path, with a slash in it"
-        raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {cure}")
+            advice += "; or a path, with a slash in it"
+        raise named.error(f"there is no built-in {key.partition('.')[0]} {name!r:.80}; {advice}")
 
     parameters = _parameters(function)
     fields: dict[str, Any] = {}
@@ -166,7 +150,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def _is_checkable(annotation: Any) -> bool:
-    """Whether it describes plain data. Any other option reaches the function as it was written."""
+    """Tells whether an annotation describes plain data. Other options are passed on unchecked."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _is_checkable(arguments[0])

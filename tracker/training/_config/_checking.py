@@ -1,4 +1,4 @@
-"""Checking a node against a pydantic model, with errors that give the line and the cure."""
+"""Checks a node against a pydantic model, with errors that give the line and how to fix it."""
 
 import re
 import reprlib
@@ -20,31 +20,31 @@ _WANTS_MAPPING = ("model_type", "dict_type")
 _MOST_PROBLEMS = 5
 
 
-def folded(name: str) -> str:
-    """``Batch-Size`` and ``batch size`` can only mean ``batch_size``."""
+def normalised(name: str) -> str:
+    """Normalises a name, so that ``Batch-Size`` and ``batch size`` become ``batch_size``."""
     return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", name).strip().lower())
 
 
-def respell(node: Node, names: Iterable[str]) -> None:
-    """Gives keys that differ from one of ``names`` only in case or spacing that name."""
+def normalise_keys(node: Node, names: Iterable[str]) -> None:
+    """Renames each key that differs from one of ``names`` only in case or spacing."""
     known = set(names)
-    respelt: dict[str, Node] = {}
+    renamed: dict[str, Node] = {}
     for key, child in node.value.items():
-        name = folded(key) if key not in known and folded(key) in known else key
-        if name in respelt:
-            raise child.error(f"{name!r} is given twice, first at {respelt[name].where}; keep one")
-        respelt[name] = child
-    node.value = respelt
+        name = normalised(key) if key not in known and normalised(key) in known else key
+        if name in renamed:
+            raise child.error(f"{name!r} is given twice, first at {renamed[name].where}; keep one")
+        renamed[name] = child
+    node.value = renamed
 
 
 def checked(node: Node, model: type[_Model], name: str = "") -> _Model:
-    """``name`` is the node's dotted key. A value whose meaning is plain is mended in place."""
+    """Validates the node whose dotted key is ``name``. Unambiguous slips are corrected in place."""
     while True:
         try:
             result = model.model_validate(node.plain())
         except ValidationError as error:
             problems = [_Problem(node, model, name, details) for details in error.errors()]
-            if sum(problem.mend() for problem in problems):
+            if sum(problem.correct() for problem in problems):
                 continue
             raise UsageError(" | ".join(_messages(problems))) from None
         except UsageError as error:
@@ -64,6 +64,8 @@ def _messages(problems: list["_Problem"]) -> list[str]:
 
 
 class _Problem:
+    """Ties one pydantic error to the node that caused it, to correct or to describe it."""
+
     def __init__(
         self, root: Node, model: type[BaseModel], name: str, details: ErrorDetails
     ) -> None:
@@ -76,11 +78,11 @@ class _Problem:
                 self._parent, self._node = self._node, children[part]
                 self.keys += (part,)
 
-    def mend(self) -> bool:
+    def correct(self) -> bool:
         node, value = self._node, self._node.value
         if self.kind == "extra_forbidden":
-            if misspelt := folded(self.keys[-1]) in set(self._valid_keys()) - {self.keys[-1]}:
-                respell(self._parent, self._valid_keys())
+            if misspelt := normalised(self.keys[-1]) in set(self._valid_keys()) - {self.keys[-1]}:
+                normalise_keys(self._parent, self._valid_keys())
             return misspelt
         if self.kind in _WANTS_MAPPING and value is None and node.spelling != "None":
             node.value = {}  # a section with every line commented out
@@ -88,36 +90,36 @@ class _Problem:
             node.value, node.spelling = [Node(value, node.where, node.spelling)], None
         elif self.kind in _WANTS_TEXT and node.spelling and not isinstance(value, str):
             node.value = node.spelling
-        elif isinstance(value, str) and folded(value) in set(self._expected()) - {value}:
-            node.value = folded(value)
+        elif isinstance(value, str) and normalised(value) in set(self._expected()) - {value}:
+            node.value = normalised(value)
         return node.value is not value
 
     def message(self) -> str:
         node, key = self._node, _dotted(self._name, self.keys)
         if self.kind == "extra_forbidden":
-            cure = choices(folded(self.keys[-1]), self._valid_keys())
+            advice = choices(normalised(self.keys[-1]), self._valid_keys())
             if re.search(r"\w[:=]\S", self.keys[-1]):
-                cure = "write key: value, with a space after the colon"
+                advice = "write key: value, with a space after the colon"
             return f"{node.where}: {reprlib.repr(self.keys[-1])} is not a key of " + (
-                f"{_dotted(self._name, self.keys[:-1]) or 'the config'}; {cure}"
+                f"{_dotted(self._name, self.keys[:-1]) or 'the config'}; {advice}"
             )
         if self.kind == "missing":
             absent = _dotted(key, self._details["loc"][-1:])
             return f"{node.where}: {absent} is missing; add it"
-        cure = re.sub(r"^Value error, ", "", self._details["msg"])
-        cure = re.sub(r"^Input should", "it should", cure.partition(", unable to")[0])
+        advice = re.sub(r"^Value error, ", "", self._details["msg"])
+        advice = re.sub(r"^Input should", "it should", advice.partition(", unable to")[0])
         if self.kind in _WANTS_MAPPING:
-            cure = "it should be a section of `key: value` lines, with a space after the colon"
+            advice = "it should be a section of `key: value` lines, with a space after the colon"
         elif self.kind == "literal_error" and self._expected():
-            cure = choices(str(node.value), self._expected())
+            advice = choices(str(node.value), self._expected())
         elif self.kind == "float_parsing":
-            cure = "write a number like 0.001 or 1e-3"
+            advice = "write a number like 0.001 or 1e-3"
         if isinstance(node.value, dict) and self.kind == "value_error":
             # A rule about several keys: point at the first one that it mentions.
-            named = [node.value[word] for word in re.findall(r"\w+", cure) if word in node.value]
-            return f"{[*named, node][0].where}: {key or 'the config'}: {cure}"
+            named = [node.value[word] for word in re.findall(r"\w+", advice) if word in node.value]
+            return f"{[*named, node][0].where}: {key or 'the config'}: {advice}"
         shown = "empty" if node.value is None else reprlib.repr(node.plain())
-        return f"{node.where}: {key or 'the config'} is {shown}; {cure}"
+        return f"{node.where}: {key or 'the config'} is {shown}; {advice}"
 
     def _expected(self) -> list[str]:
         return re.findall(r"'([^']*)'", self._details.get("ctx", {}).get("expected", ""))

@@ -59,16 +59,16 @@ def folder(
     names, files, left_out = scan(path, classes)
     fingerprint = _digest({k: [(p.label, p.name) for p in each] for k, each in files.items()})
     shares = _shares(files, valid, test)
-    taken, broken = split_pictures(files["train"], shares, seed)
+    taken, divided = split_pictures(files["train"], shares, seed)
     _refuse_empty([split for split in shares if not taken[split]])
     files |= taken
 
     warnings = []
     if left_out:
         warnings.append(f"{path} has {left_out} that cannot be read; convert to PNG or TIFF")
-    if broken:
+    if divided:
         warnings.append(
-            f"{path} has too few subfolders of {', '.join(names[label] for label in broken)} to "
+            f"{path} has too few subfolders of {', '.join(names[label] for label in divided)} to "
             "keep each on one side of the split; if they are patients, the scores will be too "
             "good: make train and valid folders"
         )
@@ -92,14 +92,14 @@ def npz(
     parts, unused = read_npz(path)
     every = np.concatenate([y for _, y in parts.values()])
     count, names = None, None
-    whole = every.dtype.kind != "f" or np.array_equal(every, every.round())
-    if every.ndim == 1 and whole and not continuous:
+    integral = every.dtype.kind != "f" or np.array_equal(every, every.round())
+    if every.ndim == 1 and integral and not continuous:
         if every.dtype.kind == "U" or classes or every.min() < 0 or every.max() > _MOST_CLASSES:
             names = classes or np.unique(every).astype(str).tolist()
             parts = {split: (x, numbered(y, names, path)) for split, (x, y) in parts.items()}
         count = len(names) if names else int(every.max()) + 1
         if continuous is None and not classes and every.dtype.kind != "U":
-            _refuse_amounts(every, count, path)
+            _refuse_regression_targets(every, count, path)
     parts = _split(parts, valid, test, seed, stratified=count is not None)
     data = (_standardized if standardize else _in_memory)(parts, count, names)
     with zipfile.ZipFile(path) as file:
@@ -111,8 +111,8 @@ def npz(
     return data._replace(fingerprint=_digest(checksums), warnings=(warning,) if unused else ())
 
 
-def _refuse_amounts(targets: NDArray[Any], classes: int, path: Path) -> None:
-    """As classes, prices and counts would mostly have one example, or none."""
+def _refuse_regression_targets(targets: NDArray[Any], classes: int, path: Path) -> None:
+    """Refuses targets such as prices, where most classes would have one example or none."""
     distinct = len(np.unique(targets))
     if distinct > max(10, len(targets) / 2) or classes > max(100, 2 * distinct):
         raise UsageError(
@@ -161,7 +161,7 @@ def _refuse_empty(empty: list[str]) -> None:
 
 
 def _standardized(parts: dict[str, Arrays], classes: int | None, names: list[str] | None) -> Data:
-    """By feature or by channel, with the statistics of the training examples alone."""
+    """Standardises each feature or channel with the statistics of the training examples alone."""
     train = parts["train"][0]
     axes = (0, *range(2, train.ndim))
     mean = train.mean(axes, keepdims=True, dtype=np.float64)

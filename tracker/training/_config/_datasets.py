@@ -1,4 +1,4 @@
-"""Making sense of the datasets that a data function returns."""
+"""Normalises and inspects the datasets that a data function returns."""
 
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ SPLIT_NAMES = {
 
 
 class Standardization(NamedTuple):
-    """Saved in checkpoints, since the weights are of no use on new data without it."""
+    """The inputs' scaling. Checkpoints keep it, since new inputs must be scaled the same way."""
 
     mean: torch.Tensor
     deviation: torch.Tensor
@@ -36,7 +36,7 @@ class Data(NamedTuple):
     #: How many classes there are, and their names in the order of their labels, if known.
     classes: int | None = None
     class_names: list[str] | None = None
-    #: Changes when the files do, wherever they are kept.
+    #: A digest that changes when the files do, but not when they are moved.
     fingerprint: str = ""
     #: Images in formats that are not read, as in "5 .dcm".
     left_out: str = ""
@@ -59,8 +59,8 @@ def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
         data = Data(made)
     for split in ("train", "valid", "test"):
         dataset = getattr(data, split)
-        excused = may_be_empty and isinstance(dataset, Sized) and not len(dataset)
-        if not excused and (dataset is not None or split == "train"):
+        allowed_empty = may_be_empty and isinstance(dataset, Sized) and not len(dataset)
+        if not allowed_empty and (dataset is not None or split == "train"):
             check_dataset(f"the {split} data of {maker}", dataset)
     return data
 
@@ -86,12 +86,12 @@ def summary(data: Data) -> str:
 
 
 def identity(data: Data) -> str:
-    """What a resume compares, to notice that the data has changed."""
+    """Describes the data in the form that a resume compares, to notice a change."""
     return ", ".join(_counts(data) + ([f"files {data.fingerprint}"] if data.fingerprint else []))
 
 
 def _example(data: Data, part: int) -> torch.Tensor | None:
-    """The input (0) or the target (1) of the first sample, if that is a pair of arrays."""
+    """Returns the input (0) or the target (1) of the first sample, if that is a pair of arrays."""
     sample = next((dataset[0] for dataset in _datasets(data)), None)
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         return None
@@ -106,7 +106,7 @@ def input_shape(data: Data) -> tuple[int, ...] | None:
 
 
 def output_count(data: Data) -> int | None:
-    """The number of classes, or the size of a target that is not a class."""
+    """Returns the number of classes, or the size of a target that is not a class."""
     if data.classes or (target := _example(data, 1)) is None:
         return data.classes
     if target.is_floating_point() or target.numel() > 1:
@@ -115,18 +115,18 @@ def output_count(data: Data) -> int | None:
 
 
 def own_class_names(dataset: Any) -> list[str] | None:
-    """As torchvision's datasets list them."""
-    names = getattr(_whole(dataset), "classes", None)
+    """Returns the names in a dataset's ``classes``, which is where torchvision lists them."""
+    names = getattr(_underlying(dataset), "classes", None)
     listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
     return list(names) if names is not None and listed else None
 
 
-def _whole(dataset: Any) -> Any:
-    return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
+def _underlying(dataset: Any) -> Any:
+    return _underlying(dataset.dataset) if isinstance(dataset, Subset) else dataset
 
 
 def _class_count(dataset: Any) -> int:
-    dataset = _whole(dataset)
+    dataset = _underlying(dataset)
     if isinstance(classes := getattr(dataset, "classes", None), Sized):
         return len(classes)
     if isinstance(dataset, TensorDataset):

@@ -1,4 +1,4 @@
-"""A checked config, and building and running what it describes."""
+"""Builds and runs what a checked config describes."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from tracker.errors import UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import check_blocks
 from tracker.training._config._augment import add_augmentation, augmentation_of
-from tracker.training._config._calls import Call, Places, blamed_on
+from tracker.training._config._calls import Call, SearchPath, reported_at
 from tracker.training._config._datasets import (
     Data,
     as_data,
@@ -41,7 +41,7 @@ from tracker.training.federated._rules import Rule
 from tracker.training.federated._settings import Federation
 from tracker.training.federated._splits import split_for_clients
 
-#: What a model's function is told about the data, if it has a parameter of that name.
+#: These are worked out from the data, and passed to a model's function if it takes them.
 SUPPLIED = ("input_shape", "classes", "num_classes")
 #: What a client's folder of images takes from the top-level one, unless it has its own.
 _INHERITED = ("size", "grayscale", "range", "classes")
@@ -49,7 +49,7 @@ _INHERITED = ("size", "grayscale", "range", "classes")
 
 @dataclass(frozen=True)
 class Experiment:
-    """What ``load`` gives. ``train`` does everything; the other methods are its steps."""
+    """Holds a checked config. ``train`` does everything, and the other methods are its steps."""
 
     #: The run's folder.
     dir: Path
@@ -62,13 +62,13 @@ class Experiment:
     _model: Call
     _augment: Call | None
     _plugins: dict[str, dict[str, Any]]
-    _places: Places
+    _search_path: SearchPath
     _tree: Node
 
     def train(self, say: Callable[[str], None] | None = None, **options: Any) -> None:
         """Trains in ``dir``, from where the run there left off.
 
-        ``say`` is told what the data holds. The options are ``start``'s.
+        ``say`` is given a line that describes the data. The options go to ``start``.
         """
         data, clients, model = self._prepared()
         datasets = self._client_datasets(data, clients)
@@ -96,27 +96,27 @@ class Experiment:
         if not quiet:
             warn_of_unused(self.recipe)
             if (transfer := self.recipe.transfer) and not self.dir.exists():
-                with self._blamed_on("recipe", "transfer"):
+                with self._reported_at("recipe", "transfer"):
                     load_what_fits(model, transfer)
             train = max(datasets.values(), key=len, default=data.train)
-            with blamed_on(self._tree.children().get("recipe", self._tree), "the first batch"):
+            with reported_at(self._tree.children().get("recipe", self._tree), "the first batch"):
                 try_a_batch(model, train, data, self.recipe)
         return _one_line(summary, data, clients)
 
     def needed_from_data(self) -> list[str]:
-        """The model's options that the config must give because it has no ``data`` section."""
+        """Names the model's options that the config must give because it has no ``data``."""
         known = {} if self._data else self._model.parameters
         needed = [name for name in SUPPLIED if name in known and name not in self._model.options]
         return [name for name in needed if known[name].default is known[name].empty]
 
     def data(self, client: str | None = None, *, quiet: bool = False) -> Data:
-        """The ``data`` section, whose datasets are all None without one, or a client's own data."""
+        """Builds a client's data, or the ``data`` section. Without that, all datasets are None."""
         if (call := self._data if client is None else self._sources[client]) is None:
             return Data(None)
         supplied: dict[str, Any] = {}
         if call.built_in:
             if "path" in call.options:
-                supplied["path"] = path = self._places.path(call.options["path"])
+                supplied["path"] = path = self._search_path.path(call.options["path"])
                 if not path.exists():
                     raise call.node.value["path"].error(
                         f"{path} is neither beside the config nor in the working folder; "
@@ -131,7 +131,7 @@ class Experiment:
                 supplied["continuous"] = True
         seed_all(self.recipe.seed)  # so that a random split is the same on every rank and rerun
         made = call(**supplied)
-        with blamed_on(call.node, call.name):
+        with reported_at(call.node, call.name):
             data = as_data(made, call.name, may_be_empty=client is not None)
         if client is None and not call.built_in:
             data = data._replace(class_names=own_class_names(data.train))
@@ -141,7 +141,7 @@ class Experiment:
         if client is not None and by_name and not (call.options | supplied).get("classes"):
             raise call.node.error(
                 "list the classes of all clients here, as classes: [a, b], so that each numbers "
-                "them alike"
+                "them the same way"
             )
         if not quiet and os.environ.get("LOCAL_RANK", "0") == "0":
             for warning in data.warnings:
@@ -149,11 +149,11 @@ class Experiment:
         return data
 
     def model(self, *data: Data) -> nn.Module:
-        """The seeded model, with its augmentation. It has an output for each class in any ``data``."""
+        """Builds the seeded model and its augmentation, with an output for each class in ``data``."""
         call, supplied = self._model, {}
         for name in SUPPLIED:
             if name in call.parameters and name not in call.options:
-                with blamed_on(call.node, "reading an example"):
+                with reported_at(call.node, "reading an example"):
                     found = _shape(data) if name == "input_shape" else _outputs(data)
                 if found is not None:
                     supplied[name] = found
@@ -190,8 +190,8 @@ class Experiment:
         ``check_config`` sees that config first, and may refuse it. The options are ``tracker.start``'s.
         """
         config: dict[str, Any] = {}
-        if self._places.used:
-            config["root"] = os.path.relpath(self._places.root.resolve(), self.dir.resolve())
+        if self._search_path.used:
+            config["root"] = os.path.relpath(self._search_path.root.resolve(), self.dir.resolve())
         calls = {"data": self._data, "model": self._model, "augment": self._augment}
         config |= {key: call.record() for key, call in calls.items() if call}
         config["recipe"] = self.recipe
@@ -229,14 +229,14 @@ class Experiment:
                 )
         self._compare_shapes(data, clients)
         model = self.model(*sources)
-        with self._blamed_on("recipe", "freeze"):
+        with self._reported_at("recipe", "freeze"):
             check_freeze(model, self.recipe)
         ranks = int(os.environ.get("WORLD_SIZE", 1))
         if ranks > 1 or self.recipe.device != "auto":  # else a launcher would take hold of a GPU
-            with self._blamed_on("recipe", "device"):
+            with self._reported_at("recipe", "device"):
                 choose_device(self.recipe, model, ranks)
         if transfer := self.recipe.transfer:
-            with self._blamed_on("recipe", "transfer"):
+            with self._reported_at("recipe", "transfer"):
                 check_blocks(model, transfer.blocks, "transfer.blocks")
                 needed = not self.dir.exists() and os.environ.get("RANK", "0") == "0"
                 if needed and not source_of(transfer).exists():
@@ -246,29 +246,29 @@ class Experiment:
     def _compare_shapes(self, data: Data, clients: dict[str, Data]) -> None:
         if not clients:
             return
-        with blamed_on(self._tree, "reading an example"):
+        with reported_at(self._tree, "reading an example"):
             first, expected = "data", input_shape(data)
         for name, own in clients.items():
             node = self._sources[name].node
-            with blamed_on(node, "reading an example"):
+            with reported_at(node, "reading an example"):
                 shape = input_shape(own)
             if expected is None:
                 first, expected = name, shape
             elif shape not in (None, expected):
                 raise node.error(
                     f"the examples of {name} have the shape {shape}, and those of {first} "
-                    f"{expected}; make them alike (for images, the same size and grayscale)"
+                    f"{expected}; make them the same (for images, the same size and grayscale)"
                 )
 
     def _client_datasets(self, data: Data, clients: Mapping[str, Data]) -> dict[str, Any]:
         if self.federated is None or clients:
             return {name: own.train for name, own in clients.items()}
-        with self._blamed_on("federated", "clients"):
+        with self._reported_at("federated", "clients"):
             return split_for_clients(self.federated, data.train, self.recipe.seed)
 
-    def _blamed_on(self, section: str, key: str) -> AbstractContextManager[None]:
+    def _reported_at(self, section: str, key: str) -> AbstractContextManager[None]:
         node = self._tree.children().get(section, self._tree)
-        return blamed_on(node.children().get(key, node), f"{section}.{key}")
+        return reported_at(node.children().get(key, node), f"{section}.{key}")
 
 
 def _shape(data: Sequence[Data]) -> tuple[int, ...] | None:

@@ -1,4 +1,4 @@
-"""Finding the images in a folder that has a subfolder for each class."""
+"""Finds the images in a folder that has a subfolder for each class."""
 
 import os
 import unicodedata
@@ -21,7 +21,7 @@ _OTHER_FORMATS = (
     *(".czi", ".nd2", ".npy", ".exr", ".fits", ".jxl", ".svg", ".dng", ".cr2", ".nef"),
 )
 # What file managers, archivers and file servers leave behind, besides dotfiles.
-_STRAY = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
+_JUNK_NAMES = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 
 
 class Picture(NamedTuple):
@@ -32,7 +32,7 @@ class Picture(NamedTuple):
 
 
 def scan(root: Path, given: list[str] | None) -> tuple[list[str], dict[str, list[Picture]], str]:
-    """The class names; each split's pictures, in an order that never varies; what was left out."""
+    """Returns the class names, each split's pictures in a fixed order, and what was left out."""
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder; give one with a subfolder of images per class")
     others: Counter[str] = Counter()
@@ -46,13 +46,13 @@ def scan(root: Path, given: list[str] | None) -> tuple[list[str], dict[str, list
             + (f" ({left_out} cannot be read; convert to PNG or TIFF)" if others else "")
         )
     labels = {name: label for label, name in enumerate(classes)}
-    loosely = {name.casefold(): label for name, label in labels.items()}
+    casefolded = {name.casefold(): label for name, label in labels.items()}
     files: dict[str, list[Picture]] = {}
     for split, by_class in found.items():
         for name, paths in by_class.items():
-            if (label := labels.get(name, loosely.get(name.casefold()))) is None:
-                cure = "add it to classes" if given else "give it training images"
-                raise UsageError(f"{root} has {split} images of {name!r}; {cure} or remove them")
+            if (label := labels.get(name, casefolded.get(name.casefold()))) is None:
+                advice = "add it to classes" if given else "give it training images"
+                raise UsageError(f"{root} has {split} images of {name!r}; {advice} or remove them")
             files.setdefault(split, []).extend(Picture(p, label, n) for n, p in paths)
     return classes, files, left_out
 
@@ -76,19 +76,19 @@ def _by_class(folder: Path, others: Counter[str]) -> dict[str, list[tuple[str, s
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.iterdir() if each.is_dir() and not _is_stray(each.name))
+    return sorted(each for each in folder.iterdir() if each.is_dir() and not _is_junk(each.name))
 
 
 def _images_in(folder: Path, others: Counter[str]) -> Iterator[tuple[str, str]]:
-    """Each image's name and path. Images of other formats are counted in ``others``."""
+    """Yields each image's name and path, and counts images of other formats in ``others``."""
 
     def refuse(error: OSError) -> None:
         raise UsageError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
 
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [f for f in folders if not _is_stray(f) and not _leads_back(Path(parent, f))]
+        folders[:] = [f for f in folders if not _is_junk(f) and not _is_link_loop(Path(parent, f))]
         inside = Path(parent).relative_to(folder).parts
-        for name in (name for name in names if not _is_stray(name)):
+        for name in (name for name in names if not _is_junk(name)):
             if name.lower().endswith(_EXTENSIONS):
                 relative = unicodedata.normalize("NFC", "/".join([*inside, name]))
                 yield relative, os.path.join(parent, name)
@@ -96,12 +96,12 @@ def _images_in(folder: Path, others: Counter[str]) -> Iterator[tuple[str, str]]:
                 others.update(filter(name.lower().endswith, _OTHER_FORMATS))
 
 
-def _leads_back(link: Path) -> bool:
-    """Whether it is a link to a folder that it is in, which would be walked for ever."""
+def _is_link_loop(link: Path) -> bool:
+    """Tells whether it is a link to a folder above it, which would be walked for ever."""
     if not link.is_symlink():
         return False
     return any(link.samefile(above) for above in link.absolute().parents)
 
 
-def _is_stray(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _STRAY
+def _is_junk(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _JUNK_NAMES

@@ -1,4 +1,4 @@
-"""Splitting image files by their names, so that a new file moves few others and patients stay whole."""
+"""Splits images by name, so that a new file moves few others and a patient stays in one split."""
 
 import hashlib
 import os
@@ -12,20 +12,20 @@ _FEWEST_GROUPS = 4
 def split_pictures(
     pictures: list[Picture], shares: dict[str, float], seed: int
 ) -> tuple[dict[str, list[Picture]], list[int]]:
-    """Each split's pictures, and the labels of the classes whose subfolders had to be broken up."""
+    """Returns each split's pictures, and the labels of classes whose subfolders had to be divided."""
     by_class: dict[int, list[Picture]] = {}
     for picture in pictures:
         by_class.setdefault(picture.label, []).append(picture)
 
     group_of: dict[Picture, str] = {}
     goes_to: dict[str, str] = {}
-    rankings, broken = [], []
+    rankings, divided = [], []
     for label, members in by_class.items():
         # Without the class in its name, a patient who is in two classes is one group.
-        groups = [f"{p.name.split('/')[0]}/" if "/" in p.name else _alone(p) for p in members]
+        groups = [f"{p.name.split('/')[0]}/" if "/" in p.name else _own_group(p) for p in members]
         if len(set(groups)) < min(_FEWEST_GROUPS, len(members)):
-            groups = [_alone(picture) for picture in members]
-            broken.append(label)
+            groups = [_own_group(picture) for picture in members]
+            divided.append(label)
         group_of |= zip(members, groups, strict=True)
         sizes = Counter(groups)
         ranked = sorted(sizes, key=lambda g: hashlib.sha256(os.fsencode(f"{seed} {g}")).digest())
@@ -42,8 +42,8 @@ def split_pictures(
             free = free[count:]
         goes_to |= dict.fromkeys(free, "train")
     splits = {k: [p for p in pictures if goes_to[group_of[p]] == k] for k in ("train", *shares)}
-    return splits, broken if shares else []
+    return splits, divided if shares else []
 
 
-def _alone(picture: Picture) -> str:
+def _own_group(picture: Picture) -> str:
     return f"{picture.label}//{picture.name}"

@@ -1,4 +1,4 @@
-"""What would otherwise go wrong only once training has begun, or in silence."""
+"""Checks for faults that would otherwise show only after training has begun, or not at all."""
 
 import math
 import reprlib
@@ -26,36 +26,38 @@ def check_freeze(model: nn.Module, recipe: Recipe) -> None:
 
 
 def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> None:
-    """Takes the first batch through the step function and back. The model is not fit for use after."""
+    """Runs the first batch forwards and backwards. Do not use the model afterwards."""
     recipe = recipe.model_copy(update={"compile": False, "workers": 0})
     batches, device = Batches(train, recipe), choose_device(recipe, model)
     batches.check_updates()
     batch = next(iter(batches.training(1)))
     with frozen(model.to(device), recipe.freeze):
         train_mode(model, recipe.freeze)
-        result = Update(model, recipe, device).backward(to_device(batch, device), batches.piece(0))
+        result = Update(model, recipe, device).backward(
+            to_device(batch, device), batches.micro_batch(0)
+        )
     if recipe.step is None:
         batches.check_all_labels(result.output.shape, batch, valid=data.valid, test=data.test)
 
 
 def refuse_other_classes(folder: Path, config: Mapping[str, Any]) -> None:
-    """The weights would load, and each output would stand for another class."""
+    """Refuses a resume with other classes, which would change the meaning of each output."""
     try:
         earlier = tracker.load(folder).config if tracker.checkpoints.kept(folder) else {}
     except LogError:
         return
     for key in ("class_names", "classes"):
         if (old := earlier.get(key)) and (new := config.get(key)) and old != new:
-            moved = isinstance(old, list) and _loosely(old) == _loosely(new)
-            cure = "restore them" + (", list the run's as data.classes" if moved else "")
+            moved = isinstance(old, list) and _casefolded(old) == _casefolded(new)
+            advice = "restore them" + (", list the run's as data.classes" if moved else "")
             raise ResumeError(
                 f"the classes differ from those that the run in {folder} has learnt "
-                f"({_change(old, new)}); {cure}, or start from its weights in another folder "
+                f"({_change(old, new)}); {advice}, or start from its weights in another folder "
                 f"(run=FOLDER), with recipe.transfer={folder}"
             )
 
 
-def _loosely(names: list[Any]) -> set[str]:
+def _casefolded(names: list[Any]) -> set[str]:
     return {str(name).casefold() for name in names}
 
 

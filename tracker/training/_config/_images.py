@@ -1,4 +1,4 @@
-"""Decoding image files of any size and colour mode, and naming those that cannot be."""
+"""Decodes image files of any size and colour mode, and reports those that cannot be decoded."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +22,7 @@ Range = tuple[float, float] | None
 
 
 class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
-    """Square pictures with values from 0 to 1, decoded when they are asked for."""
+    """A dataset of image files, which it decodes on demand to squares with values from 0 to 1."""
 
     def __init__(self, pictures: list[Picture], size: int, channels: int, span: Range) -> None:
         self.paths = [picture.path for picture in pictures]
@@ -37,7 +37,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
         try:
             pixels, _ = _decode(path, self._size, self._channels, self._span)
         except Exception as error:  # decoders raise all sorts
-            raise UsageError(f"{_unreadable(path, error)}; {_cure(error, 'it')}") from None
+            raise UsageError(f"{_unreadable(path, error)}; {_advice(error, 'it')}") from None
         return pixels, self.targets[index]
 
 
@@ -46,10 +46,7 @@ class _OutOfRangeError(ValueError):
 
 
 def check_images(paths: Sequence[str], span: Range) -> list[str]:
-    """Decodes every file, so that a bad one stops the run now and not in mid-epoch.
-
-    Returns a warning for each kind of doubt.
-    """
+    """Decodes every file, so that a bad one stops the run at once, and returns any warnings."""
 
     def examine(path: str) -> list[str] | Exception:
         try:
@@ -58,27 +55,27 @@ def check_images(paths: Sequence[str], span: Range) -> list[str]:
             return error.with_traceback(None)  # which would keep the pixels alive
 
     faults: list[tuple[str, Exception]] = []
-    doubted: dict[str, list[str]] = {}
+    paths_by_warning: dict[str, list[str]] = {}
     with ThreadPoolExecutor() as pool:
         for path, found in zip(paths, pool.map(examine, paths), strict=True):
             if isinstance(found, Exception):
                 faults.append((path, found))
             else:
-                for doubt in found:
-                    doubted.setdefault(doubt, []).append(path)
+                for warning in found:
+                    paths_by_warning.setdefault(warning, []).append(path)
     if faults:
         named = [_unreadable(*fault) for fault in faults[:_MOST_NAMED]]
         more = f"; and {len(faults) - _MOST_NAMED} more" if len(faults) > _MOST_NAMED else ""
         them = "it" if len(faults) == 1 else "them"
-        cures = dict.fromkeys(_cure(error, them) for _, error in faults)
-        raise UsageError(f"{'; '.join(named)}{more}; {', or '.join(cures)}")
+        advice = dict.fromkeys(_advice(error, them) for _, error in faults)
+        raise UsageError(f"{'; '.join(named)}{more}; {', or '.join(advice)}")
     return [
-        f"in {first}{f' and {len(others)} more' if others else ''}, {doubt}"
-        for doubt, (first, *others) in doubted.items()
+        f"in {first}{f' and {len(others)} more' if others else ''}, {warning}"
+        for warning, (first, *others) in paths_by_warning.items()
     ]
 
 
-def _cure(error: Exception, them: str) -> str:
+def _advice(error: Exception, them: str) -> str:
     if isinstance(error, _OutOfRangeError):
         return "set range: [low, high] to the values that should be black and white"
     return f"replace or remove {them}"
@@ -90,18 +87,18 @@ def _unreadable(path: str, error: Exception) -> str:
 
 
 def _decode(path: str, size: int, channels: int, span: Range) -> tuple[torch.Tensor, list[str]]:
-    """The pixels, and any doubts that they show what the file holds."""
+    """Returns the pixels, and warnings if they may not show all that the file holds."""
     with Image.open(path) as opened:
         # A camera's MPO file is one photo with its previews.
         paged = opened.format != "MPO" and getattr(opened, "is_animated", False)
         opened.draft(None, (2 * size, 2 * size))  # a JPEG decodes much faster at a lower scale
         image = ImageOps.exif_transpose(opened)
-    doubts = [_PAGES] if paged else []
+    warnings = [_PAGES] if paged else []
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion to 8 bits clips rather than scales.
         full, values = 1, np.asarray(image, np.float32)
         low, high = span or (0, 1 if image.mode == "F" else 65535)
-        doubts += _check_values(values, low, high, chosen=span is not None)
+        warnings += _check_values(values, low, high, chosen=span is not None)
         image = Image.fromarray(((values - low) / (high - low)).clip(0, 1))
     else:
         full = 255
@@ -111,7 +108,7 @@ def _decode(path: str, size: int, channels: int, span: Range) -> tuple[torch.Ten
         image = image.convert("RGB").convert("RGB" if channels == 3 else "L")
     image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
     pixels = torch.from_numpy(np.atleast_3d(np.asarray(image, np.float32)) / np.float32(full))
-    return pixels.clamp_(0, 1).permute(2, 0, 1).expand(channels, -1, -1).contiguous(), doubts
+    return pixels.clamp_(0, 1).permute(2, 0, 1).expand(channels, -1, -1).contiguous(), warnings
 
 
 def _check_values(

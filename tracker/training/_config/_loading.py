@@ -1,4 +1,4 @@
-"""From a file and ``KEY=VALUE`` overrides to a checked ``Experiment``. Nothing is created here."""
+"""Turns a file and ``KEY=VALUE`` overrides into a checked ``Experiment``. It writes no files."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,8 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field
 from tracker._shared.config import MASK, MAX_DEPTH
 from tracker.errors import UsageError
 from tracker.training._config import _plugins, _yaml
-from tracker.training._config._calls import Call, Places, blamed_on, call_of, expanded, imported
-from tracker.training._config._checking import checked, folded, respell
+from tracker.training._config._calls import (
+    Call,
+    SearchPath,
+    call_of,
+    expanded,
+    imported,
+    reported_at,
+)
+from tracker.training._config._checking import checked, normalise_keys, normalised
 from tracker.training._config._steps import STEPS
 from tracker.training._config._yaml import Node
 from tracker.training._recipe import Recipe
@@ -23,8 +30,8 @@ if TYPE_CHECKING:
 DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", "npz")}
 MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
 AUGMENTATIONS = {"jitter": "_augment:Jitter"}
-#: What a run adds to its own config.yaml. They are findings, not settings.
-_FINDINGS = ("classes", "class_names", "data_found", "trainable_parameters")
+#: A run adds these to its own config.yaml. They are not settings, so loading drops them.
+_DERIVED_KEYS = ("classes", "class_names", "data_found", "trainable_parameters")
 
 _Section = dict[str, Any]
 _Folder = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
@@ -52,33 +59,33 @@ def load(
     """Reads and checks a config. This imports the modules that it names.
 
     ``client_paths`` replace the ``path`` of those clients' data. Raises ``UsageError``, with the
-    file, the line and the cure.
+    file, the line and how to fix the fault.
     """
     file = expanded(path)
     tree = overridden(file, overrides)
     sections: dict[str, Node] = tree.value
 
     root = sections["root"].spelling or str(sections["root"].value) if "root" in sections else "."
-    places = Places(Path(os.path.normpath(file.absolute().parent / expanded(root))))
-    places.open_modules(tree)
+    search_path = SearchPath(Path(os.path.normpath(file.absolute().parent / expanded(root))))
+    search_path.make_importable(tree)
     settings = checked(tree, _File)
     plugins = _plugins.checked_plugins(sections["plugins"])
     if transfer := settings.recipe.transfer:
-        transfer._found = places.path(transfer.source)
+        transfer._found = search_path.path(transfer.source)
         # Found or not: the source may be gone by a resume, whose config must be the same.
-        places.used |= not expanded(transfer.source).is_absolute()
+        search_path.used |= not expanded(transfer.source).is_absolute()
 
     federated, sources = settings.federated, {}
     if federated and isinstance(federated.clients, dict):
         for name, node in sections["federated"].value["clients"].value.items():
             if client_paths and name in client_paths:
-                respell(node, ["path"])
+                normalise_keys(node, ["path"])
                 node.value["path"] = Node(client_paths[name], f"the data of {name}")
             sources[name] = _source(node, f"federated.clients.{name}")
     if settings.data is None and not sources:
         raise tree.error(f"data is missing; add it, and choose from: {', '.join(DATA)}")
 
-    # Only now, so that most faults are told before torch is imported.
+    # These imports come late, so that most faults are reported before torch is loaded.
     from tracker.training._config._experiment import SUPPLIED, Experiment
     from tracker.training.federated._rules import check_rule
 
@@ -86,7 +93,7 @@ def load(
     if federated and federated.aggregate:
         node = sections["federated"].value["aggregate"]
         rule = imported(node, "federated.aggregate")
-        with blamed_on(node, "federated.aggregate"):
+        with reported_at(node, "federated.aggregate"):
             check_rule(rule, federated.secure)
     if settings.augment is not None:
         augment = call_of(sections["augment"], "augment", AUGMENTATIONS)
@@ -100,13 +107,13 @@ def load(
         _model=call_of(sections["model"], "model", MODELS, SUPPLIED),
         _augment=augment,
         _plugins=plugins,
-        _places=places,
+        _search_path=search_path,
         _tree=tree,
     )
 
 
 def overridden(file: Path, overrides: Iterable[str]) -> Node:
-    """The config in its long form, with the overrides applied. It is not checked yet."""
+    """Reads a config, expands its short forms and applies the overrides, without checking it."""
     tree = _yaml.read(file)
     if tree.value is None:
         raise tree.error("the config is empty; `tracker init` writes one to start from")
@@ -114,7 +121,7 @@ def overridden(file: Path, overrides: Iterable[str]) -> Node:
         raise tree.error("a config is made of `key: value` lines; `tracker init` writes one")
     # In any other file, `classes` is a misplaced option, and must not be dropped in silence.
     if "data_found" in tree.value or "trainable_parameters" in tree.value:
-        tree.value = {key: node for key, node in tree.value.items() if key not in _FINDINGS}
+        tree.value = {key: node for key, node in tree.value.items() if key not in _DERIVED_KEYS}
     _expand(tree)
     for override in overrides:
         _override(tree, override)
@@ -124,14 +131,14 @@ def overridden(file: Path, overrides: Iterable[str]) -> Node:
 
 
 def _default_folder(file: Path) -> Path:
-    """A run's own config.yaml goes on with that run."""
+    """A run's own config.yaml continues that run. Any other config trains in ``runs/NAME``."""
     in_a_run = any((file.parent / "log").glob("[0-9]*.jsonl"))
     return file.parent if in_a_run else Path("runs", file.stem)
 
 
 def _source(node: Node, key: str) -> Call:
     """Data that is named by its path alone is a folder, or else an .npz file."""
-    respell(node, ["name", "path"])
+    normalise_keys(node, ["name", "path"])
     options: dict[str, Node] = node.value
     if "name" not in options and "path" in options:
         kind = "npz" if str(options["path"].value).lower().endswith(".npz") else "folder"
@@ -141,12 +148,12 @@ def _source(node: Node, key: str) -> Call:
 
 def _expand(tree: Node) -> None:
     """Writes out the short forms, so that checks and overrides meet only the long ones."""
-    respell(tree, _File.model_fields)
+    normalise_keys(tree, _File.model_fields)
     sections: dict[str, Node] = tree.value
     for key, section in sections.items():
-        if folded(key) in Recipe.model_fields:
+        if normalised(key) in Recipe.model_fields:
             raise section.error(
-                f"{key!r} is a key of recipe; put it there, as recipe.{folded(key)}"
+                f"{key!r} is a key of recipe; put it there, as recipe.{normalised(key)}"
             )
     _plugins.as_mapping(
         sections.setdefault("plugins", Node(",".join(_plugins.DEFAULTS), tree.where))
@@ -166,7 +173,7 @@ def _expand(tree: Node) -> None:
         _nest(transfer, "source")
     step = _find(tree, "recipe", "step")
     if step and isinstance(step.value, str):
-        step.value = STEPS.get(folded(step.value), step.value)
+        step.value = STEPS.get(normalised(step.value), step.value)
 
 
 def _expand_augment(node: Node) -> None:
@@ -175,7 +182,7 @@ def _expand_augment(node: Node) -> None:
     elif isinstance(node.value, str):
         _nest(node, "name")
     if isinstance(node.value, dict):
-        respell(node, ["name"])
+        normalise_keys(node, ["name"])
         node.value.setdefault("name", Node("jitter", node.where))
 
 
@@ -186,7 +193,7 @@ def _nest(node: Node, key: str) -> None:
 def _find(node: Node, *keys: str) -> Node | None:
     if not keys:
         return node
-    found = (child for key, child in node.children().items() if folded(str(key)) == keys[0])
+    found = (child for key, child in node.children().items() if normalised(str(key)) == keys[0])
     return next((_find(child, *keys[1:]) for child in found), None)
 
 
@@ -204,14 +211,14 @@ def _override(tree: Node, override: str) -> None:
         if not isinstance(node.value, dict):
             raise new.error(f"{'.'.join(keys[: depth - 1])} is not a section; give its whole value")
         if key not in node.value:
-            key = next((each for each in node.value if folded(each) == folded(key)), key)
+            key = next((each for each in node.value if normalised(each) == normalised(key)), key)
         if depth == len(keys):
             node.value[key] = new
         node = node.value.setdefault(key, Node({}, where))
 
 
 def _refuse_masked(node: Node, key: str) -> None:
-    """A run's own config.yaml has its secrets masked."""
+    """Refuses a masked secret, which a run's own config.yaml has in place of the real one."""
     text = node.value
     if isinstance(text, str) and (text == MASK or f"//{MASK}@" in text or f"={MASK}" in text):
         raise node.error(f"{key} has a secret masked out of it; give it again as {key}=VALUE")

@@ -1,4 +1,4 @@
-"""Reading inputs and targets from an ``.npz`` file, under the names that people give them."""
+"""Reads inputs and targets from an ``.npz`` file, under the names that are commonly used."""
 
 import zipfile
 import zlib
@@ -18,11 +18,13 @@ _TARGETS = ("y", "labels", "targets", "target")
 
 
 def read_npz(path: Path) -> tuple[dict[str, Arrays], list[str]]:
-    """Each split's inputs, with any channels first, and its targets; and the other arrays' names."""
+    """Returns each split's inputs, with channels first, and targets, and the unused arrays' names."""
     pairs, unused = _pairs(path)
     parts = {split: (_inputs(x), _targets(y)) for split, (x, y) in pairs.items()}
     if len({(x.shape[1:], y.shape[1:]) for x, y in parts.values()}) > 1:
-        raise UsageError(f"the splits in {path} have examples of different shapes; make them alike")
+        raise UsageError(
+            f"the splits in {path} have examples of different shapes; give them one shape"
+        )
     return parts, unused
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from tracker import plugin
 from tracker._shared.plugins import build, installed, load_class, options_model
 from tracker._shared.text import choices
-from tracker.training._config._calls import blamed_on
-from tracker.training._config._checking import checked, respell
+from tracker.training._config._calls import reported_at
+from tracker.training._config._checking import checked, normalise_keys
 from tracker.training._config._yaml import Node
 
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", "summaries", "plots")
@@ -35,9 +35,9 @@ def as_mapping(node: Node) -> None:
 
 
 def checked_plugins(node: Node) -> dict[str, dict[str, Any]]:
-    """The options of each plugin that is on, checked as ``tracker.start`` will, but with lines."""
+    """Checks plugins as ``tracker.start`` will, but with line numbers, and returns their options."""
     points = installed()
-    respell(node, points)
+    normalise_keys(node, points)
     enabled = {}
     for name, options in node.value.items():
         if name not in points and not isinstance(options.value, dict | bool | None):
@@ -49,10 +49,10 @@ def checked_plugins(node: Node) -> dict[str, dict[str, Any]]:
             continue
         if options.value is None or options.value is True:
             options.value = {}
-        with blamed_on(options, f"plugin {name!r}"):
+        with reported_at(options, f"plugin {name!r}"):
             model = options_model(load_class(name, points))
         checked(options, model or plugin.Options, f"plugins.{name}")
-        with blamed_on(options, f"plugin {name!r}"):
+        with reported_at(options, f"plugin {name!r}"):
             enabled[name] = options.plain()
             build(name, enabled[name], points)
     return enabled

@@ -1,4 +1,4 @@
-"""Reading YAML into a tree whose nodes know where they were written, within the config's limits."""
+"""Reads YAML into a tree whose nodes know their file and line, within the config's size limits."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _WORDS: dict[str, bool | None] = {
     **dict.fromkeys(("", "~", "null"), None),
 }
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_WHOLE = re.compile(rf"[-+]?{_DIGITS}")
+_INTEGER = re.compile(rf"[-+]?{_DIGITS}")
 _REAL = re.compile(rf"[-+]?(?:{_DIGITS}\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _SPECIAL = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
 _TAG = "tag:yaml.org,2002:"
@@ -76,7 +76,7 @@ def read(path: Path) -> Node:
 
 
 def parse_value(text: str, source: str) -> Node:
-    """A value on the command line, where ``#`` and ``: `` are nothing special."""
+    """Parses a value from the command line, where ``#`` and ``: `` have no special meaning."""
     text = text.strip()
     if text.startswith(tuple("[{'\"")):
         return parse(text, source, numbered=False)
@@ -95,19 +95,19 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
         problem = getattr(error, "problem", None) or "it holds a control character"
-        cure = "check the indentation, the colons and the brackets"
+        advice = "check the indentation, the colons and the brackets"
         if "'\\t'" in problem:
-            problem, cure = "it holds a tab", "use spaces"
+            problem, advice = "it holds a tab", "use spaces"
         elif "escape" in problem:
-            cure = "put text with backslashes in single quotes"
+            advice = "put text with backslashes in single quotes"
         elif isinstance(error, MarkedYAMLError) and error.context_mark:
             # An unclosed quote or bracket is noticed only later.
             line = line if "block" in error.context else error.context_mark.line
-        raise UsageError(f"{builder.at(line)}: this is not YAML ({problem}); {cure}") from None
+        raise UsageError(f"{builder.at(line)}: this is not YAML ({problem}); {advice}") from None
 
 
 class _Builder:
-    """Works from the parser's events, so that it can stop the moment a limit is passed."""
+    """Builds the tree from the parser's events, and holds its anchors and the size of their copies."""
 
     def __init__(self, source: str, numbered: bool) -> None:
         self._source = source
@@ -170,7 +170,7 @@ class _Builder:
         return merged | own
 
     def _copy(self, node: Node, alias: Node, depth: int) -> Node:
-        """An alias gets its own nodes, so that an override changes one place only."""
+        """Copies the nodes that an alias refers to, so that an override changes one place only."""
         _check_depth(alias, depth)
         value = node.value
         text = value if isinstance(value, dict | str) else ""
@@ -210,7 +210,7 @@ def _unquoted(node: Node) -> Node:
         node.value = _WORDS.get(text.lower())
     elif len(text) > _LONGEST_NUMBER:
         pass
-    elif _WHOLE.fullmatch(text):
+    elif _INTEGER.fullmatch(text):
         node.value = int(text)
     elif _REAL.fullmatch(text):
         node.value = float(text)

@@ -1,4 +1,4 @@
-"""What goes with ``tracker.training.federate``: splits for experiments, and the default rule."""
+"""Helpers for ``tracker.training.federate``: dataset splits and the default aggregation rule."""
 
 from typing import TYPE_CHECKING
 

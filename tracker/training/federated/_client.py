@@ -31,18 +31,20 @@ from tracker.training.federated._settings import Options
 
 @dataclass
 class Client:
-    #: Its place among the run's clients, which seeds its order of samples and its random draws.
+    """Answers the server's requests. It owns its data, and the secrets of one secure exchange."""
+
+    #: Its index among the run's clients, which seeds its order of samples and its random draws.
     index: int
     data: Callable[[], Any]
     #: A model to train in. Clients in one process take turns with the same one.
     model: Callable[[], nn.Module]
     recipe: Recipe
     options: Options
-    #: Whether its own means and the text of its errors stay with it.
+    #: Whether it keeps its own means and the text of its errors from the server.
     private: bool
-    clock: Callable[[], float] = perf_counter
-    #: All that it keeps between messages: a secure exchange's id, with its key and later its pad.
+    #: Its only state between messages: a secure exchange's id, with its key and later its pad.
     memory: dict[str, bytes] = field(default_factory=dict)
+    clock: Callable[[], float] = perf_counter
 
     def answer(self, request: Request, tensors: Weights) -> Answer:
         try:
@@ -52,7 +54,7 @@ class Client:
                 case TrainRequest():
                     return self._train(request, tensors)
                 case UnlockRequest():
-                    return Answer(Pad(pad=self._recall("pad", request.exchange)))
+                    return Answer(Pad(pad=self._take_secret("pad", request.exchange)))
         except Refusal as refusal:
             return Answer(refusal.failure)
         except Exception as error:
@@ -72,8 +74,8 @@ class Client:
         self.memory = {"exchange": request.exchange, "key": _masks.fresh_secret()}
         return Key(key=_masks.public_key(self.memory["key"]), examples=len(self._dataset()))
 
-    def _recall(self, what: str, exchange: bytes) -> bytes:
-        """Gives a secret once only: two uploads under one mask would show their difference."""
+    def _take_secret(self, what: str, exchange: bytes) -> bytes:
+        """Returns a secret once only, since two uploads under one mask would reveal their difference."""
         if self.memory.get("exchange") != exchange or what not in self.memory:
             raise Refusal("error", f"it holds no {what} for this exchange")
         return self.memory.pop(what)
@@ -83,7 +85,7 @@ class Client:
         deadline = self.clock() + (options.timeout or math.inf)
         if options.secure and exchange is None:
             raise Refusal("error", "its config is secure, and it was asked for a plain update")
-        key = self._recall("key", exchange.id) if exchange else b""
+        key = self._take_secret("key", exchange.id) if exchange else b""
         dataset, model = self._dataset(), self.model()
         device = choose_device(self.recipe, model)
 
@@ -122,13 +124,13 @@ class Client:
                 seals=upload.seals,
                 digest=upload.digest,
             )
-        handing = receiving + self.clock() - began
-        spent = Spent(compute=compute, copying=copying, communication=handing)
+        communication = receiving + self.clock() - began
+        spent = Spent(compute=compute, copying=copying, communication=communication)
         return Answer(update.model_copy(update={"spent": spent}), trained)
 
 
 class InProcess:
-    """The transport whose clients are in this process, and answer one after another."""
+    """A transport that holds its clients in this process, where they answer one after another."""
 
     remote = False
 

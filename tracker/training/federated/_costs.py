@@ -1,4 +1,4 @@
-"""Adding up costs. It imports no torch, so that a Flower app without torch can use it."""
+"""Adds up costs. It does not import torch, so that a Flower app without torch can use it."""
 
 from collections import Counter
 from collections.abc import Iterable

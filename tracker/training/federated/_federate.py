@@ -14,8 +14,8 @@ from tracker.training._data import Batches, check_dataset
 from tracker.training._devices import choose_device
 from tracker.training._fit import check_arguments
 from tracker.training._recipe import Recipe
-from tracker.training._snapshot import unchanged
-from tracker.training._tracing import drive
+from tracker.training._snapshot import restoring
+from tracker.training._tracing import test_drive
 from tracker.training.federated._client import Client, InProcess
 from tracker.training.federated._local import LocalTraining
 from tracker.training.federated._rules import Rule
@@ -134,6 +134,6 @@ def _constant(value: Any) -> Callable[[], Any]:
 def _test_drive(run: Run, model: nn.Module, dataset: Any, recipe: Recipe) -> None:
     batches, device = Batches(dataset, recipe), choose_device(recipe, model)
     if batches.updates:
-        with frozen(model.to(device), recipe.freeze), unchanged([model]):
+        with frozen(model.to(device), recipe.freeze), restoring([model]):
             updates = LocalTraining(model, recipe, device).updates(batches, count(1), 1.0)
-            drive(run, lambda: next(updates), recipe.test_drive, device)
+            test_drive(run, lambda: next(updates), recipe.test_drive, device)

@@ -1,4 +1,4 @@
-"""The account of one round: who took part, who failed, and where the time and the bytes went."""
+"""The bookkeeping of one round."""
 
 from collections import defaultdict
 
@@ -9,6 +9,8 @@ from tracker.training.federated._weights import size_of
 
 
 class Ledger:
+    """Owns one round's lists of updates and failures, and the time and bytes spent on each client."""
+
     def __init__(self, remote: bool) -> None:
         self._remote = remote
         self._on_client: defaultdict[str, Costs] = defaultdict(Costs)
@@ -16,11 +18,11 @@ class Ledger:
         self.updates: dict[str, Update] = {}
         self.failures: dict[str, Failure] = {}
         self.first_error: Exception | None = None
-        #: The server's time on handing out and aggregating that is no one client's.
+        #: The time that the server spent on the round as a whole, not on any one client.
         self.shared_seconds = 0.0
 
     def answered(self, name: str, answer: Answer, bytes_down: int) -> None:
-        """Adds one message and its answer. An exchange that is redone is paid for twice."""
+        """Records one request and its answer. An exchange that is repeated is counted twice."""
         reply = answer.reply
         spent = reply.spent if isinstance(reply, Update | Failure) else Spent()
         silent = isinstance(reply, Failure) and reply.kind == "no_answer"
@@ -56,7 +58,7 @@ class Ledger:
         return [*results, *failures]
 
     def costs(self, seconds: float) -> Costs:
-        """Clients on their own hosts work at once, so only the slowest one's time is the round's."""
+        """Totals the round. Remote clients work in parallel, so only the slowest one's time counts."""
         clients = list(self._on_client.values())
         everyone = sum_costs(clients)
         timed = (

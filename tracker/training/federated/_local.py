@@ -15,6 +15,8 @@ from tracker.training._update import Update
 
 
 class LocalTraining:
+    """Owns a client's optimizer, running means and copy timings for one round."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -26,7 +28,7 @@ class LocalTraining:
         self._model, self._recipe, self._device, self._clock = model, recipe, device, clock
         # The server runs the schedule, the user's own too, and sends its multiplier.
         self._update = Update(model, recipe.model_copy(update={"schedule": "constant"}), device)
-        self._adjust = _pull_back(model, proximal) if proximal else None
+        self._adjust = _proximal_step(model, proximal) if proximal else None
         self._totals: dict[str, tuple[Any, Any]] = {}
         self._copy_seconds = 0.0
         self._copy_events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
@@ -37,17 +39,17 @@ class LocalTraining:
         unchecked = self._recipe.step is None
         for epoch in epochs:
             for index, batch in enumerate(batches.training(epoch)):
-                piece = batches.piece(index)
-                result = self._update.backward(self._copy(batch), piece)
+                micro_batch = batches.micro_batch(index)
+                result = self._update.backward(self._copy(batch), micro_batch)
                 if unchecked:
                     batches.check_labels("its data", result.output.shape, batch)
                     unchecked = False
-                if piece.last:
+                if micro_batch.last:
                     self._count(*self._update.apply(multiplier, self._adjust))
                     yield
 
     def means(self) -> dict[str, tuple[float, float]]:
-        """Each value's mean so far, and the weight behind it. This waits for the device."""
+        """Returns each value's mean so far with its weight. This waits for the device."""
         sums = {name: (float(total), float(n)) for name, (total, n) in self._totals.items()}
         return {name: (total / n, n) for name, (total, n) in sums.items() if n > 0}
 
@@ -71,20 +73,20 @@ class LocalTraining:
         return batch
 
     def _count(self, values: dict[str, Any], n: Any) -> None:
-        n = _wide(n)
+        n = _as_double(n)
         for name, value in values.items():
             total, weight = self._totals.get(name, (0.0, 0.0))
-            self._totals[name] = (total + _wide(value) * n, weight + n)
+            self._totals[name] = (total + _as_double(value) * n, weight + n)
 
 
-def _wide(value: Any) -> Any:
+def _as_double(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return float(value)
     return value.detach().reshape(()).to(torch.float32 if value.is_mps else torch.float64)
 
 
-def _pull_back(model: nn.Module, mu: float) -> Callable[[], None]:
-    """FedProx: adds the gradient of mu/2 times the squared distance from the global weights."""
+def _proximal_step(model: nn.Module, mu: float) -> Callable[[], None]:
+    """Builds FedProx's step, which adds the gradient of mu/2 times the squared distance moved."""
     anchors = [(each, each.detach().clone()) for each in model.parameters() if each.requires_grad]
 
     def adjust() -> None:

@@ -24,7 +24,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 from torch import Tensor
 
 from tracker.training.federated._messages import Exchange, Layout, Refusal, Weights
-from tracker.training.federated._weights import peak
+from tracker.training.federated._weights import max_magnitude
 
 #: Values worked on at a time, so that every mask is added while they are still in the cache.
 _BLOCK = 16384
@@ -55,7 +55,7 @@ def check_key(key: bytes) -> None:
 
 
 def limit(precision: int) -> float:
-    """Magnitudes stay below this. The margin is for rounding, in the shares and in the values."""
+    """Returns the bound on magnitudes, with a margin for rounding in the shares and the values."""
     return math.ldexp(1 - 2**-20, 63 - precision)
 
 
@@ -63,7 +63,7 @@ def limit(precision: int) -> float:
 class Upload:
     words: Tensor
     means: MaskedMeans
-    #: Stays with the client until the server asks. With its seal, it gives the lock.
+    #: The client keeps this until the server asks. XORed with the client's seal, it gives the lock.
     pad: bytes
     seals: list[bytes]
     digest: bytes | None
@@ -77,7 +77,7 @@ def mask(
     precision: int,
     means: Means,
 ) -> Upload:
-    """Hides ``share`` times the weights, and the means with the weight behind each."""
+    """Masks ``share`` times the weights, and each mean with its weight."""
     keys, own = exchange.keys, public_key(private)
     if own not in keys or len(set(keys)) != len(keys) or len(keys) < 2:
         raise Refusal("error", "it was asked to mask without its own key or without a peer")
@@ -109,7 +109,7 @@ def open_lock(seal: bytes, pad: bytes, digest: bytes) -> bytes:
 
 
 class MaskedSum:
-    """The server's side: one running sum, however many clients there are."""
+    """Owns the server's running sum of masked uploads, whose size does not depend on the clients."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -129,7 +129,7 @@ class MaskedSum:
             }
 
     def reveal(self, lock: bytes, precision: int) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """The mean weights in float64, and the mean of each value. It uses the sum up."""
+        """Returns the mean weights in float64 and the mean of each value. It can be called only once."""
         words = self._words
         _add_streams(words, [(lock, -1)])
         values = words.view(np.float64)
@@ -164,7 +164,7 @@ def _encode(weights: Weights, share: float, precision: int) -> np.ndarray:
     words = np.empty(sum(tensor.numel() for tensor in weights.values()), _WORD)
     scratch, scale, at = np.empty(_BLOCK), math.ldexp(share, precision), 0
     for name, tensor in weights.items():
-        if peak(name, tensor) >= limit(precision):
+        if max_magnitude(name, tensor) >= limit(precision):
             raise Refusal(
                 "out_of_range",
                 f"its {name!r} is past ±{limit(precision):.3g}; a lower precision widens the range",

@@ -1,7 +1,7 @@
-"""What the server and its clients say to each other, and the interface that carries it.
+"""The messages between the server and its clients, and the interface that carries them.
 
-A message is a header, which is JSON on a wire, and named tensors. The limits on a reply's fields are
-the first check on a client that nobody vouches for.
+A message has a header, which is sent as JSON, and named tensors. Clients are not trusted, so every
+field of a reply has limits.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ class _Header(BaseModel):
 
 
 class Exchange(_Header):
-    """One attempt at a secure sum: who takes part, in order, and their examples in all."""
+    """One attempt at a secure sum: the clients' public keys in order, and their total examples."""
 
     id: _Key
     keys: list[_Key]
@@ -47,7 +47,7 @@ class KeyRequest(_Header):
 
 
 class TrainRequest(_Header):
-    """It travels with the global weights."""
+    """Asks a client to train. The global weights are sent with it."""
 
     type: Literal["train"] = "train"
     round: int
@@ -64,7 +64,7 @@ class UnlockRequest(_Header):
 
 
 class Spent(_Header):
-    """A client's own account of its time."""
+    """The time that a client reports having spent."""
 
     compute: _Seconds = 0.0
     copying: _Seconds = 0.0
@@ -78,16 +78,16 @@ class Key(_Header):
 
 
 class Update(_Header):
-    """It travels with the trained weights, or in secure mode with one tensor named ``masked``."""
+    """A client's result. It comes with the trained weights, or with one tensor named ``masked``."""
 
     type: Literal["update"] = "update"
     examples: _Examples
     spent: Spent = Spent()
-    #: Each mean and the weight behind it, in the clear.
+    #: Each mean with its weight, unmasked.
     means: dict[_Name, tuple[float, _Weight]] = Field({}, max_length=_MOST_MEANS)
-    #: The same as a masked total and a masked weight.
+    #: Each mean as a masked total and a masked weight.
     masked_means: dict[_Name, tuple[_Word, _Word]] = Field({}, max_length=_MOST_MEANS)
-    #: From an exchange's first client: its lock under each client's pad, and the lock's digest.
+    #: The first client sends these: the lock encrypted with each client's pad, and its digest.
     seals: list[_Key] = []
     digest: _Key | None = None
 
@@ -109,7 +109,7 @@ Reply = Key | Update | Pad | Failure
 
 
 class Refusal(Exception):
-    """Why a client has no part in this round."""
+    """Raised to leave a client out of this round. It carries the reason as a ``Failure``."""
 
     def __init__(self, kind: FailureKind, reason: str) -> None:
         super().__init__(reason)
@@ -129,7 +129,7 @@ class Answer:
 
 
 class Transport(Protocol):
-    """How the server reaches its clients."""
+    """The interface through which the server reaches its clients."""
 
     @property
     def names(self) -> Sequence[str]:
@@ -140,7 +140,7 @@ class Transport(Protocol):
         """Whether the clients are on hosts of their own, and so work at the same time."""
 
     def ask(self, names: Sequence[str], request: Request, tensors: Weights) -> Iterator[Answer]:
-        """One answer per name, in order, each fetched only when the one before has been used.
+        """Yields one answer for each name, in order, and fetches each only when it is needed.
 
         A client that does not answer in time yields a ``Failure``. What it sends later is never read.
         """

@@ -8,7 +8,9 @@ from tracker.training._recipe import Recipe
 from tracker.training._schedule import batch_scale, check_warmup, multiplier
 
 
-class Rate:
+class LearningRate:
+    """Owns the server's learning rate, and the user's scheduler if there is one."""
+
     def __init__(self, model: nn.Module, recipe: Recipe, rounds: int) -> None:
         check_warmup(recipe, rounds, "rounds")
         self._recipe, self._rounds = recipe, rounds

@@ -23,14 +23,14 @@ from tracker.training.federated._messages import (
 )
 from tracker.training.federated._rules import Rule, weighted_mean
 from tracker.training.federated._settings import Options
-from tracker.training.federated._weights import check_layout, layout_of, peak, size_of
+from tracker.training.federated._weights import check_layout, layout_of, max_magnitude, size_of
 
 _Reply = TypeVar("_Reply", Key, Update, Pad)
 _Item = TypeVar("_Item")
 
 
 class Round:
-    """After ``play``, the ledger lists the clients, and ``means`` holds the round's values."""
+    """Owns one round. After ``run``, ``ledger`` lists the clients and ``means`` holds the values."""
 
     def __init__(
         self,
@@ -48,12 +48,12 @@ class Round:
         self._layout = layout_of(self.current)
         self.ledger = Ledger(transport.remote)
         self.means: dict[str, float] = {}
-        #: The fewest updates that can be aggregated, and the fewest that may be.
+        #: ``fewest`` is the method's minimum of updates, and ``needed`` takes in ``min_clients`` too.
         self.fewest = 2 if options.secure else 1
         self.needed = max(options.min_clients, self.fewest)
 
-    def play(self, names: Sequence[str], rule: Rule | None) -> Weights | None:
-        """The next global weights, or None if too few clients gave an update."""
+    def run(self, names: Sequence[str], rule: Rule | None) -> Weights | None:
+        """Returns the next global weights, or None if too few clients gave an update."""
         updates = self._secure_mean(names) if self._options.secure else self._plain_updates(names)
         first = [next(updates, None)]
         result = None
@@ -73,7 +73,7 @@ class Round:
         first: list[tuple[Weights, float] | None],
         rest: Iterator[tuple[Weights, float]],
     ) -> Weights:
-        """The clients train as the rule reads the stream, and that time is not the rule's."""
+        """Calls the rule. Clients train while it reads the stream, so that time is not counted."""
         waited = 0.0
 
         def stream() -> Iterator[tuple[Weights, float]]:
@@ -99,7 +99,7 @@ class Round:
         expected: type[_Reply],
         accept: Callable[[str, _Reply, Weights], _Item],
     ) -> Iterator[_Item]:
-        """Yields what ``accept`` makes of each good answer, and records why the others are not."""
+        """Yields what ``accept`` returns for each valid answer, and records the others as failures."""
         tensors = self._weights if isinstance(request, TrainRequest) else {}
         size, answers = size_of(tensors), self._transport.ask(names, request, tensors)
         for name in names:
@@ -126,7 +126,7 @@ class Round:
         def accept(name: str, update: Update, tensors: Weights) -> tuple[Weights, float]:
             check_layout(layout_of(tensors), self._layout)
             for key, tensor in tensors.items():
-                peak(key, tensor)
+                max_magnitude(key, tensor)
             self.ledger.updates[name] = update
             return tensors, self._weight(update)
 
@@ -140,7 +140,7 @@ class Round:
         self.means = {key: totals[key] / weights[key] for key in totals}
 
     def _secure_mean(self, names: Sequence[str]) -> Iterator[tuple[Weights, float]]:
-        """Yields the mean as the only update. Each redo has fewer clients, so this ends."""
+        """Yields the mean as the only update. Each retry has fewer clients, so the loop ends."""
         while len(names) >= self.needed:
             identity = _masks.fresh_secret()
             keys = self._collect_keys(names, identity)
@@ -197,13 +197,13 @@ class Round:
         return total, dict(self._ask(names, request, Update, accept))
 
     def _collect_lock(self, updates: dict[str, Update], exchange: bytes) -> bytes | None:
-        """Any one client can open the sum: the first is asked, and only then all the others."""
+        """Asks the first client to unlock the sum, and the others only if that fails."""
         names = list(updates)
-        keeper = updates[names[0]]
-        seals = dict(zip(names, keeper.seals, strict=True))
+        first_update = updates[names[0]]
+        seals = dict(zip(names, first_update.seals, strict=True))
 
         def accept(name: str, reply: Pad, _: Weights) -> bytes:
-            return _masks.open_lock(seals[name], reply.pad, keeper.digest or b"")
+            return _masks.open_lock(seals[name], reply.pad, first_update.digest or b"")
 
         for group in (names[:1], names[1:]):
             if lock := next(self._ask(group, UnlockRequest(exchange=exchange), Pad, accept), None):

@@ -1,4 +1,4 @@
-"""Aggregation rules: from the clients' updates to the next global weights."""
+"""Aggregation rules, which turn the clients' updates into the next global weights."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -16,7 +16,7 @@ Rule = Callable[
 def weighted_mean(
     current: Mapping[str, Tensor], updates: Iterable[tuple[Mapping[str, Tensor], float]]
 ) -> dict[str, Tensor]:
-    """FedAvg, summed in float64 as the updates arrive. With no weight, nothing changes."""
+    """FedAvg, summed in float64 as the updates arrive. If the weights sum to 0, nothing changes."""
     sums = {name: torch.zeros(each.shape, dtype=torch.float64) for name, each in current.items()}
     total = 0.0
     for update, weight in updates:

@@ -12,7 +12,7 @@ from tracker import Run
 from tracker._shared.models import unwrap
 from tracker.errors import ClientError, UsageError
 from tracker.events import Costs, RoundEnd
-from tracker.training._average import Average
+from tracker.training._average import MovingAverage
 from tracker.training._blocks import frozen
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._evaluation import evaluate, set_goal
@@ -24,7 +24,7 @@ from tracker.training._unused import warn_of_unused
 from tracker.training.federated import _weights
 from tracker.training.federated._costs import sum_costs
 from tracker.training.federated._messages import TrainRequest, Transport, Weights
-from tracker.training.federated._rate import Rate
+from tracker.training.federated._rate import LearningRate
 from tracker.training.federated._round import Round
 from tracker.training.federated._rules import Rule, check_rule
 from tracker.training.federated._settings import Options
@@ -44,7 +44,7 @@ def serve(
     rule: Rule | None = None,
     clock: Callable[[], float] = perf_counter,
 ) -> None:
-    """Plays the rounds, from wherever the run left off."""
+    """Runs the rounds, from wherever the run left off."""
     model = unwrap(model)
     check_rule(rule, options.secure)
     if run.world_size > 1:
@@ -61,8 +61,8 @@ def serve(
 
 
 @dataclass
-class _Account:
-    """The costs so far. A checkpoint may fall between a round's aggregation and its validation."""
+class _TotalCosts:
+    """Holds the total costs for checkpoints, and a round that is aggregated but not yet validated."""
 
     total: Costs = field(default_factory=Costs)
     unvalidated: RoundEnd | None = None
@@ -78,6 +78,8 @@ class _Account:
 
 
 class _Server:
+    """Owns the global model's device, learning rate, moving average and total costs."""
+
     def __init__(
         self,
         run: Run,
@@ -96,17 +98,17 @@ class _Server:
             raise UsageError("the model has no parameter to train; freeze less of it")
         set_goal(run, recipe)
 
-        self._account = _Account()
-        run.attach(model=model.to(self._device), federation=self._account)
+        self._costs = _TotalCosts()
+        run.attach(model=model.to(self._device), federation=self._costs)
         self._first = recipe.transfer.start_epoch if recipe.transfer else 1
-        if recipe.transfer and not self._account.restored:
+        if recipe.transfer and not self._costs.restored:
             load_weights(run, model, recipe.transfer)
         self._first_step = self._first
-        if recipe.transfer and recipe.transfer.carry_curve and not self._account.restored:
+        if recipe.transfer and recipe.transfer.carry_curve and not self._costs.restored:
             self._first_step = carry_curve(run, recipe.transfer) + 1
         warn_of_unused(recipe)
-        self._rate = Rate(model, recipe, self._rounds)
-        self._average = Average(model, recipe.ema) if recipe.ema else None
+        self._rate = LearningRate(model, recipe, self._rounds)
+        self._average = MovingAverage(model, recipe.ema) if recipe.ema else None
         parts = {
             "optimizer": self._rate.optimizer,
             "scheduler": self._rate.scheduler,
@@ -124,7 +126,7 @@ class _Server:
             for number in run.epochs(self._rounds, first=self._first, first_step=self._first_step):
                 for _ in run.steps([None]):
                     trace.before(run.step)
-                    self._play(number)
+                    self._run_round(number)
                     trace.after(run.step)
                 began, score = self._clock(), None
                 if valid is not None and (number % every == 0 or number == self._rounds):
@@ -135,7 +137,7 @@ class _Server:
         finally:
             trace.stop()
 
-    def _drawn(self, number: int) -> list[str]:
+    def _sample_clients(self, number: int) -> list[str]:
         """The draw depends on the seed and the round alone, so a resumed run makes the same one."""
         names, count = self._transport.names, self._options.clients_per_round
         if count is None:
@@ -145,7 +147,7 @@ class _Server:
             names[index] for index in sorted(generator.choice(len(names), count, replace=False))
         ]
 
-    def _play(self, number: int) -> None:
+    def _run_round(self, number: int) -> None:
         run, model, options = self._run, self._model, self._options
         began = self._clock()
         weights = _weights.copy_of(model)
@@ -154,14 +156,14 @@ class _Server:
         round_ = Round(self._transport, options, request, weights, self._clock)
         ledger = round_.ledger
         ledger.shared_seconds += self._clock() - began
-        drawn = self._drawn(number)
+        drawn = self._sample_clients(number)
         try:
-            result = round_.play(drawn, self._rule)
+            result = round_.run(drawn, self._rule)
         finally:
             _weights.load(model, weights)  # clients in this process have trained in it
         if result is not None:
             loading = self._clock()
-            self._adopt(result, round_.current)
+            self._load_aggregate(result, round_.current)
             ledger.shared_seconds += self._clock() - loading
 
         shown = options.client_metrics
@@ -171,16 +173,16 @@ class _Server:
             raise ClientError(_too_few(number, round_, len(drawn))) from ledger.first_error
         examples = sum(update.examples for update in ledger.updates.values())
         run.log(round_.means, n=examples)
-        self._account.unvalidated = RoundEnd(
+        self._costs.unvalidated = RoundEnd(
             clients=len(ledger.updates),
             failed=len(ledger.failures),
             examples=examples,
             secure=options.secure,
             costs=ledger.costs(self._clock() - began),
-            total=self._account.total,
+            total=self._costs.total,
         )
 
-    def _adopt(self, result: Weights, current: Weights) -> None:
+    def _load_aggregate(self, result: Weights, current: Weights) -> None:
         for name, own in current.items():
             given = result.get(name) if isinstance(result, Mapping) else None
             if not isinstance(given, Tensor) or given.shape != own.shape:
@@ -193,11 +195,14 @@ class _Server:
             self._average.update()
 
     def _end_round(self, validation_seconds: float) -> None:
-        account = self._account
-        if end := account.unvalidated:
+        costs_so_far = self._costs
+        if end := costs_so_far.unvalidated:
             costs = sum_costs([end.costs, Costs(seconds=validation_seconds)])
-            account.total, account.unvalidated = sum_costs([account.total, costs]), None
-            self._run.emit(end.model_copy(update={"costs": costs, "total": account.total}))
+            costs_so_far.total, costs_so_far.unvalidated = (
+                sum_costs([costs_so_far.total, costs]),
+                None,
+            )
+            self._run.emit(end.model_copy(update={"costs": costs, "total": costs_so_far.total}))
 
     def _evaluate(self, dataset: Any, phase: str) -> dict[str, float]:
         # Whatever clients in this process drew, the server draws what it would across hosts.
@@ -222,5 +227,5 @@ def _too_few(number: int, round_: Round, drawn: int) -> str:
         other = f"; secure aggregation never sums fewer than {round_.fewest}"
     return (
         f"too few clients in round {number}: it needs {round_.needed} and {len(failures)} failed "
-        f"({'; '.join(named[:_MOST_NAMED])}{more}). Mend them and run again to resume{other}"
+        f"({'; '.join(named[:_MOST_NAMED])}{more}). Fix them and run again to resume{other}"
     )

@@ -1,4 +1,4 @@
-"""Dealing one dataset to several clients, for experiments."""
+"""Splits one dataset among several clients, for experiments."""
 
 import math
 from collections.abc import Sequence, Sized
@@ -14,7 +14,7 @@ _Item = TypeVar("_Item")
 
 
 def split_iid(dataset: Dataset[_Item], clients: int, *, seed: int = 0) -> list[Subset[_Item]]:
-    """Random shares whose sizes differ by one at most."""
+    """Splits a dataset into random shares whose sizes differ by one at most."""
     order = np.random.default_rng(seed % 2**64).permutation(_size(dataset, clients))
     return [Subset(dataset, np.sort(part).tolist()) for part in np.array_split(order, clients)]
 
@@ -27,7 +27,7 @@ def split_dirichlet(
     seed: int = 0,
     labels: Sequence[int] | None = None,
 ) -> list[Subset[_Item]]:
-    """Shares with skewed classes: each class is dealt in proportions drawn from Dirichlet(alpha).
+    """Splits each class among the clients in proportions drawn from Dirichlet(alpha).
 
     Every client gets at least one example. Without ``labels`` they are the dataset's ``targets``,
     or else the second item of each example.
@@ -50,7 +50,7 @@ def split_dirichlet(
 
 
 def split_for_clients(section: Federation, train: Any, seed: int) -> dict[str, Any]:
-    """The shares of a config's numbered clients, by name. Every host deals them the same way."""
+    """Splits the data among a config's numbered clients, in the same way on every host."""
     names = section.names
     if section.split == "dirichlet":
         shares = split_dirichlet(train, len(names), section.alpha, seed=seed)
@@ -71,19 +71,19 @@ def _size(dataset: object, clients: int) -> int:
 
 
 def _classes(dataset: Any, size: int, labels: Any) -> np.ndarray:
-    cure = "give one whole-number label per example as labels, or use the IID split"
+    advice = "give one whole-number label per example as labels, or use the IID split"
     try:
         classes = np.asarray(_labels(dataset) if labels is None else labels)
     except (TypeError, LookupError, ValueError) as error:
-        raise UsageError(f"cannot read the dataset's classes ({error}); {cure}") from error
+        raise UsageError(f"cannot read the dataset's classes ({error}); {advice}") from error
     if classes.shape != (size,) or (classes.dtype.kind == "f" and (classes % 1).any()):
-        raise UsageError(f"the labels are not {size} classes; {cure}")
+        raise UsageError(f"the labels are not {size} classes; {advice}")
     return classes
 
 
 def _labels(dataset: Any) -> Any:
     # Reading every example would decode every image.
-    whole = dataset.dataset if isinstance(dataset, Subset) else dataset
-    if (targets := getattr(whole, "targets", None)) is None:
+    underlying = dataset.dataset if isinstance(dataset, Subset) else dataset
+    if (targets := getattr(underlying, "targets", None)) is None:
         return [np.asarray(dataset[index][1]) for index in range(len(dataset))]
-    return targets if whole is dataset else np.asarray(targets)[list(dataset.indices)]
+    return targets if underlying is dataset else np.asarray(targets)[list(dataset.indices)]

@@ -1,4 +1,4 @@
-"""A model's tensors as they travel: taking them out, checking them and putting them back."""
+"""Takes a model's tensors out for sending, checks received ones, and loads them."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from tracker.training.federated._messages import Layout, Refusal, Weights
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and saved buffers themselves, tied ones once, complex ones as pairs."""
+    """Returns the parameters and saved buffers uncopied: tied ones once, and complex ones as pairs."""
     saved = model.state_dict(keep_vars=True)
     buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in saved]
     return {
@@ -21,7 +21,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def fixed_names(model: nn.Module, frozen_blocks: Sequence[str]) -> list[str]:
-    """What is not averaged: whatever is frozen, and buffers with infinities, which are masks."""
+    """Names what is not averaged: frozen tensors, and buffers with infinities, which are masks."""
     return [name for name, each in model.named_parameters() if not each.requires_grad] + [
         name
         for name, each in model.named_buffers()
@@ -70,8 +70,8 @@ def check_layout(theirs: Layout, expected: Layout) -> None:
             raise Refusal("shape", f"its model has {name!r}, which the global model lacks")
 
 
-def peak(name: str, tensor: Tensor) -> float:
-    """The largest magnitude in a tensor. Refuses NaN and infinity."""
+def max_magnitude(name: str, tensor: Tensor) -> float:
+    """Returns the largest magnitude in a tensor, and refuses NaN and infinity."""
     if tensor.numel() == 0:
         return 0.0
     least, most = map(float, torch.aminmax(tensor))
