@@ -75,7 +75,7 @@ def answer_config(
     stored = context.state.config_records.get(_MEMORY, ConfigRecord())
     memory = {key: value for key, value in stored.items() if isinstance(value, bytes)}
     index, private = section.names.index(name), not section.client_metrics
-    client = Client(index, lambda: data().train, model, recipe, section, private, memory)
+    client = Client(index, lambda: data().train, model, recipe, section, private, memory=memory)
     with ExitStack() as cleanup:
         answer = client.answer(*_wire.unpack(content, _wire.REQUESTS))
     context.state[_MEMORY] = ConfigRecord(dict(client.memory))
