@@ -15,15 +15,22 @@ from tracker._cli import cli as commands
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_readme_runs_from_top_to_bottom(tmp_path, monkeypatch):
+def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("README.md", "python")), {})
-    assert tracker.load("runs/loop").best.value < 0.4
-    lines = "".join(blocks("README.md", "sh")).splitlines()
+    exec(blocks("README.md", "python")[0], {})
+    assert capsys.readouterr().out.endswith("0.01\n")
+
+
+def test_the_tutorial_runs_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/tutorial.md", "python")), {})
+    assert tracker.load("runs/first").best.value < 0.4
+    starts = [e.step for e in tracker.load("runs/crashed").events() if e.type == "start"]
+    assert starts == [0, 64]
+    lines = "".join(blocks("docs/tutorial.md", "sh")).splitlines()
     for words in (shlex.split(line, comments=True) for line in lines):
-        if words[0] == "tracker":
-            done = cli(*words[1:])
-            assert done.returncode == 0, done.stderr
+        done = cli(*words[1:])
+        assert done.returncode == 0, done.stderr
     assert Path("report.html").is_file()
     assert Path("runs/fit/tensorboard").is_dir()
 

@@ -404,7 +404,7 @@ def test_the_commands_in_the_manual_run(mlflow_uri, tmp_path, monkeypatch):
     experiment = store.create_experiment("last year")
     store.log_metric(store.create_run(experiment, run_name="first").info.run_id, "loss", 0.5)
 
-    for line in blocks("docs/importing.md", "sh")[0].splitlines():
+    for line in blocks("docs/integrations.md", "sh")[0].splitlines():
         words = shlex.split(line.removeprefix("tracker import"))
         words = [mlflow_uri if word.startswith("http:") else word for word in words]
         assert CliRunner().invoke(command, words, catch_exceptions=False).exit_code == 0

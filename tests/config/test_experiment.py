@@ -234,6 +234,16 @@ def test_the_manuals_examples():
     losses = tracker.load("runs/c").metric("valid/loss").values
     assert losses[-1] < losses[0]
 
-    exec(blocks("docs/summaries.md", "python")[0], {})
-    assert tracker.load("runs/inside").metric("debug/confidence").steps == list(range(10, 61, 10))
-    assert Path("runs/inside/plots/learning_curve.png").exists()
+
+def test_summaries_and_plots_in_a_loop_of_ones_own():
+    def debug(model, batch):
+        return {"confidence": model(batch[0]).softmax(1).amax(1).mean()}
+
+    plugins = ["checkpoint", "plots", {"summaries": {"every_steps": 10, "debug": debug}}]
+    with tracker.start("inside", plugins=plugins) as run:
+        run.attach(model=torch.nn.Linear(4, 10))
+        for _ in run.epochs(3):
+            for _ in run.steps([(torch.rand(8, 4), torch.arange(8))] * 20):
+                run.log(loss=1 / run.step)
+    assert tracker.load("inside").metric("debug/confidence").steps == list(range(10, 61, 10))
+    assert Path("inside/plots/learning_curve.png").exists()
