@@ -132,7 +132,7 @@ class _Stage(Callback):
 
     @property
     def step(self) -> int:
-        # What Lightning gives its loggers. `global_step` counts each optimizer's steps instead.
+        # This is the step that Lightning gives loggers. `global_step` counts each optimizer's.
         return self._trainer.fit_loop.epoch_loop._batches_that_stepped
 
     @property

@@ -88,7 +88,7 @@ def _time_rows(seconds: float, total_seconds: float) -> list[tuple[str, str]]:
 
 
 def _round_rows(event: RoundEnd) -> list[tuple[str, str]]:
-    # The round's own clock rather than the epoch's, so that the rows add up.
+    # The round's own time is used rather than the epoch's, so that the rows add up.
     rows = _time_rows(event.costs.seconds, event.total.seconds)
     totals = _cost_breakdown(event.total)
     for name, seconds in _cost_breakdown(event.costs).items():

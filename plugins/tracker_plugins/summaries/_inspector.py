@@ -197,7 +197,7 @@ def _images_in(batch: Any) -> Tensor | None:
 def _forked_rng() -> Iterator[None]:
     """Users' code may draw random numbers here without changing those that training gets."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    # Only this process's GPU: asking another for its state would start a context there.
+    # Only this process's GPU is forked: asking another for its state would start a context there.
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices), torch.no_grad():

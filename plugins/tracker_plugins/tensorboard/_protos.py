@@ -7,10 +7,12 @@ megabytes. So the schemas are read as data, into a pool that nothing else in the
 import ast
 from functools import cache
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
 
+_SITE = Path(str(distribution("tensorboardX").locate_file("")))
 _POOL = descriptor_pool.DescriptorPool()
 
 
@@ -20,7 +22,7 @@ def _load(schema: str) -> Any:
     serialized = struct_pb2.DESCRIPTOR.serialized_pb
     if schema != struct_pb2.DESCRIPTOR.name:
         # protoc embeds the compiled schema in the module that it generates, as one bytes literal.
-        module = distribution("tensorboardX").locate_file(schema.replace(".proto", "_pb2.py"))
+        module = _SITE / schema.replace(".proto", "_pb2.py")
         values = (getattr(node, "value", None) for node in ast.walk(ast.parse(module.read_bytes())))
         serialized = max((value for value in values if isinstance(value, bytes)), key=len)
     for dependency in descriptor_pb2.FileDescriptorProto.FromString(serialized).dependency:
