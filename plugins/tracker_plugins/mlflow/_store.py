@@ -162,7 +162,9 @@ def _require_current_schema(address: Address) -> None:
 def sqlite_uri(path: Path) -> str:
     from sqlalchemy import URL
 
-    return URL.create("sqlite", database=str(path)).render_as_string()
+    # Older MLflow makes a folder named after the escaped path, so it is escaped only if it must be.
+    escaped = URL.create("sqlite", database=str(path)).render_as_string()
+    return escaped if set("%?#@") & set(str(path)) else f"sqlite:///{path}"
 
 
 def _create_database(path: Path) -> None:
