@@ -74,7 +74,8 @@ def tracker_saves(folder: Path, megabytes: float, device: str) -> dict[str, floa
                 time.sleep(0.05)
             if saved[0].size < 0.99e6 * megabytes:
                 raise AssertionError(f"the checkpoint has only {saved[0].size} bytes")
-            run._saver.wait()  # for the old file to be removed
+            while len(list((run.dir / "checkpoints").glob("*.pt"))) > 1:
+                time.sleep(0.05)  # the old file is still being removed
     return _first_and_later(holds)
 
 

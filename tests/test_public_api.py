@@ -1,6 +1,8 @@
 """What programs may rely on is listed in golden/api.txt. A line that was released never goes."""
 
+import ast
 import inspect
+import textwrap
 from importlib import import_module
 from pathlib import Path
 
@@ -32,12 +34,28 @@ def arguments(function):
     return [each.name for each in parameters if each.name != "self"]
 
 
+def assigned_in_init(cls):
+    """Instance attributes, which the class itself does not list."""
+    try:
+        source = textwrap.dedent(inspect.getsource(vars(cls)["__init__"]))
+    except (KeyError, OSError, TypeError):
+        return []  # it has none, or a generated one
+    return [
+        node.attr
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.Attribute)
+        and isinstance(node.ctx, ast.Store)
+        and getattr(node.value, "id", None) == "self"
+    ]
+
+
 def members(cls):
     """Its own, and not those of a library's base class."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("tracker")]
     names = [name for base in ours for name in (*vars(base), *inspect.get_annotations(base))]
+    names += [name for base in ours for name in assigned_in_init(base)]
     fields = cls.model_fields if issubclass(cls, BaseModel) else ()
-    return sorted(n for n in (*names, *fields) if not n.startswith(("_", "model_")))
+    return sorted(n for n in {*names, *fields} if not n.startswith(("_", "model_")))
 
 
 def python_names():

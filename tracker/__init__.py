@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
-    from tracker import checkpoints, errors, events, hooks, plugin, testing, training
+    # `training` is left out because it imports this module. It loads on first use all the same.
+    from tracker import checkpoints, errors, events, hooks, plugin, testing
     from tracker._record.record import Record, Series, load
     from tracker._run.branching import fork
-    from tracker._run.opening import start
+    from tracker._run.open import start
     from tracker._run.run import Run
     from tracker._view.frames import load_metrics, load_runs
     from tracker.errors import TrackerError
@@ -45,7 +46,7 @@ _HOMES = {
     "load": "_record.record",
     "load_metrics": "_view.frames",
     "load_runs": "_view.frames",
-    "start": "_run.opening",
+    "start": "_run.open",
 }
 
 if not TYPE_CHECKING:

@@ -1,8 +1,9 @@
-"""Registering plugins with pluggy, and calling callbacks so that none can harm another."""
+"""Checking a plugin's hooks with pluggy, and calling callbacks so that none can harm another."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import pluggy
 
@@ -11,17 +12,19 @@ from tracker._shared.text import choices, locate, warn
 from tracker.errors import UsageError
 from tracker.hooks import CallbackHooks, SinkHooks
 
-Hook = Callable[..., Any]
-
 CALLBACK_HOOKS = [name for name in vars(CallbackHooks) if name.startswith("on_")]
 SINK_HOOKS = [name for name in vars(SinkHooks) if name.startswith("on_")]
 
 
-def hooks_of(plugin: Plugin) -> dict[str, Hook]:
-    """The plugin's checked hooks, each callable with all of its spec's arguments in order.
+class Implementation(NamedTuple):
+    #: It takes all the arguments of the hook's spec, in order.
+    function: Callable[..., Any]
+    #: This is -1 for ``tryfirst``, 1 for ``trylast`` and otherwise 0.
+    order: int
 
-    pluggy's own call loop is not used: it skips every later plugin when one raises.
-    """
+
+def hooks_of(plugin: Plugin) -> dict[str, list[Implementation]]:
+    """Returns the plugin's checked implementations of each hook, in the order to call them."""
     manager = pluggy.PluginManager("tracker")
     manager.add_hookspecs(CallbackHooks)
     manager.add_hookspecs(SinkHooks)
@@ -32,18 +35,22 @@ def hooks_of(plugin: Plugin) -> dict[str, Hook]:
         raise UsageError(f"{problem}; tracker.hooks lists each hook's arguments") from None
     hooks = {}
     for caller in manager.get_hookcallers(plugin.instance) or []:
-        implementation = caller.get_hookimpls()[0]
-        if caller.spec is None:
-            if implementation.optionalhook:
-                continue
-            cure = choices(caller.name, CALLBACK_HOOKS + SINK_HOOKS)
-            raise UsageError(f"plugin {plugin.name!r} has an unknown hook {caller.name!r}; {cure}")
-        if implementation.wrapper or implementation.hookwrapper:
+        found = sorted(caller.get_hookimpls(), key=lambda each: (_order(each), _line(each)))
+        if any(each.wrapper or each.hookwrapper for each in found):
             raise UsageError(
                 f"plugin {plugin.name!r} wraps {caller.name}, but plugins are independent of each "
-                "other; use a plain @tracker.hookimpl"
+                "other; use a plain @tracker.hookimpl, with tryfirst or trylast for its order"
             )
-        hooks[caller.name] = _positional(implementation.function, caller.spec.argnames)
+        if spec := caller.spec:
+            hooks[caller.name] = [
+                Implementation(_positional(each.function, spec.argnames), _order(each))
+                for each in found
+            ]
+        elif not all(each.optionalhook for each in found):
+            advice = choices(caller.name, CALLBACK_HOOKS + SINK_HOOKS)
+            raise UsageError(
+                f"plugin {plugin.name!r} has an unknown hook {caller.name!r}; {advice}"
+            )
     if not hooks:
         raise UsageError(
             f"plugin {plugin.name!r} implements no hook; mark its methods with @tracker.hookimpl"
@@ -51,7 +58,16 @@ def hooks_of(plugin: Plugin) -> dict[str, Hook]:
     return hooks
 
 
-def _positional(function: Hook, offered: tuple[str, ...]) -> Hook:
+def _order(implementation: pluggy.HookImpl) -> int:
+    return implementation.trylast - implementation.tryfirst
+
+
+def _line(implementation: pluggy.HookImpl) -> int:
+    code = getattr(inspect.unwrap(implementation.function), "__code__", None)
+    return code.co_firstlineno if code else 0
+
+
+def _positional(function: Callable[..., Any], offered: tuple[str, ...]) -> Callable[..., Any]:
     taken = tuple(name for name in inspect.signature(function).parameters if name in offered)
     if taken == offered:
         return function
@@ -59,41 +75,43 @@ def _positional(function: Hook, offered: tuple[str, ...]) -> Hook:
     return lambda *arguments: function(**{name: arguments[place] for name, place in places})
 
 
-def is_sink(hooks: Mapping[str, Hook]) -> bool:
+def is_sink(hooks: Mapping[str, object]) -> bool:
     return any(name in hooks for name in SINK_HOOKS)
 
 
-def is_callback(hooks: Mapping[str, Hook]) -> bool:
-    return any(name in hooks for name in CALLBACK_HOOKS)
+class Dispatcher:
+    """Owns the list of callbacks, from which one that raises is removed.
 
+    pluggy's own call loop is not used, because it skips every later plugin when one raises.
+    """
 
-class Callbacks:
     def __init__(self, plugins: Iterable[Plugin]) -> None:
         found = [(plugin, hooks_of(plugin)) for plugin in plugins]
-        self._plugins = [plugin for plugin, hooks in found if is_callback(hooks)]
-        self._hooks = {
-            name: [(plugin, hooks[name]) for plugin, hooks in found if name in hooks]
-            for name in CALLBACK_HOOKS
-        }
+        self._plugins = [plugin for plugin, hooks in found if hooks.keys() & CALLBACK_HOOKS]
+        self._calls: dict[str, list[tuple[Plugin, Callable[..., Any]]]] = {}
+        for name in CALLBACK_HOOKS:
+            pairs = [(plugin, each) for plugin, hooks in found for each in hooks.get(name, ())]
+            pairs.sort(key=lambda pair: pair[1].order)
+            self._calls[name] = [(plugin, each.function) for plugin, each in pairs]
+
+    def bind(self, run: object) -> None:
+        """Makes ``run`` the first argument of every hook."""
+        for calls in self._calls.values():
+            calls[:] = [(plugin, partial(function, run)) for plugin, function in calls]
 
     @property
-    def has_essential(self) -> bool:
-        return any(getattr(plugin.instance, "essential", False) for plugin in self._plugins)
+    def saves_checkpoints(self) -> bool:
+        return any(getattr(plugin.instance, "saves_checkpoints", False) for plugin in self._plugins)
 
     def call(self, hook: str, *arguments: object) -> None:
-        for plugin, function in self._hooks[hook]:
-            try:
-                function(*arguments)
-            except Exception as error:
-                self._fail(plugin, hook, error)
-
-    def _fail(self, plugin: Plugin, hook: str, error: Exception) -> None:
-        if getattr(plugin.instance, "essential", False):
-            raise error
-        warn(f"plugin {plugin.name!r} raised in {hook} and is switched off: {locate(error)}")
-        self._plugins = [other for other in self._plugins if other is not plugin]
-        for name, entries in self._hooks.items():
-            self._hooks[name] = [entry for entry in entries if entry[0] is not plugin]
+        calls = self._calls[hook]
+        for plugin, function in calls:
+            # A failure replaces the list, and the plugin's other implementations must not run.
+            if calls is self._calls[hook] or any(each is plugin for each in self._plugins):
+                try:
+                    function(*arguments)
+                except Exception as error:
+                    self._fail(plugin, hook, error)
 
     def states(self, pack: Callable[[Any, str], Any]) -> dict[str, Any]:
         states = {}
@@ -112,3 +130,11 @@ class Callbacks:
                     plugin.instance.load_state_dict(states[plugin.name])
             except Exception as error:
                 self._fail(plugin, "load_state_dict", error)
+
+    def _fail(self, plugin: Plugin, hook: str, error: Exception) -> None:
+        if getattr(plugin.instance, "essential", False):
+            raise error
+        warn(f"plugin {plugin.name!r} raised in {hook} and is switched off: {locate(error)}")
+        self._plugins = [other for other in self._plugins if other is not plugin]
+        for name, calls in self._calls.items():
+            self._calls[name] = [call for call in calls if call[0] is not plugin]

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tracker._checkpoints import index
+from tracker._checkpoints import index, storage
 from tracker._log.history import History
+from tracker._shared.files import run_path
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint
 
@@ -13,17 +14,17 @@ __all__ = ["find", "kept", "read", "restore"]
 
 
 def _history(dir: str | os.PathLike[str]) -> History:
-    return History(Path(dir).expanduser().absolute())
+    return History(run_path(dir))
 
 
 def kept(dir: str | os.PathLike[str]) -> list[Checkpoint]:
-    """The checkpoints of the run's surviving history, oldest first."""
+    """Returns the checkpoints of the run's surviving history, oldest first."""
     history = _history(dir)
     return history.surviving(index.read_index(history))
 
 
 def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
-    """``"last"``, ``"best"``, ``"final"``, a step or a file name. An error lists what there is."""
+    """Finds the ``"last"``, ``"best"`` or ``"final"`` one, or one by its step or file name."""
     if isinstance(which, int):
         return index.at_step(_history(dir), which)
     there = kept(dir)
@@ -38,12 +39,16 @@ def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
     return matches[-1]
 
 
-def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:
-    """The state dicts in a checkpoint, on the CPU, by the names they were attached under."""
-    from tracker._checkpoints.codec import unpack
-    from tracker._checkpoints.state import read_checkpoint
+def _objects(dir: str | os.PathLike[str], which: str | int) -> dict[str, Any]:
+    run_dir = run_path(dir)
+    return storage.read(run_dir, storage.require_intact(run_dir, find(dir, which)))["objects"]
 
-    states: dict[str, Any] = unpack(read_checkpoint(_history(dir).dir, find(dir, which))["objects"])
+
+def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:
+    """Returns the state dicts in a checkpoint, on the CPU, by the names they were attached under."""
+    from tracker._checkpoints.codec import unpack
+
+    states: dict[str, Any] = unpack(_objects(dir, which))
     return states
 
 
@@ -51,7 +56,7 @@ def restore(dir: str | os.PathLike[str], which: str | int = "last", /, **objects
     """Loads a checkpoint into objects. A model may be plain, DDP-wrapped or compiled."""
     from tracker._checkpoints import state
 
-    saved = state.read_checkpoint(_history(dir).dir, find(dir, which))["objects"]
+    saved = _objects(dir, which)
     if absent := sorted(objects.keys() - saved.keys()):
         raise CheckpointError(
             f"the checkpoint holds no {', '.join(absent)}; it holds {', '.join(saved)}"

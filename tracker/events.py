@@ -6,7 +6,8 @@ Define your own by subclassing ``Event`` with a dotted ``type``, and record it w
         type: Literal["acme.confusion"] = "acme.confusion"
         matrix: list[list[int]]
 
-A process that has not imported your class sees an ``Unknown`` with the same fields.
+A process that has not imported your class sees an ``Unknown`` with the same fields. Subclass
+``FileEvent`` for an event that carries a file, and ``PersistentEvent`` for one that no rewind abandons.
 """
 
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -26,6 +27,7 @@ __all__ = [
     "End",
     "EpochEnd",
     "Event",
+    "FileEvent",
     "Goal",
     "Histogram",
     "Horizon",
@@ -37,6 +39,7 @@ __all__ = [
     "Parameters",
     "Parent",
     "PassEnd",
+    "PersistentEvent",
     "Position",
     "RankTime",
     "Role",
@@ -79,7 +82,7 @@ class Event(Model):
     step: int = 0
     time: float = 0.0
 
-    #: A lasting event is about the job, not about a step of training, so no rewind abandons it.
+    #: A persistent event is about the job and not about a step, so no rewind abandons it.
     _persistent: ClassVar[bool] = False
 
     @classmethod
@@ -99,6 +102,24 @@ class Unknown(Event):
     """An event whose type this process has no class for. Its fields are attributes."""
 
     model_config = ConfigDict(extra="allow")
+
+
+class PersistentEvent(Event):
+    """The base of your own events that are about the job and not about a step. Rewinds keep them."""
+
+    _persistent = True
+    #: It is written with the event, for readers that have not imported your class.
+    survives_rewind: Literal[True] = True
+
+
+class FileEvent(Event):
+    """The base of your own events that carry a file.
+
+    Give ``path`` as any file on disk. ``run.emit`` copies the file into the run, and records a path
+    that is relative to the run folder. A sink opens it with ``SinkContext.path``.
+    """
+
+    path: str
 
 
 # The life of a run
@@ -136,9 +157,11 @@ class Start(Event):
     parent: Parent | None = None
     #: The history goes on from this place, and what came after it is abandoned.
     from_position: Position | None = None
+    #: ``from_position`` takes effect only when the attempt trains, which a ``Supersede`` confirms.
+    deferred: bool = False
     #: The steps after this one are abandoned.
     from_step: int | None = None
-    #: This attempt's file may hold ``Supersede`` events.
+    #: This attempt's file may hold ``Supersede`` events that name series.
     supersedes: bool = False
 
 
@@ -286,7 +309,7 @@ class Score(Model):
     value: float
 
     def beats(self, other: "Score | None") -> bool:
-        """Whether this is strictly better. NaN never is; a score of another name is no rival."""
+        """Whether this is strictly better. NaN never is; a score of another name is always beaten."""
         if self.value != self.value:
             return False
         if other is None or (other.name, other.mode) != (self.name, self.mode):
@@ -295,7 +318,7 @@ class Score(Model):
 
 
 class Checkpoint(Event):
-    """A checkpoint is whole on disk. It may have been pruned since."""
+    """A checkpoint is complete on disk. It may have been pruned since."""
 
     type: Literal["checkpoint"] = "checkpoint"
     #: Relative to the run folder.

@@ -3,6 +3,10 @@
 A plugin is a class whose methods are marked ``@tracker.hookimpl``. A method may leave out any
 argument it does not need. The hooks it implements make it a callback, a sink or both.
 
+Plugins are called in the order they were listed. ``tryfirst=True`` puts an implementation before the
+others and ``trylast=True`` after them. With ``specname=`` a plugin may implement one hook several
+times, and those methods are called in the order they were written. Wrappers are refused.
+
 Any plugin may also have:
 
 ``Options``
@@ -16,6 +20,8 @@ Any plugin may also have:
 ``essential = True``
     A callback's errors reach the training loop. Any other plugin that raises is reported once and
     switched off, and the run and the other plugins go on.
+``saves_checkpoints = True``
+    The callback calls ``boundary.save``, so the run sets memory aside before the first save.
 ``destination``
     A string that tells apart the places a sink can deliver to, such as a server's address without
     its credentials. Each has its own cursor. Empty means the default place, in or beside the run.
@@ -24,18 +30,20 @@ Any plugin may also have:
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pluggy
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from tracker._run.run import Run
     from tracker.events import End, Event, Metrics
     from tracker.plugin import Boundary, Progress, SinkContext
 
 __all__ = ["CallbackHooks", "SinkHooks", "hookimpl"]
+
+#: This stands for ``tracker.Run``, which is built on this module and so cannot be imported here.
+Run: TypeAlias = Any
 
 hookimpl = pluggy.HookimplMarker("tracker")
 _hookspec = pluggy.HookspecMarker("tracker")
@@ -63,7 +71,11 @@ class CallbackHooks:
 
     @_hookspec
     def on_record(self, run: Run, event: Event) -> None:
-        """Any other event went into the log: the ``Start``, a pass's means, an image, an alert."""
+        """Any other event was recorded: the ``Start``, the config, a pass's means, an alert.
+
+        The ``End`` goes to ``on_run_end``. An event that a background thread wrote, such as a
+        ``Checkpoint``, arrives by the next boundary.
+        """
 
     @_hookspec
     def on_step(self, run: Run, progress: Progress) -> None:

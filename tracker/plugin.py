@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
@@ -14,10 +14,7 @@ from tracker._shared.direction import direction
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.plugins import Portable
 from tracker._shared.text import printable, spreadsheet_safe, warn
-from tracker.events import Checkpoint, End, Mode, Role, Score
-
-if TYPE_CHECKING:
-    from tracker._run.run import Run
+from tracker.events import Checkpoint, End, Goal, Mode, Role, Score
 
 __all__ = [
     "Boundary",
@@ -69,7 +66,7 @@ class SinkContext:
     from_start: bool
 
     def path(self, relative: str) -> Path:
-        """A path in the run folder. Raises ``LogError`` if it leads out, by ``..`` or a link."""
+        """Returns a path in the run folder. Raises ``LogError`` if it leads out, by ``..`` or a link."""
         return inside(self.dir, relative)
 
 
@@ -97,7 +94,7 @@ class Progress:
 
 @dataclass
 class Boundary:
-    """A point where the run's state is whole, so that it can be judged, saved or stopped."""
+    """A point where the run's state is consistent, so that it can be ranked, saved or stopped."""
 
     kind: Literal["step", "epoch", "end"]
     #: The latest value of each watched name that was recorded since the previous boundary.
@@ -119,6 +116,15 @@ class Boundary:
         self._score = score or self._score
 
 
+class _WatchedRun(Protocol):
+    """The part of ``tracker.Run`` that a ``Watch`` uses."""
+
+    @property
+    def goal(self) -> Goal: ...
+
+    def decide_at(self, *, after: Iterable[str]) -> None: ...
+
+
 class Watch:
     """Follows one metric across boundaries; ``train/loss`` stands in until it first appears.
 
@@ -129,28 +135,32 @@ class Watch:
     def __init__(self, name: str | None = None, mode: Mode | None = None) -> None:
         self._name = name
         self._mode = direction(name, mode) if name else mode
-        self._stood_in = False
+        self._used_fallback = False
         #: The watched name, once it has appeared.
         self.seen: str | None = None
 
-    def start(self, run: Run) -> None:
+    def start(self, run: _WatchedRun) -> None:
         """Call from ``on_run_start``."""
         if self._name:
             run.decide_at(after=[self._name])
 
-    def read(self, run: Run, boundary: Boundary) -> Score | None:
-        """The evaluation that this boundary follows, if there was one."""
+    def read(self, run: _WatchedRun, boundary: Boundary) -> Score | None:
+        """Returns the evaluation that this boundary follows, if there was one."""
         name = self._name or run.goal.name
         if name in boundary.values:
             self.seen = name
             return Score(name=name, mode=self._mode or run.goal.mode, value=boundary.values[name])
         if self.seen != name and "train/loss" in boundary.values:
-            self._stood_in = True
+            self._used_fallback = True
             return Score(name="train/loss", mode="min", value=boundary.values["train/loss"])
         return None
 
-    def end(self, run: Run, event: End) -> None:
+    def end(self, run: _WatchedRun, event: End) -> None:
         """Call from ``on_run_end``: it warns of a name that never came, which may be misspelt."""
         name = self._name or run.goal.name
-        if self._stood_in and name not in (self.seen, "valid/loss") and event.status == "finished":
+        if (
+            self._used_fallback
+            and name not in (self.seen, "valid/loss")
+            and event.status == "finished"
+        ):
             warn(f"{name!r} was never recorded, so train/loss was watched in its place")

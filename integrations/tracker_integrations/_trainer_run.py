@@ -10,13 +10,13 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import tracker
 from tracker import events
+from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
 from tracker._shared.resume_policy import (
     Resume,
@@ -67,7 +67,7 @@ class TrainerRun:
         self._resume = check_resume_argument(resume)
         if not isinstance(config, Mapping | None):
             raise UsageError(f"config is a {type(config).__name__}; give a mapping")
-        self.dir = Path(dir).expanduser().absolute()
+        self.dir = run_path(dir)
         #: What the trainer knows of the hyperparameters. The user's own config wins over it.
         self.hyperparameters: dict[str, Any] = {}
         self.has_trained = False

@@ -14,6 +14,7 @@ class Checkpointer:
     """Keeps the last, the best, periodic and final checkpoints of the attached objects."""
 
     essential = True
+    saves_checkpoints = True
 
     class Options(plugin.Options):
         watch: str | None = Field(

@@ -14,7 +14,9 @@ from torch import nn
 
 import tracker
 from support.jobs import Crash, crash_at, points, train
+from support.processes import wait_for
 from tracker import checkpoints
+from tracker._checkpoints.snapshot import Snapshot
 from tracker.errors import CheckpointError, LogError, UsageError
 
 
@@ -218,16 +220,23 @@ def test_memory_set_aside_at_attach_serves_every_save_and_forks(run_dir):
         run.attach(holder=holder)
         for _ in run.steps(torch.utils.data.DataLoader(range(3), num_workers=1)):
             holder.state[1] += 1
-        assert [len(buffers) for buffers in run._saver._snapshot._used.values()] == [2]
     for step in (1, 2, 3):
         saved = checkpoints.read(run_dir, step)["holder"]["state"]
         assert [tensor.unique().item() for tensor in saved] == [0, step]
 
 
+def test_every_snapshot_is_taken_into_the_same_memory():
+    state, snapshot = {"model": [torch.zeros(2**19), torch.ones(2**19)]}, Snapshot()
+    snapshot.reserve(state)
+    first, second = ({each.data_ptr() for each in snapshot.take(state)["model"]} for _ in range(2))
+    assert first == second
+    assert first.isdisjoint(each.data_ptr() for each in state["model"])
+
+
 def test_a_failed_save_raises_and_prunes_nothing(run_dir, monkeypatch):
     def fail(run, where):
         if (run.step, where) == (9, "step"):
-            run._saver.wait()
+            wait_for(lambda: steps(run_dir, "last") == [5])
             monkeypatch.setattr(torch, "save", lambda *_: open("/no/such/file"))  # noqa: SIM115
 
     with pytest.raises(CheckpointError, match=r"could not save .*epoch=0002"):

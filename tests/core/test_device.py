@@ -5,51 +5,68 @@ import torch
 
 import tracker
 from support.jobs import points
-from support.processes import wait_for
-from tracker._run import fifo, values
-from tracker._run.device import TorchTransport
+from support.processes import python, wait_for
+from tracker._run.open import Options, open_run
+from tracker._run.recording.device import RING_SIZE, Cuda
+from tracker._run.recording.pending import MOST_ITEMS
+from tracker._shared.plugins import resolve
 
 
-class SlowDevice(TorchTransport):
+class DeviceTensor(torch.Tensor):
+    is_cpu = False
+
+
+def on_device(*arguments, **options):
+    return torch.tensor(*arguments, **options).as_subclass(DeviceTensor)
+
+
+class SlowCuda(Cuda):
+    """Copies wait in a queue, as on a stream, until the test or a wait lets them run."""
+
     def __init__(self):
-        super().__init__()
-        self.finished = False
-        self.broken = False
-        self.waits = self.copies = 0
+        self.queued = []
+        self.prompt = self.broken = False
+        self.waits = 0
 
-    def send(self, snapshots):
-        self.copies += 1
-        device, transfer = self, super().send(snapshots)
+    def holds(self, tensor):
+        return True
 
-        class Slow:
-            def ready(self):
-                return device.finished
+    def allocate(self, size):
+        return torch.empty(size, dtype=torch.float64)
 
-            def result(self):
-                if device.broken:
-                    raise RuntimeError("device-side assert")
-                device.waits += not device.finished
-                return transfer.result()
+    def start_copy(self, source, target):
+        self.queued.append((source, target))
+        if self.prompt:
+            self.finish()
+        return self.wait
 
-        return Slow()
+    def finish(self):
+        while self.queued:
+            source, target = self.queued.pop(0)
+            target.copy_(source)
+
+    def wait(self):
+        self.waits += 1
+        if self.broken:
+            raise RuntimeError("device-side assert")
+        self.finish()
 
 
 @pytest.fixture
-def device(monkeypatch):
-    slow = SlowDevice()
-    monkeypatch.setattr(values, "on_device", lambda tensor: True)
-    monkeypatch.setattr(fifo, "TorchTransport", lambda: slow)
-    return slow
+def device():
+    return SlowCuda()
+
+
+def start(run_dir, device, plugins=(), **options):
+    return open_run(Options(run_dir, plugins=resolve(plugins), cuda=device, **options))
 
 
 def test_an_ordinary_step_waits_for_nothing_and_order_is_kept(run_dir, device):
-    buffer = torch.zeros((), requires_grad=True)
-    with tracker.start(run_dir, plugins=[]) as run:
+    buffer = on_device(0.0, requires_grad=True)
+    with start(run_dir, device) as run:
         for value in run.steps(range(99)):
             buffer.data.fill_(value)  # as a CUDA graph overwrites its output
-            run.log(
-                loss=buffer, count=torch.tensor([70_001]), half=buffer.half(), n=torch.tensor(2)
-            )
+            run.log(loss=buffer, count=on_device([70_001]), half=buffer.half(), n=on_device(2))
             run.log(host=value)
             assert device.waits == 0
         run.log_text("after", "")
@@ -59,20 +76,20 @@ def test_an_ordinary_step_waits_for_nothing_and_order_is_kept(run_dir, device):
     written = [event for event in tracker.load(run_dir).events() if event.type == "metrics"]
     assert [next(iter(event.values)) for event in written[:-1]] == ["loss", "host"] * 99
     assert [event.time for event in written] == sorted(event.time for event in written)
-    assert 0 < device.copies < 50
+    assert device.waits == 1
 
 
 def test_tensors_of_any_shape_and_type_keep_their_names(run_dir, device):
     mixed = {
-        "a": torch.tensor(1.5),
-        "b": torch.tensor([[2.5]]),
+        "a": on_device(1.5),
+        "b": on_device([[2.5]]),
         "host": 3.5,
-        "c": torch.tensor(True),
-        "d": torch.tensor(4.5),
-        "e": torch.tensor([5.5], dtype=torch.bfloat16),
+        "c": on_device(True),
+        "d": on_device(4.5),
+        "e": on_device([5.5], dtype=torch.bfloat16),
     }
-    with tracker.start(run_dir, plugins=[]) as run:
-        run.log(mixed, n=torch.tensor([7]))
+    with start(run_dir, device) as run:
+        run.log(mixed, n=on_device([7]))
         run.log(a=mixed["d"], d=mixed["a"])
     written = [event for event in tracker.load(run_dir).events() if event.type == "metrics"]
     assert [(list(event.values.items()), event.n) for event in written] == [
@@ -89,9 +106,9 @@ def test_values_reach_the_log_while_the_loop_is_stuck(run_dir, device):
         def on_log(self, event):
             heard.append(event.values)
 
-    with tracker.start(run_dir, plugins=[Listener()]) as run:
-        run.log(loss=torch.tensor(0.5))
-        device.finished = True
+    with start(run_dir, device, [Listener()]) as run:
+        run.log(loss=on_device(0.5))
+        device.finish()
         assert wait_for(lambda: points(run_dir)) == {"loss": [(1, 0.5)]}
         assert heard == []  # callbacks never run on the background thread
         run.log(loss=0.25)
@@ -99,9 +116,9 @@ def test_values_reach_the_log_while_the_loop_is_stuck(run_dir, device):
 
 
 def test_the_queue_is_bounded(run_dir, device):
-    with tracker.start(run_dir, plugins=[]) as run:
-        for _ in range(fifo.LIMIT + 100):
-            run.log(loss=torch.ones(()))
+    with start(run_dir, device) as run:
+        for _ in range(MOST_ITEMS + 100):
+            run.log(loss=on_device(1.0))
         assert len(points(run_dir)["loss"]) >= 100
 
 
@@ -113,21 +130,54 @@ def test_a_stop_does_not_depend_on_when_the_value_arrived(run_dir, device, promp
             if event.values["loss"] == 3:
                 run.request_stop()
 
-    device.finished = prompt
-    with tracker.start(run_dir, plugins=[StopAtThree()], decide_every=80) as run:
+    device.prompt = prompt
+    with start(run_dir, device, [StopAtThree()], decide_every=80) as run:
         for value in run.steps(range(200)):
-            run.log(loss=torch.tensor(value))
+            run.log(loss=on_device(value))
     assert run.step == 80
 
 
-def test_a_failed_device_costs_its_values_and_nothing_else(run_dir, device, caplog):
-    device.broken = True
-    with tracker.start(run_dir, plugins=[]) as run:
-        run.log(loss=torch.ones(()))
+def test_values_keep_their_places_when_the_ring_buffer_wraps(run_dir, device):
+    width, steps = 3001, 3 * RING_SIZE // 3001
+    with start(run_dir, device) as run:
+        for step in range(steps):
+            values = on_device(range(step, step + width)).unbind()
+            run.log({str(index): value for index, value in enumerate(values)})
+    found = points(run_dir)
+    for index in (0, width - 1):
+        assert found[str(index)] == [(step + 1, step + index) for step in range(steps)]
+
+
+def test_a_failed_device_costs_only_the_values_that_it_had_not_sent(run_dir, device, caplog):
+    with start(run_dir, device) as run:
+        run.log(loss=on_device(1.0))
+        run.log(loss=on_device(float("nan")))
+        device.finish()
+        device.broken = True
+        run.log(loss=on_device(3.0))
         run.log(host=1.0)
-    assert points(run_dir) == {"host": [(2, 1)]}
+    assert str(points(run_dir)) == "{'loss': [(1, 1.0), (2, nan)], 'host': [(4, 1.0)]}"
     assert "device-side assert" in caplog.text
     assert list(tracker.load(run_dir).events())[-1].lost == 1
+
+
+def test_values_on_another_kind_of_accelerator_arrive_too(run_dir):
+    with tracker.start(run_dir, plugins=[]) as run:
+        run.log(loss=on_device(0.5), count=on_device([3]))
+        assert wait_for(lambda: points(run_dir)) == {"loss": [(1, 0.5)], "count": [(1, 3)]}
+
+
+@pytest.mark.gpu
+def test_the_steps_before_a_device_side_assert_are_in_the_log(run_dir):
+    code = """
+import sys, torch, tracker
+table = torch.arange(50.0, device="cuda")
+with tracker.start(sys.argv[1], plugins=[]) as run:
+    for index in run.steps(torch.arange(60, device="cuda")[:, None]):
+        run.log(value=table[index])
+"""
+    assert "device-side assert" in python(code, run_dir).stderr
+    assert points(run_dir)["value"] == [(index + 1, index) for index in range(50)]
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ import pytest
 import tracker
 from support.jobs import points
 from support.processes import cli, members, python, wait_for
-from tracker._log import liveness
+from tracker._log.liveness import RunLock
 from tracker.errors import ResumeError
 
 
@@ -103,12 +103,10 @@ def test_a_heartbeat_from_another_host(run_dir, monkeypatch):
     assert tracker.load(run_dir).status == "killed"
     beat()
     assert tracker.load(run_dir).status == "running"
-    with monkeypatch.context() as patch:
-        patch.setattr(liveness.time, "sleep", lambda _: beat())
-        with pytest.raises(ResumeError, match="process 7 on elsewhere"):
-            tracker.start(run_dir)
-    monkeypatch.setattr(liveness, "BEAT_SECONDS", 0.01)
-    tracker.start(run_dir, plugins=[]).finish()  # it beats no more: the job was moved here
+    with pytest.raises(ResumeError, match="process 7 on elsewhere") as refused:
+        RunLock(run_dir, sleep=lambda _: beat())
+    assert refused.value.reason == "in_use"
+    RunLock(run_dir, sleep=lambda _: None).release()  # it beats no more: the job was moved here
 
 
 def test_a_full_disk_costs_one_warning_and_a_count(run_dir):

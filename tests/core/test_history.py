@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tracker
 from tracker._delivery.delivery import Delivery
+from tracker._log.history import CONFIRM_REWIND
 from tracker._log.writer import LogWriter
 from tracker._shared.plugins import Plugin
 from tracker.events import Metrics, Start, Supersede
@@ -38,7 +39,7 @@ STEP = st.integers(0, 6)
 ACTION = st.one_of(
     st.tuples(st.just("log"), STEP, st.sampled_from(["a", "b", "ab"])),
     st.tuples(st.just("log"), STEP, st.sampled_from(["a", "b", "ab"])),
-    st.tuples(st.sampled_from(["mark", "deliver", "rerun"])),
+    st.tuples(st.sampled_from(["mark", "deliver", "rerun", "look"])),
     st.tuples(st.sampled_from(["to_mark", "to_step"]), STEP),
 )
 
@@ -49,13 +50,16 @@ def test_the_reader_and_a_sink_agree_with_the_model(actions, torn):
     folder = Path(tempfile.mkdtemp())
     model, marks, mirror, seen = [], [], Mirror(), None
     attempt, writer = 1, LogWriter(folder, Start(run_id="r", attempt=1))
-    this_attempt = set()
+    this_attempt, brought_back = set(), []
 
     def deliver():
         before, resets = list(mirror.points), mirror.resets
         Delivery(folder, Plugin("mirror", mirror)).catch_up(from_start=False, timeout=0)
         assert mirror.points == model
-        assert (mirror.resets > resets) == (model[: len(before)] != before)
+        # A branch that comes back may lie behind the cursor, which also takes a reset.
+        if not brought_back:
+            assert (mirror.resets > resets) == (model[: len(before)] != before)
+        brought_back.clear()
 
     for value, (kind, *details) in enumerate(actions):
         if kind == "log":
@@ -78,8 +82,11 @@ def test_the_reader_and_a_sink_agree_with_the_model(actions, torn):
                     file.write(b'{"type":"metrics","step":1,"val')
             rewind, seen, this_attempt = {}, None, set()
             if kind == "to_mark" and marks:
-                position, model = marks[details[0] % len(marks)]
-                rewind = {"from_position": position}
+                position, marked = marks[details[0] % len(marks)]
+                brought_back += set(marked) - set(model)
+                model, rewind = marked, {"from_position": position, "deferred": details[0] > 3}
+            elif kind == "look" and marks:  # a resume that never trains
+                rewind = {"from_position": marks[0][0], "deferred": True}
             elif kind == "to_step":
                 model = [point for point in model if point[1] <= details[0]]
                 rewind = {"from_step": details[0]}
@@ -87,6 +94,8 @@ def test_the_reader_and_a_sink_agree_with_the_model(actions, torn):
                 seen, rewind = set(), {"supersedes": True}
             attempt += 1
             writer = LogWriter(folder, Start(run_id="r", attempt=attempt, **rewind))
+            if kind == "to_mark" and rewind.get("deferred"):
+                writer.write(Supersede(of=CONFIRM_REWIND, names=[]))
     writer.close()
     record = tracker.load(folder)
     assert flat(record.events()) == model

@@ -1,11 +1,13 @@
 import threading
 
 import pytest
+import torch
 
 import tracker
 from support.jobs import Crash, points
 from support.processes import wait_for
 from tracker import hookimpl
+from tracker._bus import Dispatcher
 from tracker._delivery.delivery import Delivery
 from tracker._shared.plugins import Plugin, resolve
 from tracker.errors import UsageError
@@ -185,3 +187,117 @@ def test_events_that_were_seen_but_never_flushed_count_as_given(run_dir):
     log_three(run_dir, [sink := DiesBeforeFlush()])
     tracker.start(run_dir, plugins=[sink], step=1, resume=True).finish()
     assert (sink.steps, sink.resets) == ([1], 1)
+
+
+def test_tryfirst_trylast_and_several_implementations_of_one_hook(run_dir):
+    calls = []
+
+    class Late:
+        @hookimpl(trylast=True)
+        def on_log(self):
+            calls.append("last")
+
+    class Twice:
+        @hookimpl(specname="on_log")
+        def written_first(self):
+            calls.append("one")
+
+        @hookimpl(specname="on_log")
+        def also(self):
+            calls.append("two")
+
+        @hookimpl(specname="on_log", tryfirst=True)
+        def eager(self):
+            calls.append("first")
+
+    class Plain:
+        @hookimpl
+        def on_log(self):
+            calls.append("plain")
+
+    with tracker.start(run_dir, plugins=[Late(), Plain(), Twice()]) as run:
+        run.log(loss=1)
+    assert calls == ["first", "plain", "one", "two", "last"]
+
+
+def test_a_sink_may_implement_a_hook_twice_and_a_retry_repeats_only_one(run_dir):
+    failures, second = [Retry("busy")], []
+
+    class Twice(Collector):
+        @hookimpl(specname="on_event")
+        def also(self, event):
+            if event.type == "metrics":
+                if failures:
+                    raise failures.pop()
+                second.append(event.step)
+
+    log_three(run_dir, [sink := Twice()])
+    assert sink.steps == second == [1, 2, 3]
+
+
+def test_a_plugin_that_raises_loses_all_its_implementations(run_dir, caplog):
+    class Twice:
+        @hookimpl(specname="on_log")
+        def one(self):
+            raise ValueError("first trouble")
+
+        @hookimpl(specname="on_log")
+        def two(self):
+            raise ValueError("second trouble")
+
+    log_three(run_dir, [Twice()])
+    assert [record.getMessage().count("first trouble") for record in caplog.records] == [1]
+
+
+def test_a_wrapper_is_refused_even_beside_a_plain_implementation(run_dir):
+    class Wrapping:
+        @hookimpl
+        def on_log(self):
+            pass
+
+        @hookimpl(specname="on_log", wrapper=True)
+        def around(self):
+            return (yield)
+
+    with pytest.raises(UsageError, match=r"wraps on_log.*tryfirst"):
+        tracker.start(run_dir, plugins=[Wrapping()])
+
+
+def test_essential_does_not_mean_that_a_plugin_saves_checkpoints():
+    class Essential:
+        essential = True
+
+        @hookimpl
+        def on_step(self):
+            pass
+
+    assert not Dispatcher(resolve([Essential()])).saves_checkpoints
+    assert Dispatcher(resolve(["checkpoint"])).saves_checkpoints
+
+
+def test_callbacks_hear_of_every_event_in_the_log(run_dir, tmp_path):
+    heard = []
+
+    class Listener:
+        @hookimpl(specname="on_log")
+        def logged(self, event):
+            heard.append(event)
+
+        @hookimpl(specname="on_record")
+        def recorded(self, event):
+            heard.append(event)
+
+        @hookimpl
+        def on_run_end(self, event):
+            heard.append(event)
+
+    with tracker.start(run_dir, config={"lr": 1}, plugins=["checkpoint", Listener()]) as run:
+        run.attach(model=torch.nn.Linear(1, 1))
+        for _ in run.epochs(2):
+            for loss in run.steps([1.0]):
+                run.log(loss=loss)
+        run.log_artifact("/proc/self/mem")  # it cannot be read, so its event is lost
+    written = list(tracker.load(run_dir).events())
+    assert {"config", "alert", "checkpoint"} <= {event.type for event in written}
+    assert sorted(each.type for each in heard) == sorted(each.type for each in written)
+    assert [each.type for each in heard[:2]] == ["start", "config"]

@@ -15,7 +15,7 @@ from tracker import events
 from tracker.errors import CheckpointError, ResumeError
 
 
-def doubts(run_dir):
+def inexact_alerts(run_dir):
     found = tracker.load(run_dir).events()
     return [e.message for e in found if isinstance(e, events.Alert) and e.kind == "inexact_resume"]
 
@@ -39,7 +39,7 @@ def assert_exact(tmp_path, crashes, **options):
     assert points(tmp_path / "cut") == points(tmp_path / "whole")
     assert outline(tmp_path / "cut") == outline(tmp_path / "whole")
     assert tracker.load(tmp_path / "cut").best.step == tracker.load(tmp_path / "whole").best.step
-    assert not doubts(tmp_path / "cut")
+    assert not inexact_alerts(tmp_path / "cut")
 
 
 EVERYWHERE = [
@@ -92,7 +92,7 @@ def test_an_approximate_resume_goes_on_and_says_so(run_dir, options, reason, cap
     crash(run_dir, 8, **options)
     train(run_dir, **options)
     assert [step for step, _ in points(run_dir)["loss"]] == list(range(1, 16))
-    assert [reason in doubt for doubt in doubts(run_dir)] == [True]
+    assert [reason in alert for alert in inexact_alerts(run_dir)] == [True]
     assert reason in caplog.text
 
 
@@ -163,7 +163,7 @@ def test_an_endless_stream_goes_on_where_it_was(run_dir, plugins, attached):
                         raise Crash
                     run.log(batch=batch)
     assert points(run_dir)["batch"] == [(step, step) for step in range(1, 10)]
-    assert not doubts(run_dir)
+    assert not inexact_alerts(run_dir)
 
 
 def test_a_finished_run_can_be_made_longer(tmp_path):

@@ -16,7 +16,7 @@ import tracker
 from support.jobs import points
 from support.processes import python
 from tracker import errors, events
-from tracker._run.sums import Sums
+from tracker._run.recording.sums import Sums
 
 
 def start(run_dir, **options):
@@ -173,7 +173,7 @@ def test_every_kind_of_number(run_dir):
 
 
 @pytest.mark.parametrize(
-    ("value", "cure"),
+    ("value", "advice"),
     [
         ("0.5", "log_text"),
         (None, "leave it out"),
@@ -184,9 +184,9 @@ def test_every_kind_of_number(run_dir):
         (1j, "one number"),
     ],
 )
-def test_what_is_not_a_number_is_an_error_at_the_call(run_dir, value, cure):
+def test_what_is_not_a_number_is_an_error_at_the_call(run_dir, value, advice):
     with start(run_dir) as run:
-        with pytest.raises(errors.MetricError, match=f"'odd'.*{cure}"):
+        with pytest.raises(errors.MetricError, match=f"'odd'.*{advice}"):
             run.log(good=1.0, odd=value)
         run.log(good=2.0)
     assert points(run_dir) == {"good": [(1, 2)]}
@@ -373,7 +373,7 @@ with tracker.start(sys.argv[1]) as run:
 def test_sums_match_the_definition_wherever_they_are_saved_and_restored(calls, repeats, cut):
     calls, sums = [call for call in calls for _ in range(repeats)], Sums()
     for index, (values, n) in enumerate(calls):
-        sums = Sums(sums.state()) if index == cut else sums
+        sums = Sums(sums.saved()) if index == cut else sums
         sums.add(values, n)
     weighed = [(name, value, n) for values, n in calls for name, value in values.items() if n]
     assert sums.totals() == {

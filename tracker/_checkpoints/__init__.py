@@ -1,1 +1,1 @@
-"""Checkpoint files: their index, their contents and the background writer."""
+"""Checkpoints: the manager saves and loads them, the storage writes them, the index lists them."""

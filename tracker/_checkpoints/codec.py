@@ -41,7 +41,7 @@ def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
 
 
 def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
-    """A copy of ``value`` that shares nothing with it but what ``copy`` lets tensors share."""
+    """Copies ``value``, with ``copy(tensor)`` for each tensor. Errors call the value ``where``."""
 
     def items(values: Any) -> list[Any]:
         return [pack(item, copy, f"{where}[{index}]") for index, item in enumerate(values)]
@@ -93,8 +93,13 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
     raise _unsupported(value, where)
 
 
+def pack_copy(value: Any, where: str) -> Any:
+    """Packs a small value, with a copy on the CPU of each tensor in it."""
+    return pack(value, lambda tensor: tensor.detach().to("cpu", copy=True), where)
+
+
 def unpack(value: Any, *, clone: bool = False) -> Any:
-    """The inverse of ``pack``. With ``clone``, the result shares no tensor with ``value``."""
+    """Undoes ``pack``. With ``clone``, the result shares no tensor with ``value``."""
     if isinstance(value, torch.Tensor):
         return value.clone() if clone else value
     if isinstance(value, dict):

@@ -1,16 +1,15 @@
-"""The list of a run's whole checkpoints. A file that it does not name does not count."""
+"""The list of a run's complete checkpoints. A file that it does not name does not count."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tracker._checkpoints.storage import FOLDER
 from tracker._log.history import History
 from tracker._log.reader import read_events
 from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Model, Role
 
-FOLDER = "checkpoints"
 INDEX = f"{FOLDER}/index.json"
 
 
@@ -19,7 +18,7 @@ class _Index(Model):
 
 
 def read_index(history: History) -> list[Checkpoint]:
-    """The checkpoints whose files are there, oldest first, on abandoned branches too."""
+    """Returns the checkpoints whose files are there, oldest first, on abandoned branches too."""
     if not inside(history.dir, FOLDER).is_dir():
         return []
     try:
@@ -30,7 +29,7 @@ def read_index(history: History) -> list[Checkpoint]:
 
 
 def missing_files(history: History) -> list[str]:
-    """What the index names and the folder lacks. Raises ``ValueError`` if the index is damaged."""
+    """Returns the listed files that are missing. Raises ``ValueError`` for a damaged index."""
     listed = _listed(history) if inside(history.dir, INDEX).exists() else []
     return [entry.path for entry in listed if not inside(history.dir, entry.path).is_file()]
 
@@ -50,30 +49,24 @@ def _from_log(history: History) -> list[Checkpoint]:
 
 
 def write_index(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> None:
-    text = _Index(checkpoints=list(checkpoints)).model_dump_json(indent=1)
+    text = _Index(checkpoints=sorted(checkpoints, key=lambda each: each.position)).model_dump_json(
+        indent=1
+    )
     write_atomically(inside(run_dir, INDEX), text.encode() + b"\n", durable=True)
 
 
-def is_whole(run_dir: Path, checkpoint: Checkpoint) -> bool:
-    try:
-        with inside(run_dir, checkpoint.path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == checkpoint.sha256
-    except OSError:
-        return False
-
-
 def ranked(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
-    """Those scored by the latest watched name, best first. The earlier one wins a tie."""
+    """Sorts those with a score of the latest watched name, best first. The earlier wins a tie."""
     scored = [(c.score, c) for c in checkpoints if c.score]
     if not scored:
         return []
     latest = scored[-1][0]
-    rivals = [
+    candidates = [
         (score.value if score.mode == "min" else -score.value, order, checkpoint)
         for order, (score, checkpoint) in enumerate(scored)
         if (score.name, score.mode) == (latest.name, latest.mode) and score.beats(None)
     ]
-    return [checkpoint for _, _, checkpoint in sorted(rivals)]
+    return [checkpoint for _, _, checkpoint in sorted(candidates)]
 
 
 def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
@@ -83,7 +76,7 @@ def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
 def retained(
     checkpoints: Sequence[Checkpoint], keep: Mapping[Role, int | None]
 ) -> list[Checkpoint]:
-    """Takes each role in ``keep`` from all but that many, and drops those left with no role."""
+    """Leaves each role in ``keep`` to that many checkpoints, and drops those with no role left."""
     roles = {checkpoint.path: list(checkpoint.roles) for checkpoint in checkpoints}
     for role, count in keep.items():
         holders = [checkpoint for checkpoint in checkpoints if role in checkpoint.roles]
@@ -94,7 +87,7 @@ def retained(
 
 
 def at_step(history: History, step: int) -> Checkpoint:
-    """The checkpoint at ``step``: of the surviving history, else of the latest abandoned branch."""
+    """Looks in the surviving history first, and then on the abandoned branches."""
     everything = read_index(history)
     for candidates in (history.surviving(everything), everything):
         if found := [checkpoint for checkpoint in candidates if checkpoint.step == step]:
@@ -105,5 +98,5 @@ def at_step(history: History, step: int) -> Checkpoint:
 
 def not_found(run_dir: Path, wanted: str, there: Sequence[Checkpoint]) -> CheckpointError:
     listed = "; ".join(f"step {c.step} ({', '.join(c.roles)}): {Path(c.path).name}" for c in there)
-    cure = f"it has {listed}" if there else "it has none: they need run.attach and the plugin"
-    return CheckpointError(f"{run_dir} has no checkpoint {wanted}; {cure}")
+    advice = f"it has {listed}" if there else "it has none: they need run.attach and the plugin"
+    return CheckpointError(f"{run_dir} has no checkpoint {wanted}; {advice}")

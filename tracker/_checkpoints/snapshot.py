@@ -1,76 +1,79 @@
-"""Copying tensors to host memory quickly: the only part of a save that holds the loop."""
+"""Copying tensors to host memory quickly, which is the only part of a save that holds the loop."""
 
 import mmap
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
+from tracker._checkpoints.codec import pack
+
+#: A buffer's size and type, and whether it is pinned.
 _Shape = tuple[torch.Size, torch.dtype, bool]
 _LARGE = 2**20
 _MADV_WIPEONFORK = 18
 
 
 class Snapshot:
-    """Keeps its buffers from save to save: filling fresh memory costs several times the copy."""
+    """Owns the host buffers. They serve every save, since filling fresh memory is much slower."""
 
     def __init__(self) -> None:
-        self._free: dict[_Shape, list[torch.Tensor]] = {}
-        self._used: dict[_Shape, list[torch.Tensor]] = defaultdict(list)
-        self._copies: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
-        self._devices: set[torch.device] = set()
+        self._buffers: dict[_Shape, list[torch.Tensor]] = defaultdict(list)
         self._events: list[torch.cuda.Event] = []
         self._reserving: threading.Thread | None = None
 
-    def reserve(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Gets buffers ready on a thread, so that the first save is as quick as the others."""
+    def reserve(self, states: Mapping[str, Any]) -> None:
+        """Allocates the buffers that a snapshot of such state would still need."""
         if self._reserving and self._reserving.is_alive():
             return
-        large = {_identity(t): t for t in tensors if _is_plain(t) and t.nbytes >= _LARGE}
-        # Pinning on another thread could spoil a CUDA graph capture, so that waits for the save.
-        wanted = Counter((t.shape, t.dtype, False) for t in large.values() if not t.is_cuda)
-        wanted -= Counter({shape: len(buffers) for shape, buffers in self._used.items()})
+        tensors: list[torch.Tensor] = []
+        for name, state in states.items():
+            pack(state, tensors.append, name)
+        distinct = {_identity(t): t for t in tensors if _is_plain(t)}.values()
+        wanted = Counter(_shape(t) for t in distinct if t.is_cuda or t.nbytes >= _LARGE)
+        wanted -= Counter({shape: len(buffers) for shape, buffers in self._buffers.items()})
 
-        def allocate() -> None:
-            with suppress(OSError):  # if memory is short, the save says so
+        def allocate(pinned: bool) -> None:
+            with suppress(OSError, RuntimeError):  # if memory is short, the save says so
                 for shape in wanted.elements():
-                    self._used[shape].append(_allocate(*shape, touch=True))
+                    if shape[2] == pinned:
+                        self._buffers[shape].append(_allocate(*shape, touch=True))
 
+        allocate(pinned=True)  # on another thread, pinning could spoil a CUDA graph capture
         if wanted:
-            self._reserving = threading.Thread(target=allocate, name="tracker-reserve", daemon=True)
-            self._reserving.start()
+            thread = threading.Thread(None, allocate, "tracker-reserve", (False,), daemon=True)
+            thread.start()
+            self._reserving = thread
 
-    def begin(self) -> None:
-        """The previous snapshot must have been written: its buffers are about to be reused."""
+    def take(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a packed copy. The previous one must be on disk, as its buffers are reused."""
         if self._reserving:
             self._reserving.join()
-        self._free, self._used = self._used, defaultdict(list)
+        spare, self._buffers = self._buffers, defaultdict(list)
+        # Tied weights stay tied. Each source is held so that its address cannot be used again.
+        copies: dict[tuple[Any, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach()
-        if not _is_plain(tensor):
-            return tensor.to("cpu", copy=True)
-        # Tied weights stay tied. The source is held so that its address cannot be handed out again.
-        identity = _identity(tensor)
-        if identity not in self._copies:
-            shape = (tensor.shape, tensor.dtype, tensor.is_cuda)
-            spare = self._free.get(shape)
-            buffer = spare.pop() if spare else _allocate(*shape)
-            self._used[shape].append(buffer)
-            self._copies[identity] = (tensor, buffer.copy_(tensor, non_blocking=tensor.is_cuda))
-            if tensor.is_cuda:
-                self._devices.add(tensor.device)
-        return self._copies[identity][1]
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = tensor.detach()
+            if not _is_plain(tensor):
+                return tensor.to("cpu", copy=True)
+            if (identity := _identity(tensor)) not in copies:
+                shape = _shape(tensor)
+                buffer = spare[shape].pop() if spare[shape] else _allocate(*shape)
+                self._buffers[shape].append(buffer)
+                copies[identity] = (tensor, buffer.copy_(tensor, non_blocking=tensor.is_cuda))
+            return copies[identity][1]
 
-    def end(self) -> None:
+        packed = {name: pack(state, copy, name) for name, state in states.items()}
         # The copies are queued ahead of the next step's kernels, so only the writer has to wait.
-        self._events = [torch.cuda.current_stream(d).record_event() for d in self._devices]
-        self._free, self._copies, self._devices = {}, {}, set()
+        devices = {source.device for source, _ in copies.values() if source.is_cuda}
+        self._events = [torch.cuda.current_stream(device).record_event() for device in devices]
+        return packed
 
     def wait(self) -> None:
         """Returns once the copies from devices have arrived."""
@@ -81,6 +84,10 @@ class Snapshot:
 def _is_plain(tensor: torch.Tensor) -> bool:
     dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return dense and not tensor.is_quantized
+
+
+def _shape(tensor: torch.Tensor) -> _Shape:
+    return tensor.shape, tensor.dtype, tensor.is_cuda
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tracker._log.writer import LogWriter
 from tracker._record.record import load
-from tracker._run import media
+from tracker._run.recording import media
 from tracker._shared.config import normalise
 from tracker._shared.files import PARTIAL
 from tracker.errors import LogError, UsageError

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker._cli._common import print_warning, say
+from tracker._shared.files import run_path
 from tracker.errors import TrackerError, UsageError
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _subcommand(name: str, importer: object) -> click.Command:
     def run(into: Path, rename: tuple[str, ...], **options: Any) -> None:
         arguments = (own.name for own in importer.params if isinstance(own, click.Argument))
         source = " ".join(str(options.get(argument or "")) for argument in arguments) or name
-        _import(find_runs(**options), source, into.expanduser(), rename)
+        _import(find_runs(**options), source, run_path(into), rename)
 
     subcommand = copy.copy(importer)
     subcommand.name, subcommand.callback = name, run

@@ -184,7 +184,12 @@ class Delivery:
             self._cursor_bytes = self._cursor.save(self._path)
 
     def _call(self, hook: str, *arguments: object) -> Any:
-        return self._with_retries(self._hooks[hook], *arguments) if hook in self._hooks else None
+        """Calls each implementation, and returns the first result that is not None."""
+        result = None
+        for each in self._hooks.get(hook, ()):
+            returned = self._with_retries(each.function, *arguments)
+            result = returned if result is None else result
+        return result
 
     def _with_retries(self, function: Callable[..., Any], *arguments: object) -> Any:
         failures, since = 0, time.monotonic()

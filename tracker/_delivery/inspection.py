@@ -1,19 +1,24 @@
 """What ``tracker check`` finds out about a run folder. It changes nothing."""
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tracker._checkpoints import index
+from tracker._checkpoints import index, storage
 from tracker._delivery.cursor import FOLDER, Cursor, cursor_path, read_cursor, sinks_of
+from tracker._log.format import file_of
 from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import Damage, read_chunks, read_events
 from tracker._shared.files import inside
 from tracker.errors import LogError
-from tracker.events import Artifact, Image, Position
+from tracker.events import Position
+
+#: A file that the run stored is named after its checksum. A user's event may name any other.
+_STORED_FILE = re.compile(r"media/[0-9a-f]{64}(\.\w+)?")
 
 
 class Finding(NamedTuple):
@@ -40,20 +45,20 @@ def _finding(part: str, count: str, problems: Sequence[str]) -> Finding:
 
 
 def _log(history: History) -> Finding:
-    events = stumps = 0
+    events = torn = 0
     for attempt in history.attempts.values():
         events += sum(1 for _ in read_events(attempt.path, 0, attempt.size, history.damage))
         chunks = read_chunks(attempt.path, 0, attempt.size, history.damage)
-        stumps += max((at + len(chunk) for at, chunk in chunks), default=0) < attempt.size
+        torn += max((at + len(chunk) for at, chunk in chunks), default=0) < attempt.size
     count = f"{events:,} events in {len(history.attempts)} attempt(s)"
-    if stumps:
-        count += f"; {stumps} ended in mid-line, as a crash can leave it"
+    if torn:
+        count += f"; {torn} ended in mid-line, as a crash can leave it"
     return _finding("log", count, history.damage.messages)
 
 
 def _media(history: History) -> Finding:
     events = history.events(metrics=False)
-    paths = sorted({event.path for event in events if isinstance(event, Image | Artifact)})
+    paths = sorted(filter(_STORED_FILE.fullmatch, {file_of(event) or "" for event in events}))
     problems = []
     for path in paths:
         try:
@@ -73,7 +78,7 @@ def _checkpoints(history: History) -> Finding:
     except (OSError, ValueError):
         problems = [f"{index.INDEX} is unreadable; the log stands in for it until the next save"]
     listed = index.read_index(history)
-    broken = [each for each in listed if not index.is_whole(history.dir, each)]
+    broken = [each for each in listed if not storage.is_intact(history.dir, each)]
     problems += [f"{each.path} does not match its checksum" for each in broken]
     kept = history.surviving(listed)
     steps = [
@@ -85,7 +90,7 @@ def _checkpoints(history: History) -> Finding:
 
 
 def _is_between_lines(history: History, position: Position) -> bool:
-    """A cursor always is, unless the bytes before it have changed."""
+    """A cursor is always between two lines, unless the bytes before it have changed."""
     attempt = history.attempts.get(position.attempt)
     if attempt is None:
         return position == BEGINNING

@@ -14,6 +14,8 @@ from tracker.events import Event, Metrics, Model, Unknown
 FORMAT = 1
 MAX_LINE = 16 * 2**20
 LOG_DIR = "log"
+MEDIA_DIR = "media"
+_RESERVED = (f"{LOG_DIR}/", "checkpoints/", "sinks/", ".", "/")
 #: How every ``Metrics`` line that we write begins, so that readers can sort lines unparsed.
 METRICS_PREFIX = b'{"type":"metrics",'
 #: Rank 0's files. The other ranks' files are kept beside them, but are not the run's stream.
@@ -28,6 +30,18 @@ class Header(Model):
     run_id: str = ""
     attempt: int = 0
     rank: int = 0
+
+
+class _UnknownPersistent(Unknown):
+    """A user's ``PersistentEvent`` whose class this process has not imported."""
+
+    _persistent = True
+
+
+def file_of(event: Event) -> str | None:
+    """Returns the path of the media file that an event carries, whether or not its class is known."""
+    path = getattr(event, "path", None)
+    return path if isinstance(path, str) and not path.startswith(_RESERVED) else None
 
 
 def file_name(attempt: int, rank: int = 0) -> str:
@@ -56,17 +70,19 @@ def decode(line: bytes) -> Event:
         return Metrics.model_validate_json(line)
     fields = from_json(line)
     name = fields.get("type") if isinstance(fields, dict) else None
-    cls = events._classes.get(name, Unknown) if isinstance(name, str) else Unknown
+    persistent = isinstance(fields, dict) and fields.get("survives_rewind") is True
+    unknown = _UnknownPersistent if persistent else Unknown
+    cls = events._classes.get(name, unknown) if isinstance(name, str) else unknown
     try:
         return cls.model_validate_json(line)
     except ValidationError:
         if cls.__module__ == events.__name__:
             raise
-        return Unknown.model_validate_json(line)  # written by another version of a user's class
+        return unknown.model_validate_json(line)  # written by another version of a user's class
 
 
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema of one line."""
+    """Returns the JSON Schema of one line."""
     built_in = {n: cls for n, cls in events._classes.items() if cls.__module__ == events.__name__}
     models: list[type[Model]] = [Header, *built_in.values()]
     lines: list[type[Model]] = [*models, Unknown]

@@ -27,6 +27,8 @@ from tracker.events import Checkpoint, Event, Metrics, PassEnd, Position, Start,
 BEGINNING = Position(0, 0)
 #: The offset or step that stands for "no limit". It is also the largest step that columns can hold.
 UNLIMITED = sys.maxsize
+#: A ``Supersede`` of this type puts its attempt's deferred ``from_position`` into effect.
+CONFIRM_REWIND = "*"
 
 
 def series_names(event: Event) -> list[str]:
@@ -91,6 +93,8 @@ class Attempt:
         #: How far the file has been searched for ``Supersede`` events.
         self.searched = 0
         self._folder = folder
+        self._confirmed_at: int | None = None
+        self._unconfirmed_until = 0
         self._damage = damage
 
     @cached_property
@@ -104,6 +108,23 @@ class Attempt:
     @cached_property
     def start(self) -> Start | None:
         return read_start(self.path, self._damage)
+
+    def rewind_at(self, offset: int) -> Position | None:
+        """Returns the position that this attempt had gone back to when its file was that long."""
+        if self.start is None or not self.start.deferred:
+            return self.start.from_position if self.start else None
+        if self._confirmed_at is None:
+            self._confirmed_at = self._find_confirmation()
+        confirmed = self._confirmed_at is not None and self._confirmed_at <= offset
+        return self.start.from_position if confirmed else None
+
+    def _find_confirmation(self) -> int | None:
+        for at, chunk in read_chunks(self.path, self._unconfirmed_until, self.size, self._damage):
+            for _, end, event in parse_chunk(self.path, at, chunk, self._damage, metrics=False):
+                if isinstance(event, Supersede) and event.of == CONFIRM_REWIND:
+                    return end
+            self._unconfirmed_until = at + len(chunk)
+        return None
 
 
 class History:
@@ -135,7 +156,10 @@ class History:
             )
             self._rules = None
         for attempt in grown:
+            rewound_to = attempt.rewind_at(UNLIMITED)
             attempt.size = attempt.path.stat().st_size
+            if attempt.rewind_at(UNLIMITED) != rewound_to:
+                self._rules = None
             if attempt.start is None:  # it may have been caught half written
                 attempt.start, self._rules = read_start(attempt.path, self.damage), None
         self.end = Position(grown[-1].number, grown[-1].size)
@@ -147,10 +171,20 @@ class History:
             self._rules = self._rules_at(self.end)
         return self._rules
 
-    def surviving(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-        """Returns the checkpoints that are not abandoned. It reads only each file's first lines."""
+    def surviving(
+        self,
+        checkpoints: list[Checkpoint],
+        at: Position | None = None,
+        last_step: int | None = None,
+    ) -> list[Checkpoint]:
+        """Returns the checkpoints that are not abandoned. It reads only each file's first lines.
+
+        With ``at`` or ``last_step``, that is the history after a rewind to there.
+        """
         oldest = min((c.position.attempt for c in checkpoints), default=UNLIMITED)
-        rules = self._rules_at(self.end, oldest)
+        rules = self._rules_at(at or self.end, oldest)
+        checkpoints = [c for c in checkpoints if at is None or c.position <= at]
+        checkpoints = [c for c in checkpoints if last_step is None or c.step <= last_step]
         abandoned = Rule(cut=-1)
         return [
             c for c in checkpoints if rules.get(c.position.attempt, abandoned).keeps_checkpoint(c)
@@ -195,8 +229,8 @@ class History:
             if start and start.from_step is not None:
                 last_step = min(last_step, start.from_step)
             wanted = Position(attempt.number - 1, UNLIMITED)
-            if start and start.from_position:
-                wanted = min(wanted, start.from_position)
+            length = view.offset if attempt.number == view.attempt else UNLIMITED
+            wanted = min(wanted, attempt.rewind_at(length) or wanted)
         return rules
 
     def batches(

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,13 +11,13 @@ from tracker._shared.resume_policy import refusal
 from tracker.errors import LogError
 from tracker.events import Model
 
-BEAT_SECONDS = 5.0
+HEARTBEAT_SECONDS = 5.0
 _STALE_SECONDS = 60.0
 _LOCK = ".lock"
 _HEARTBEAT = ".heartbeat"
 
 
-class _Beat(Model):
+class _Heartbeat(Model):
     host: str
     pid: int
     time: float
@@ -26,51 +27,51 @@ def hostname() -> str:
     return os.uname().nodename
 
 
-def _last_beat(run_dir: Path) -> _Beat | None:
+def _last_heartbeat(run_dir: Path) -> _Heartbeat | None:
     try:
-        return _Beat.model_validate_json(read_small(inside(run_dir, _HEARTBEAT), 4096))
+        return _Heartbeat.model_validate_json(read_small(inside(run_dir, _HEARTBEAT), 4096))
     except (OSError, ValueError, LogError):
         return None
 
 
-def _beats_elsewhere(beat: _Beat | None) -> bool:
+def _is_fresh_and_remote(beat: _Heartbeat | None) -> bool:
     return bool(beat and beat.host != hostname() and abs(time.time() - beat.time) < _STALE_SECONDS)
 
 
 def is_open(run_dir: Path) -> bool:
-    return FileLock(run_dir / _LOCK).is_held() or _beats_elsewhere(_last_beat(run_dir))
+    return FileLock(run_dir / _LOCK).is_held() or _is_fresh_and_remote(_last_heartbeat(run_dir))
 
 
 class RunLock:
-    """Holds a run for this process, or raises an error that names the holder."""
+    """Owns the run's lock and heartbeat files. If they are taken, an error names the holder."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, sleep: Callable[[float], None] = time.sleep) -> None:
         self._dir = run_dir
         self._lock = FileLock(inside(run_dir, _LOCK))
         try:
             # Readers take the lock for an instant to see whether the run is alive.
-            free = self._lock.acquire(patience=0.5)
+            free = self._lock.acquire(timeout=0.5)
         except OSError as error:
             raise LogError(
                 f"cannot write to {run_dir}: {error.strerror}; give a folder that can be written to"
             ) from None
-        if not free or self._still_beats_elsewhere():
+        if not free or self._is_held_by_another_host(sleep):
             self._lock.release()
-            beat = _last_beat(run_dir)
+            beat = _last_heartbeat(run_dir)
             holder = f"process {beat.pid} on {beat.host}" if beat else "another process"
             raise refusal(run_dir, "in_use", holder=holder)
-        self.beat()
+        self.write_heartbeat()
 
-    def _still_beats_elsewhere(self) -> bool:
+    def _is_held_by_another_host(self, sleep: Callable[[float], None]) -> bool:
         # A job that was just moved to this host leaves a fresh heartbeat too, so wait for the next.
-        first = _last_beat(self._dir)
-        if not _beats_elsewhere(first):
+        first = _last_heartbeat(self._dir)
+        if not _is_fresh_and_remote(first):
             return False
-        time.sleep(BEAT_SECONDS * 1.5)
-        return _last_beat(self._dir) not in (first, None)
+        sleep(HEARTBEAT_SECONDS * 1.5)
+        return _last_heartbeat(self._dir) not in (first, None)
 
-    def beat(self) -> None:
-        beat = _Beat(host=hostname(), pid=os.getpid(), time=time.time())
+    def write_heartbeat(self) -> None:
+        beat = _Heartbeat(host=hostname(), pid=os.getpid(), time=time.time())
         with suppress(OSError):
             write_atomically(self._dir / _HEARTBEAT, beat.model_dump_json().encode())
 

@@ -1,6 +1,6 @@
-"""What a run is, without its curves: a fold of the lasting events.
+"""A run's status, config, tags and goal, as its persistent events add up to them.
 
-The writer keeps the fold in a cache file, so that opening a long run reads only the log's tail. The
+The writer keeps the result in a cache file, so that opening a long run reads only the log's tail. The
 cache may be deleted at any time.
 """
 
@@ -21,6 +21,7 @@ from tracker.events import (
     End,
     Event,
     Goal,
+    Horizon,
     Note,
     Parameters,
     Parent,
@@ -34,9 +35,11 @@ _CACHE = ".cache/metadata.json"
 
 
 class RunMetadata(BaseModel):
+    """Owns the current value of everything that persistent events set."""
+
     model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
 
-    #: How far the log has been folded.
+    #: How far the log has been read.
     position: Position = BEGINNING
     #: A checksum of the bytes just before that, to notice a log that was edited or replaced.
     tail: int = 0
@@ -52,6 +55,8 @@ class RunMetadata(BaseModel):
     notes: list[str] = []
     goal: Goal | None = None
     parameters: Parameters | None = None
+    #: Whether any attempt has made a training pass.
+    used_loops: bool = False
     #: Where the latest attempt that finished came to its end.
     finished_at: Position | None = None
 
@@ -77,12 +82,14 @@ class RunMetadata(BaseModel):
                 self.notes.append(event.text)
             case Goal():
                 self.goal = event
+            case Horizon():
+                self.used_loops = True
             case Parameters():
                 self.parameters = event
         self.position = after
 
     def status(self, alive: bool) -> Status:
-        """Find out ``alive`` before reading the metadata, or a run that ends in between seems killed."""
+        """Find out ``alive`` before reading the log, or a run that ends in between seems killed."""
         return self.end.status if self.end else "running" if alive else "killed"
 
     def save(self, run_dir: Path) -> None:

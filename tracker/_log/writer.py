@@ -16,10 +16,10 @@ from tracker.events import Alert, Event, Position, Start
 
 
 class LogWriter:
-    """Creates the file, with its header and ``start``.
+    """Owns one attempt's open file, the count of lost events, and the run's current metadata.
 
     It has no lock. Each write is one append, so threads cannot mix their lines, but they must take
-    turns with lasting events, which change ``metadata``.
+    turns with persistent events, which change ``metadata``.
     """
 
     def __init__(
@@ -28,13 +28,12 @@ class LogWriter:
         self.metadata = metadata or RunMetadata()
         #: Events that could not be written.
         self.lost = 0
-        #: Media files that ``sync`` has to make safe along with the events that name them.
-        self.unsynced: deque[str] = deque(maxlen=10_000)
+        self._unsynced: deque[str] = deque(maxlen=10_000)
         self._reported = 0
         self._metadata_offset = 0
-        self._dir = run_dir
+        self.dir = run_dir
         self._attempt = start.attempt
-        self._rank = rank
+        self.rank = rank
         self.path = inside(run_dir, f"{LOG_DIR}/{file_name(start.attempt, rank)}")
         opening = encode(Header(run_id=start.run_id, attempt=start.attempt, rank=rank))
         opening += encode(start)
@@ -57,14 +56,14 @@ class LogWriter:
         return Position(self._attempt, os.fstat(self._descriptor).st_size)
 
     def write(self, event: Event) -> bool:
-        """False if the disk refused it: the event is then counted as lost."""
+        """Returns False if the disk refused the event, which is then counted as lost."""
         line = encode(event)
         try:
             written = os.write(self._descriptor, line)
         except OSError as error:
             return self._lose(error.strerror)
         if written < len(line):
-            with suppress(OSError):  # or the next line would be glued to this stump
+            with suppress(OSError):  # or the next line would be glued to this partial one
                 os.ftruncate(self._descriptor, self.position.offset - written)
             return self._lose(os.strerror(errno.ENOSPC))
         if event._persistent:
@@ -80,26 +79,37 @@ class LogWriter:
             )
         return False
 
-    def report_losses(self, step: int) -> None:
-        """Records the gap in the log itself, once the disk takes events again."""
-        if gap := self.lost - self._reported:
-            message = f"{gap} events could not be written"
-            if self.write(Alert(step=step, time=time.time(), kind="lost_events", message=message)):
-                self._reported = self.lost
-            else:
-                self.lost -= 1
+    def count_lost(self) -> None:
+        """Counts an event that could not even be made, as when its device or its file failed."""
+        self.lost += 1
+
+    def report_losses(self, step: int) -> Alert | None:
+        """Records the gap in the log itself once the disk takes events again, and returns that."""
+        if not (gap := self.lost - self._reported):
+            return None
+        message = f"{gap} events could not be written"
+        alert = Alert(step=step, time=time.time(), kind="lost_events", message=message)
+        if not self.write(alert):
+            self.lost -= 1
+            return None
+        self._reported = self.lost
+        return alert
+
+    def sync_later(self, path: str) -> None:
+        """Has ``sync`` make a file of the run durable, along with the event that names it."""
+        self._unsynced.append(path)
 
     def save_metadata(self, after_bytes: int = 0) -> None:
         """Updates the cache of metadata, if the log has grown that much since the last time."""
         position = self.position
-        if self._rank == 0 and position.offset - self._metadata_offset >= after_bytes:
+        if self.rank == 0 and position.offset - self._metadata_offset >= after_bytes:
             self.metadata.position, self._metadata_offset = position, position.offset
-            self.metadata.save(self._dir)
+            self.metadata.save(self.dir)
 
     def sync(self) -> None:
-        while self.unsynced:
+        while self._unsynced:
             with suppress(OSError):
-                fsync_path(self._dir / self.unsynced.popleft())
+                fsync_path(self.dir / self._unsynced.popleft())
         os.fsync(self._descriptor)
         with suppress(OSError):  # some network file systems cannot sync a folder
             fsync_path(self.path.parent)

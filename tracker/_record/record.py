@@ -11,7 +11,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
-from tracker._shared.files import inside
+from tracker._shared.files import inside, run_path
 from tracker._shared.text import choices
 from tracker.errors import UnknownMetricError
 from tracker.events import Event, Parent, Status
@@ -100,7 +100,7 @@ class Record:
     """A snapshot of a run at the moment it was loaded. Load a live run again to see more."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        self.dir = Path(dir).expanduser().absolute()
+        self.dir = run_path(dir)
         self._alive = is_open(self.dir)
         self._history = history = History(self.dir)
         self._series = SeriesCache()

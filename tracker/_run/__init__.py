@@ -1,1 +1,1 @@
-"""The training-process side of a run."""
+"""A live run. ``open.py`` builds its parts, and docs/architecture.md says what each one owns."""

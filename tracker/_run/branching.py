@@ -4,21 +4,22 @@ import os
 import shutil
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
-from tracker._checkpoints import index
-from tracker._log.format import encode
+from tracker._checkpoints import index, storage
+from tracker._log.format import encode, file_of
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
-from tracker._run.config_file import write_config
-from tracker._run.values import whole
-from tracker._shared.files import inside
+from tracker._run.arguments import integer
+from tracker._run.config import write_config_file
+from tracker._shared.files import inside, run_path
 from tracker._shared.text import encodable
-from tracker.errors import CheckpointError, LogError, ResumeError
-from tracker.events import Artifact, Checkpoint, End, Image, Parent, Start
+from tracker.errors import LogError, ResumeError
+from tracker.events import Checkpoint, End, Parent, Start
 
 
 def rewind(run_dir: Path, step: int) -> Checkpoint:
@@ -26,8 +27,8 @@ def rewind(run_dir: Path, step: int) -> Checkpoint:
     lock = RunLock(run_dir)
     try:
         history = History(run_dir)
-        checkpoint = _whole_checkpoint(history, step)
-        _mark(history, run_dir.name, checkpoint, None)
+        checkpoint = _intact_checkpoint(history, step)
+        _write_rewind(history, run_dir.name, checkpoint, None)
     finally:
         lock.release()
     return checkpoint
@@ -41,8 +42,8 @@ def fork(
     The default is the latest checkpoint. Open the fork with ``tracker.start(dir)``, where the config
     may differ. If ``dir`` is that fork already nothing happens, so a script can be run again.
     """
-    history = History(Path(source).expanduser().resolve())
-    target = Path(dir).expanduser().resolve()
+    history = History(run_path(source).resolve())
+    target = run_path(dir).resolve()
     first = read_metadata(history).start
     parent_id = first.run_id if first else ""
     if attempt_numbers(target):
@@ -52,12 +53,12 @@ def fork(
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise ResumeError(f"{target} is in use; fork into a new or empty folder")
 
-    checkpoint = _whole_checkpoint(history, None if step is None else whole("step", step, 0))
+    checkpoint = _intact_checkpoint(history, None if step is None else integer("step", step, 0))
     parent = Parent(run_id=parent_id, name=encodable(history.dir.name), step=checkpoint.step)
     draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         _copy(history, checkpoint, draft)
-        _mark(History(draft), target.name, checkpoint, parent)
+        _write_rewind(History(draft), target.name, checkpoint, parent)
         draft.replace(target)
     except OSError as error:
         raise LogError(f"cannot make the fork {target}: {error}; check the folder") from None
@@ -66,15 +67,12 @@ def fork(
     return target
 
 
-def _whole_checkpoint(history: History, step: int | None) -> Checkpoint:
+def _intact_checkpoint(history: History, step: int | None) -> Checkpoint:
     if step is None:
         if not (kept := history.surviving(index.read_index(history))):
             raise index.not_found(history.dir, "to fork from", kept)
         step = kept[-1].step
-    checkpoint = index.at_step(history, step)
-    if not index.is_whole(history.dir, checkpoint):
-        raise CheckpointError(f"{history.dir / checkpoint.path} is damaged; choose another step")
-    return checkpoint
+    return storage.require_intact(history.dir, index.at_step(history, step))
 
 
 def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
@@ -89,8 +87,9 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
                     file.write(encode(checkpoint))  # its own event came after the cut
     inherited = History(draft)
     for event in inherited.events(metrics=False):
-        if isinstance(event, Image | Artifact) and inside(history.dir, event.path).is_file():
-            _copy_file(history.dir, event.path, draft)
+        with suppress(LogError):  # an event's path is data, and may lead out of the folder
+            if (path := file_of(event)) and inside(history.dir, path).is_file():
+                _copy_file(history.dir, path, draft)
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
     best = index.best_of([*inherited.surviving(earlier), checkpoint])
     kept = [checkpoint] if best is None or best == checkpoint else [best, checkpoint]
@@ -105,7 +104,9 @@ def _copy_file(source: Path, relative: str, draft: Path) -> Path:
     return Path(shutil.copyfile(inside(source, relative), target))
 
 
-def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | None) -> None:
+def _write_rewind(
+    history: History, name: str, checkpoint: Checkpoint, parent: Parent | None
+) -> None:
     """Writes an attempt that does nothing but go back to the checkpoint."""
     metadata, now = read_metadata(history), time.time()
     before = None if parent else metadata.start
@@ -123,7 +124,7 @@ def _mark(history: History, name: str, checkpoint: Checkpoint, parent: Parent | 
     )
     writer = LogWriter(history.dir, first, metadata)
     if parent:
-        write_config(history.dir, metadata.config, metadata.parameters)
+        write_config_file(history.dir, metadata)
     reason = f"{'forked at' if parent else 'rewound to'} step {checkpoint.step}"
     writer.write(End(step=checkpoint.step, time=now, status="killed", reason=reason))
     writer.close()

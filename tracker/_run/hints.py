@@ -1,40 +1,33 @@
-"""Warnings that come once a run: mostly of code that is allowed, but unlikely to be what was meant."""
+"""Warnings that come once a run, mostly about code that is allowed but probably a mistake."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from tracker._run.gradients import is_optimizer
 from tracker._shared.text import warn
 
-_MEANT = {"training": "train", "Train": "train", "val": "valid", "validation": "valid"}
-
-
-def rates(objects: Mapping[str, Any]) -> dict[str, list[float]]:
-    return {
-        name: [float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups]
-        for name, item in objects.items()
-        if is_optimizer(item)
-    }
+_LIKELY_MEANT = {"training": "train", "Train": "train", "val": "valid", "validation": "valid"}
 
 
 class Hints:
+    """Owns the set of warnings that were given. Only rank 0 prints them."""
+
     def __init__(self, rank: int) -> None:
         self._given: set[str] = set()
         self._silent = rank != 0
 
-    def once(self, message: str, about: str = "") -> bool:
-        """Warns, unless it has of this or about the same thing. Returns whether it is new."""
-        if (about or message) in self._given:
+    def once(self, message: str, topic: str = "") -> bool:
+        """Warns unless this message or topic has come before, and returns whether it was new."""
+        if (topic or message) in self._given:
             return False
-        self._given.add(about or message)
+        self._given.add(topic or message)
         if not self._silent:
             warn(message)
         return True
 
     def phase(self, phase: str, goal: str) -> None:
-        if _MEANT.get(phase) == "train":
+        if _LIKELY_MEANT.get(phase) == "train":
             self.once(f"the phase {phase!r} does not advance the step; only 'train' does")
-        elif phase in _MEANT and goal == "valid/loss":
+        elif phase in _LIKELY_MEANT and goal == "valid/loss":
             self.once(
                 f"checkpoints and early stop watch valid/loss, which the phase {phase!r} does not "
                 f"record; call it 'valid', or use run.set_goal('{phase}/loss')"

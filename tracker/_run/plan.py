@@ -2,44 +2,51 @@
 
 import os
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from tracker._checkpoints.index import at_step, is_whole, read_index
+from tracker._checkpoints.contents import Contents
+from tracker._checkpoints.index import at_step, read_index
+from tracker._checkpoints.storage import is_intact, require_intact
 from tracker._log.history import History
 from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers
-from tracker._shared.resume_policy import config_changes, refusal, refuse_changes
+from tracker._run.recording.earlier import EarlierAttempts
+from tracker._run.recording.rerun import Rerun
+from tracker._shared.resume_policy import Resume, config_changes, refusal, refuse_changes
 from tracker._shared.text import warn
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint, Position
-
-Resume = bool | Literal["auto"]
+from tracker.events import Checkpoint, End, Position
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    """How an attempt begins. Rank 0 makes it and sends it to the other ranks."""
+
     dir: Path
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     attempt: int = 1
-    step: int = 0
     metadata: RunMetadata = field(default_factory=RunMetadata)
-    #: The checkpoint's packed contents.
-    saved: dict[str, Any] | None = None
+    #: Whether the folder held a run already, and whether that used ``epochs`` or training passes.
+    reopened: bool = False
+    used_loops: bool = False
+    may_change_config: bool = True
+    #: The step that the attempt begins at, and the one that training passes count on from.
+    step: int = 0
+    loops_start: int = 0
+    #: The checkpoint to go on from. Its checksum has been verified.
+    checkpoint: Checkpoint | None = None
+    #: These go into the ``Start`` event.
     from_position: Position | None = None
     from_step: int | None = None
-    supersedes: bool = False
-    #: What the checkpoint knows of repeats still holds: it was not followed by a finished run.
-    interrupted: bool = False
-    may_change_config: bool = True
-    #: Taken at the end of an attempt that then failed to finish.
-    useless: list[Checkpoint] = field(default_factory=list)
-
-
-def check_config(plan: Plan, old: dict[str, Any], new: dict[str, Any]) -> None:
-    if not plan.may_change_config:
-        refuse_changes(plan.dir, config_changes(old, new))
+    #: How the run had ended. It is None if the caller asked for a step to go back to.
+    earlier_end: End | None = None
+    #: The checkpoints that are on disk: in the history that goes on, and on abandoned branches.
+    kept: list[Checkpoint] = field(default_factory=list)
+    abandoned: list[Checkpoint] = field(default_factory=list)
+    #: Final checkpoints of an attempt that then failed. They go once training has moved on.
+    stale: list[Checkpoint] = field(default_factory=list)
 
 
 def make_plan(
@@ -49,77 +56,108 @@ def make_plan(
     rewind_to: int | None,
     step: int | None,
 ) -> Plan:
+    new_run = Plan(run_dir, step=step or 0, loops_start=step or 0)
     if not attempt_numbers(run_dir):
         if rewind_to is not None:
-            raise no_run(run_dir)
-        return Plan(run_dir, step=step or 0)
+            raise nothing_to_rewind(run_dir)
+        return new_run
     history = History(run_dir)
     metadata = read_metadata(history)
-    plan = Plan(run_dir, attempt=history.end.attempt + 1, metadata=metadata)
+    plan = replace(new_run, attempt=history.end.attempt + 1, metadata=metadata)
     if metadata.start is None and not history.damage.messages:
-        plan.step = step or 0
-        return plan  # killed before its first event: there is no run yet
+        return plan  # the process was killed before its first event, so there is no run yet
+    plan = replace(
+        plan,
+        run_id=metadata.start.run_id if metadata.start else plan.run_id,
+        reopened=metadata.start is not None,
+        used_loops=metadata.used_loops,
+        may_change_config=_check_reopening(run_dir, metadata, config, resume, rewind_to),
+    )
+    listed = read_index(history)
+    if step is not None:
+        plan = replace(plan, from_step=step)
+    elif rewind_to is not None:
+        checkpoint = require_intact(run_dir, at_step(history, rewind_to))
+        plan = _going_on_from(plan, checkpoint, checkpoint.position)
+    else:
+        plan = _going_on(plan, history.surviving(listed))
+    listed = [each for each in listed if each not in plan.stale]
+    kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
+    return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
+
+
+def nothing_to_rewind(run_dir: Path) -> CheckpointError:
+    return CheckpointError(f"{run_dir} holds no run to rewind; check the folder's name")
+
+
+def _check_reopening(
+    run_dir: Path,
+    metadata: RunMetadata,
+    config: dict[str, Any] | None,
+    resume: Resume,
+    rewind_to: int | None,
+) -> bool:
+    """Raises if the run may not be opened. Returns whether its config may change."""
     if resume is False:
         raise refusal(run_dir, "exists")
-    if (
-        resume == "auto"
-        and rewind_to is None
-        and metadata.end
-        and metadata.end.status == "finished"
-    ):
+    if resume == "auto" and rewind_to is None and metadata.status(alive=False) == "finished":
         raise refusal(run_dir, "finished")
-    plan.run_id = metadata.start.run_id if metadata.start else plan.run_id
     just_forked = bool(metadata.start and metadata.start.parent)
-    plan.may_change_config = resume is True or just_forked or not metadata.has_config
-    if config is not None:
+    may_change = resume is True or just_forked or not metadata.has_config
+    if config is not None and not may_change:
         old, new = (
             {key: value for key, value in each.items() if key not in metadata.later_config}
             for each in (metadata.config, config)
         )
-        check_config(plan, old, new)
-
-    if step is not None:
-        plan.step, plan.from_step, plan.supersedes = step, step, True
-    elif rewind_to is not None:
-        _go_on_from(plan, at_step(history, rewind_to), None)
-    elif checkpoint := _newest_usable(plan, history):
-        _go_on_from(plan, checkpoint, metadata.finished_at)
-    else:
-        plan.supersedes = True
-    return plan
+        refuse_changes(run_dir, config_changes(old, new))
+    return may_change
 
 
-def no_run(run_dir: Path) -> CheckpointError:
-    return CheckpointError(f"{run_dir} holds no run to rewind; check the folder's name")
+def _going_on(plan: Plan, surviving: list[Checkpoint]) -> Plan:
+    """Goes on from the newest checkpoint that is usable and intact, if there is one."""
+    metadata, finished_at = plan.metadata, plan.metadata.finished_at
 
-
-def _newest_usable(plan: Plan, history: History) -> Checkpoint | None:
-    """A final checkpoint comes after code that a rerun repeats, so it serves only a finished run."""
-    metadata = plan.metadata
-    candidates: list[Checkpoint] = []
-    for checkpoint in history.surviving(read_index(history)):
-        finished = metadata.finished_at is not None and metadata.finished_at >= checkpoint.position
+    def is_usable(checkpoint: Checkpoint) -> bool:
+        """A final checkpoint comes after code that a rerun repeats, so it serves a finished run."""
+        finished = finished_at is not None and finished_at >= checkpoint.position
         chosen = metadata.start is not None and metadata.start.from_position == checkpoint.position
-        usable = "final" not in checkpoint.roles or finished or chosen
-        (candidates if usable else plan.useless).append(checkpoint)
-    for checkpoint in reversed(candidates):
-        if is_whole(plan.dir, checkpoint):
-            return checkpoint
+        return "final" not in checkpoint.roles or finished or chosen
+
+    end = metadata.end or End(status="killed", reason="the process died")
+    plan = replace(plan, earlier_end=end, stale=[c for c in surviving if not is_usable(c)])
+    usable = list(filter(is_usable, surviving))
+    for checkpoint in reversed(usable):
+        if is_intact(plan.dir, checkpoint):
+            # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
+            position = max(checkpoint.position, finished_at or checkpoint.position)
+            return _going_on_from(plan, checkpoint, position)
         warn(f"{plan.dir / checkpoint.path} is damaged; looking for an earlier checkpoint")
-    if candidates:
+    if usable:
         raise CheckpointError(
             f"every checkpoint of {plan.dir} is damaged; restore one from a copy, or remove "
             f"{plan.dir / 'checkpoints'}{os.sep} to train from the beginning"
         )
-    return None
+    # Loops begin again without a checkpoint. A script that only counts its calls goes on counting.
+    return replace(plan, step=end.step if end.status == "finished" and not plan.used_loops else 0)
 
 
-def _go_on_from(plan: Plan, checkpoint: Checkpoint, finished_at: Position | None) -> None:
-    from tracker._checkpoints.state import read_checkpoint
+def _going_on_from(plan: Plan, checkpoint: Checkpoint, position: Position) -> Plan:
+    step = checkpoint.step
+    return replace(plan, checkpoint=checkpoint, from_position=position, step=step, loops_start=step)
 
-    plan.saved = read_checkpoint(plan.dir, checkpoint)
-    plan.step = checkpoint.step
-    # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
-    plan.from_position = max(checkpoint.position, finished_at or checkpoint.position)
-    plan.interrupted = plan.from_position == checkpoint.position and "final" not in checkpoint.roles
-    plan.supersedes = plan.saved["repeats"]["supersedes"] or not plan.interrupted
+
+def plan_rerun(plan: Plan, contents: Contents | None, rank: int) -> Rerun:
+    """Says how the attempt's events relate to those of the earlier attempts."""
+    end, checkpoint = plan.earlier_end, plan.checkpoint
+    # An unfinished run that never used the loops is rerun from its first call, so nothing is added.
+    may_add = end is not None and (plan.used_loops or end.status == "finished")
+    history = EarlierAttempts(plan.dir, plan.used_loops) if may_add and rank == 0 else None
+    if checkpoint is None or contents is None:
+        finished_step = end.step if end and end.status == "finished" else None
+        return Rerun(supersedes=plan.reopened, finished_step=finished_step, history=history)
+    saved = contents["repeats"]
+    setup = {kind: set(names) for kind, names in saved["prelude"].items()}
+    if plan.from_position != checkpoint.position or "final" in checkpoint.roles:
+        return Rerun(supersedes=True, setup=setup, finished_step=plan.step, history=history)
+    seen = {kind: set(names) for kind, names in saved["seen"].items()}
+    return Rerun(saved["supersedes"], may_add, seen, setup, history=history)

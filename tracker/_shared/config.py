@@ -34,7 +34,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 def mask_text(text: str) -> str:
-    """The text with the credentials of any URI in it masked."""
+    """Masks the credentials of any URI in the text."""
     if "://" not in text:
         return text
     return _QUERY_SECRET.sub(rf"\1{MASK}", _USERINFO.sub(f"{MASK}@", text))
@@ -82,6 +82,8 @@ def _as_mapping(value: object) -> Mapping[Any, Any] | None:
 
 
 class _Normaliser:
+    """Walks one config. It owns the size that is left of the limit."""
+
     def __init__(self, secret_keys: Sequence[str]) -> None:
         self._secret_keys = secret_keys
         self._budget = MAX_BYTES  # spent as we go, so that shared references cannot blow up
@@ -129,7 +131,7 @@ class _Normaliser:
 
 
 def _text(value: Any) -> str:
-    """Text that is the same in every process, or each resume would see a changed config."""
+    """Returns the same text in every process. Otherwise each resume would see a changed config."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if callable(value) and hasattr(value, "__qualname__"):
@@ -138,7 +140,7 @@ def _text(value: Any) -> str:
 
 
 def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[str, Any]:
-    """A config of any supported kind as masked JSON data."""
+    """Turns a config of any supported kind into masked JSON data."""
     if _as_mapping(config) is None:
         raise UsageError(
             "config must be a mapping, a dataclass, a pydantic model or an argparse namespace, "
@@ -149,7 +151,7 @@ def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested keys joined by dots. A key that is already taken gets a ``'`` so that none is lost."""
+    """Joins nested keys with dots. A key that is already taken gets a ``'`` so that none is lost."""
     flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = flatten(value) if isinstance(value, Mapping) and value else None

@@ -1,4 +1,4 @@
-"""Which way a metric is better, where its name leaves no doubt."""
+"""Whether a lower or a higher value of a metric is better, where its name makes that clear."""
 
 import re
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import stat
 import threading
 import time
@@ -10,13 +11,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracker.errors import LogError
+from tracker.errors import LogError, UsageError
 
 PARTIAL = ".partial"
 
 
+def run_path(dir: str | os.PathLike[str]) -> Path:
+    """Returns the absolute path of a run folder that the user named."""
+    # pathlib has turned the two slashes into one if the caller wrapped a URL in a Path.
+    if match := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(dir)):
+        raise UsageError(
+            f"{match[1]}:// is a URL, and a run is kept in a folder; give a path on a mounted disk"
+        )
+    return Path(dir).expanduser().absolute()
+
+
 def inside(folder: Path, relative: str) -> Path:
-    """``folder / relative``, refused if it leads out of the folder or to a pipe or device."""
+    """Returns ``folder / relative``, unless that leads out of the folder or to a pipe or device."""
     path = folder / relative
     current = folder
     for part in Path(relative).parts:
@@ -46,7 +57,7 @@ def fsync_path(path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of ``path`` only once it is whole."""
+    """Opens a file that takes the place of ``path`` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{threading.get_native_id()}-{path.name}{PARTIAL}")
     partial.unlink(missing_ok=True)
@@ -73,23 +84,23 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
 
 
 def read_small(path: Path, limit: int = 64 * 2**20) -> bytes:
-    """A bookkeeping file's contents, cut at ``limit`` so that a huge one just fails to parse."""
+    """Reads a bookkeeping file, cut at ``limit`` so that a huge one just fails to parse."""
     with path.open("rb") as file:
         return file.read(min(limit, os.fstat(file.fileno()).st_size))
 
 
 class FileLock:
-    """An exclusive lock that ends with its process, whatever children that has forked."""
+    """An exclusive lock that ends with its process, even if that has forked. It owns its file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
 
-    def acquire(self, patience: float = 0.0) -> bool:
+    def acquire(self, timeout: float = 0.0) -> bool:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         _locks.add(self)
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while not _try_flock(self._descriptor, fcntl.LOCK_EX):
             if time.monotonic() >= deadline:
                 self.release()

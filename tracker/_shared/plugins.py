@@ -1,4 +1,4 @@
-"""From what the user named to plugin objects. Only the entry points that are named are imported."""
+"""Building the plugins that the user named. Only the entry points that are named are imported."""
 
 import json
 import os
@@ -99,7 +99,7 @@ def build(name: str, given: Mapping[str, Any], points: Mapping[str, EntryPoint])
 
 
 def resolve(requested: Iterable[object] | None) -> list[Plugin]:
-    """The plugins for ``start(plugins=...)``, after the edits in ``TRACKER_PLUGINS``."""
+    """Returns the plugins for ``start(plugins=...)``, after the edits in ``TRACKER_PLUGINS``."""
     if isinstance(requested, str | Mapping):
         requested = [requested]
     entries: dict[str, Mapping[str, Any] | Plugin] = {}

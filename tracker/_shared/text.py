@@ -12,32 +12,32 @@ _MOST_CHOICES = 30
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal: control characters appear as escapes."""
+    """Returns one line that cannot steer a terminal, with control characters as escapes."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def encodable(text: str) -> str:
-    """The text with lone surrogates, as in an undecodable file name, written as escapes."""
+    """Writes lone surrogates, such as those in an undecodable file name, as escapes."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 def spreadsheet_safe(text: str) -> str:
-    """A CSV cell that a spreadsheet shows as text rather than runs as a formula."""
+    """Returns a CSV cell that a spreadsheet shows as text rather than runs as a formula."""
     return "'" + text if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
 def warn(message: str) -> None:
-    """Tell the user, through the ``tracker`` logger: unlike ``warnings``, it can never raise."""
+    """Tells the user through the ``tracker`` logger. Unlike ``warnings``, it can never raise."""
     logging.getLogger("tracker").warning("tracker: %s", printable(message))
 
 
 def describe(error: BaseException) -> str:
-    """An exception's type and message."""
+    """Returns an exception's type and message."""
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 
 
 def locate(error: BaseException) -> str:
-    """The same, with the last line reached in the plugin's own file."""
+    """Describes an exception, with the last line that it reached in the plugin's own file."""
     ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame.filename for frame in frames if not frame.filename.startswith(ours)]
@@ -46,7 +46,7 @@ def locate(error: BaseException) -> str:
 
 
 def choices(wrong: str, valid: Iterable[str]) -> str:
-    """The cure for a wrong name: the nearest right one, and what there is."""
+    """Suggests the valid name that is nearest to a wrong one, and lists them all."""
     names = sorted(valid)
     if not names:
         return "there are none"

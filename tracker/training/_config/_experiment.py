@@ -33,6 +33,7 @@ from tracker.training._config._guards import (
 from tracker.training._config._steps import regression
 from tracker.training._config._yaml import Node
 from tracker.training._devices import choose_device, seed_all
+from tracker.training._fit import fit
 from tracker.training._recipe import Recipe
 from tracker.training._transfer import load_what_fits, source_of
 from tracker.training._unused import warn_of_unused
@@ -79,7 +80,7 @@ class Experiment:
                 run.attach(augment=augment)  # where the summaries look for it
             recipe, valid, test, rule = self.recipe, data.valid, data.test, self.aggregate
             if (section := self.federated) is None:
-                tracker.training.fit(run, model, data.train, valid, recipe, test=test)
+                fit(run, model, data.train, valid, recipe, test=test)
             else:
                 in_process(run, model, datasets, valid, recipe, section, test=test, rule=rule)
         if run.rank == 0:

@@ -1,0 +1,113 @@
+"""The bytes of a checkpoint on disk. Another kind of storage belongs beside these functions.
+
+The manager decides when to save and what to keep. It needs only to name, write, verify, read and
+delete a checkpoint, and everything about the files is here.
+"""
+
+import hashlib
+import io
+import re
+from collections.abc import Container
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tracker._checkpoints.contents import FORMAT, Contents
+from tracker._shared.files import PARTIAL, inside, replacing
+from tracker._shared.text import describe
+from tracker.errors import CheckpointError
+from tracker.events import Checkpoint, Score
+
+FOLDER = "checkpoints"
+
+
+def new_path(epoch: int, step: int, score: Score | None, final: bool, taken: Container[str]) -> str:
+    stem = f"{FOLDER}/epoch={epoch:04d}-step={step:08d}"
+    if score:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", score.name)[:60]
+        stem += f"-{name}={score.value:.6g}"
+    stem += "-final" if final else ""
+    paths = (f"{stem}.pt" if n == 1 else f"{stem}-v{n}.pt" for n in count(1))
+    return next(path for path in paths if path not in taken)
+
+
+def write(run_dir: Path, draft: Checkpoint, contents: Contents) -> Checkpoint:
+    """Writes and syncs the file, and returns the draft with its size and checksum."""
+    import torch
+
+    with replacing(inside(run_dir, draft.path), durable=True) as file:
+        hashing: Any = _HashingFile(file)
+        try:
+            torch.save(contents, hashing)
+        except RuntimeError as error:  # torch hides a full disk behind "unexpected pos"
+            raise hashing.error or error from None
+        return draft.model_copy(update={"size": file.tell(), "sha256": hashing.digest.hexdigest()})
+
+
+def is_intact(run_dir: Path, checkpoint: Checkpoint) -> bool:
+    try:
+        with inside(run_dir, checkpoint.path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == checkpoint.sha256
+    except OSError:
+        return False
+
+
+def require_intact(run_dir: Path, checkpoint: Checkpoint) -> Checkpoint:
+    if not is_intact(run_dir, checkpoint):
+        raise CheckpointError(
+            f"{run_dir / checkpoint.path} is damaged; `tracker check` lists the intact checkpoints"
+        )
+    return checkpoint
+
+
+def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Contents:
+    """Loads a verified checkpoint to the CPU, from its file or from that file's ``data``."""
+    import torch
+
+    path = inside(run_dir, checkpoint.path)
+    try:
+        source = path if data is None else io.BytesIO(data)
+        contents: Contents = torch.load(source, map_location="cpu", weights_only=True)
+        version = contents["format"]
+    except Exception as error:
+        raise CheckpointError(f"{path} is not a checkpoint: {describe(error)}") from error
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{path} has checkpoint format {version} and this release reads up to format {FORMAT}; "
+            "upgrade tracker to open it"
+        )
+    return contents
+
+
+def delete(run_dir: Path, checkpoint: Checkpoint) -> None:
+    if Path(checkpoint.path).parent == Path(FOLDER):  # the index is data, and may name any file
+        with suppress(OSError):
+            (run_dir / checkpoint.path).unlink()
+
+
+def delete_partial_files(run_dir: Path) -> None:
+    """Removes what a killed save left behind."""
+    for leftover in inside(run_dir, FOLDER).glob(f".*{PARTIAL}"):
+        with suppress(OSError):
+            leftover.unlink()
+
+
+class _HashingFile:
+    """Passes writes on to a file, and keeps their checksum and the first error."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.digest = hashlib.sha256()
+        self.error: OSError | None = None
+        self._file = file
+
+    def write(self, data: bytes) -> int:
+        self.digest.update(data)
+        try:
+            return self._file.write(data)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+
+    def flush(self) -> None:
+        self._file.flush()

@@ -1,0 +1,206 @@
+"""One process's time with a run, from its first event to its last."""
+
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tracker._run.loop.boundaries import Preempted
+from tracker._run.parts import Parts
+from tracker._run.plan import Plan
+from tracker._run.process import open_runs
+from tracker._run.process.resources import Resources
+from tracker._shared.config import mask_text
+from tracker._shared.text import describe, encodable, warn
+from tracker.errors import CheckpointError
+from tracker.events import End
+
+_Item = TypeVar("_Item")
+_STUCK_SECONDS = 10.0
+_LONGEST_TRACEBACK = 2**17
+
+
+@dataclass
+class Attempt:
+    """Begins and ends the attempt, and chooses its status. It owns whether it is ending."""
+
+    plan: Plan
+    parts: Parts
+    resources: Resources
+    #: The seconds that the end waits for sinks.
+    deadline: float
+
+    _ending: bool = False
+    #: When another rank's death is to be recorded, if this one has not reached the end by then.
+    _stuck_at: float | None = None
+    _error_before: object = field(default_factory=lambda: getattr(sys, "last_value", None))
+
+    def begin(self, config: dict[str, Any] | None, *, handle_signals: bool) -> None:
+        parts, recorder = self.parts, self.parts.recorder
+        try:
+            opening_config = parts.config.begin(config)
+            open_runs.add(self.plan.dir, self)
+            if handle_signals:
+                parts.signals.listen(self._can_wait_for_checkpoint)
+            self.resources.start([recorder.catch_up_in_background, self._watch_other_ranks])
+            recorder.watched.watch([parts.config.goal.name])
+            recorder.notify("on_run_start")
+            recorder.notify("on_record", recorder.writer.metadata.start)
+            recorder.notify("on_record", opening_config)
+            parts.resume.check_ranks(parts.ranks.size)
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    def _can_wait_for_checkpoint(self) -> bool:
+        saves = self.parts.saving.has_objects or self.parts.ranks.size > 1
+        return self._ending or (self.parts.state.running and saves)
+
+    def _watch_other_ranks(self) -> None:
+        """Names a dead rank in the log, since this one may hang in a collective until it is killed."""
+        if self.parts.ranks.rank == 0 and (failure := self.parts.ranks.failure()):
+            self._stuck_at = self._stuck_at or time.monotonic() + _STUCK_SECONDS
+            if time.monotonic() > self._stuck_at:
+                self._stuck_at = float("inf")
+                warn(failure)
+                # This takes no lock, because the stuck thread may be holding it.
+                self.parts.recorder.writer.write(
+                    self._stamped(End(status="failed", reason=failure))
+                )
+
+    def guard(self, loop: Iterator[_Item]) -> Iterator[_Item]:
+        """Runs a loop, and ends the attempt if a signal ends the loop."""
+        with self._ending_if_preempted():
+            yield from loop
+
+    @contextmanager
+    def _ending_if_preempted(self) -> Iterator[None]:
+        try:
+            yield
+        except Preempted as preempted:
+            leaving = self.parts.signals.exception_for(preempted.signal)
+            self._end(leaving)
+            raise leaving from None
+
+    def end_training(self) -> None:
+        """Closes the loops and saves the final checkpoint, if one is due."""
+        if not self.parts.recorder.closed:
+            # The final weights of an unfinished run are not those that its checkpoint holds.
+            kept = self._earlier_end_if_kept()
+            with self._ending_if_preempted():
+                self.parts.epochs.end_training(may_save=not kept or kept.status == "finished")
+
+    def finish(self, error: BaseException | None) -> None:
+        """Serves ``run.finish`` and ``with``. A signal that met no boundary takes effect here."""
+        if self._ending:
+            return
+        if isinstance(error, Exception) and self.parts.steps.only_skipped:
+            self.parts.hints.failed_after_empty_pass()
+        self._end(error)
+        if error is None and (number := self.parts.signals.received):
+            raise self.parts.signals.exception_for(number)
+
+    def abandon(self, reason: str) -> None:
+        if not self._ending:
+            self._ending = True
+            self._close(End(status="killed", reason=reason))
+
+    def end_at_exit(self) -> None:
+        uncaught, interactive = getattr(sys, "last_value", None), hasattr(sys, "ps1")
+        error = None if interactive or uncaught is self._error_before else uncaught
+        # sys.exit leaves no trace, and "finished" would make the rerun refuse to go on.
+        if error is None and not self.parts.signals.received and self.parts.state.left_open:
+            self.abandon("the process exited in mid-loop")
+        self._end(error)
+
+    def leave_to_parent(self) -> None:
+        self._ending = True
+        self.parts.recorder.reset_after_fork()
+
+    def _end(self, error: BaseException | None) -> None:
+        """``error`` is on its way up already, so only a new one is raised here."""
+        if self._ending:
+            return
+        self._ending = True
+        if isinstance(error, SystemExit) and error.code in (None, 0):
+            error = None
+        if error is not None or self.parts.signals.received:
+            self._close(self._outcome_of(error))
+            return
+        try:
+            self.end_training()
+            self.parts.recorder.add_held_events()
+            self.parts.manager.wait_on_all_ranks("the end of the run")
+        except BaseException as failure:
+            self._close(self._outcome_of(failure))
+            raise
+        self._close(End(status="finished"))
+
+    def _outcome_of(self, error: BaseException | None) -> End:
+        ranks, crashed = self.parts.ranks, isinstance(error, Exception)
+        text = "".join(traceback.format_exception(error)) if crashed else ""
+        text = encodable(mask_text(text[-_LONGEST_TRACEBACK:]))
+        # When a rank dies, the others fail in their collectives about as soon as the news arrives.
+        if failure := ranks.failure(wait=0.5 if crashed else 0):
+            warn(failure)
+            return End(status="failed", reason=failure, traceback=text)
+        if number := self.parts.signals.received:
+            return End(status="killed", reason=signal.Signals(number).name, traceback=text)
+        if error is None or isinstance(error, KeyboardInterrupt | GeneratorExit):
+            return End(status="killed", reason="interrupted")
+        reason = encodable(mask_text(describe(error)[:2000]))
+        return End(status="failed", reason=reason, traceback=text)
+
+    def _earlier_end_if_kept(self) -> End | None:
+        """Returns how the run had ended before, if this attempt has not trained."""
+        recorder = self.parts.recorder
+        trained_without_loops = recorder.has_metrics or self.parts.saving.has_objects
+        if recorder.filter.in_loops or (trained_without_loops and not self.plan.used_loops):
+            return None
+        return self.plan.earlier_end
+
+    def _close(self, outcome: End) -> None:
+        parts, end = self.parts, outcome
+        # Only training can finish a run or undo its finish. A new failure is still worth recording.
+        if (earlier := self._earlier_end_if_kept()) and "finished" in (earlier.status, end.status):
+            end = earlier
+        with ExitStack() as afterwards:
+            # These run in reverse: the log ends, the ranks part, and the sinks catch up.
+            afterwards.callback(self._release)
+            afterwards.callback(parts.ranks.close, outcome.status, outcome.reason)
+            afterwards.callback(self._write_end, end)
+            self.resources.stop_thread()
+            if not parts.signals.forced:
+                try:
+                    parts.manager.wait()
+                except CheckpointError as error:
+                    warn(str(error))  # another exception is ending the run, and must stay as it is
+                parts.recorder.drain()
+                parts.recorder.report_losses()
+            parts.recorder.notify("on_run_end", self._stamped(end))
+
+    def _stamped(self, end: End) -> End:
+        lost = self.parts.recorder.writer.lost
+        step = max(self.parts.counter.value, end.step)  # an earlier end keeps its step
+        stamps = {"step": step, "time": time.time(), "lost": lost}
+        return end.model_copy(update=stamps)
+
+    def _write_end(self, end: End) -> None:
+        recorder, writer = self.parts.recorder, self.parts.recorder.writer
+        recorder.close(lambda: self._stamped(end), drain=not self.parts.signals.forced)
+        if writer.lost:
+            warn(f"{writer.lost} events could not be written to {writer.path} and are lost")
+
+    def _release(self) -> None:
+        writer, signals = self.parts.recorder.writer, self.parts.signals
+        end = writer.position
+        writer.close()
+        self.parts.manager.release_memory()
+        open_runs.remove(self.plan.dir)
+        self.resources.unlock()
+        signals.stop()
+        self.resources.wait_for_sinks(end, 0.0 if signals.forced else self.deadline)

@@ -1,0 +1,107 @@
+"""Boundaries: where the loop waits for pending values, and all ranks stop or save together."""
+
+from collections.abc import Sequence
+
+from tracker._checkpoints.manager import CheckpointManager
+from tracker._run.distributed.ranks import Ranks
+from tracker._run.loop import policy
+from tracker._run.loop.policy import Decision, Requests, Verdict
+from tracker._run.loop.saving import Saving
+from tracker._run.loop.state import BoundaryKind, LoopState
+from tracker._run.process.signals import SignalListener
+from tracker._run.recording.recorder import Recorder
+from tracker.plugin import Boundary
+
+_LABELS = {
+    "step": "the start of a training pass",
+    "epoch": "the end of an epoch",
+    "end": "the end of training",
+}
+
+
+class Preempted(BaseException):
+    """Leaves the loops after the checkpoint that a signal asked for. ``Attempt`` catches it."""
+
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
+
+
+class Boundaries:
+    """Owns the requests to stop or save, and the intervals between routine boundaries."""
+
+    def __init__(
+        self,
+        every: int,
+        state: LoopState,
+        recorder: Recorder,
+        ranks: Ranks,
+        manager: CheckpointManager,
+        saving: Saving,
+        signals: SignalListener,
+    ) -> None:
+        self.stop_requested = False
+        self._save_requested = self._urgent = False
+        self._intervals = [every]
+        self._state, self._recorder, self._ranks = state, recorder, ranks
+        self._manager, self._saving, self._signals = manager, saving, signals
+
+    def add_interval(self, steps: int) -> None:
+        self._intervals.append(steps)
+
+    def request(self, *, stop: bool = False, save: bool = False) -> None:
+        with self._recorder.lock:
+            self.stop_requested |= stop
+            self._save_requested |= save
+            # A request that a late value prompted waits for a routine boundary. Otherwise its
+            # step would vary from one run to the next.
+            self._urgent |= not self._recorder.delivering_late
+
+    def is_due(self, step: int | None) -> bool:
+        """Whether a boundary follows ``step``, or with None precedes a pass. All ranks agree."""
+        if self._state.pass_closed or (
+            step is not None and policy.is_routine(step, self._intervals)
+        ):
+            return True
+        return self._ranks.size == 1 and bool(
+            self._urgent
+            or self._recorder.watched.boundary_due
+            or self._signals.received
+            or self._manager.error
+        )
+
+    def run(self, kind: BoundaryKind, within: tuple[int, int] | None = None) -> None:
+        """Decides and acts. In the middle of a pass, ``within`` is its serial and the step."""
+        self._recorder.drain()
+        if self._manager.error:
+            self._manager.wait()  # which raises it
+        decision = self._agree(kind, within)
+        self._state.record_boundary(kind, stop=bool(decision and decision.stop))
+        if decision is None:
+            return
+        self._recorder.watched.clear()
+        if decision.keep:
+            self._saving.save(kind, decision.keep, decision.score)
+        if decision.signal:
+            # torchrun ends the job as soon as one rank exits, so they all wait for the file.
+            self._manager.wait_on_all_ranks("the last checkpoint")
+            raise Preempted(decision.signal)
+
+    def _agree(self, kind: BoundaryKind, within: tuple[int, int] | None) -> Decision | None:
+        """Returns None if another rank has run out of data, so that the pass's end must decide."""
+
+        def ask_callbacks(requested: bool) -> Verdict:
+            boundary = Boundary(kind, self._recorder.watched.latest, requested, self._manager.kept)
+            self._recorder.notify("on_boundary", boundary)
+            return Verdict(self.stop_requested, boundary._keep, boundary._score)
+
+        def decide(requests: Sequence[Requests]) -> Decision:
+            return policy.decide(kind, requests, ask_callbacks, self._saving.has_objects)
+
+        with self._recorder.lock:
+            own = Requests(self.stop_requested, self._save_requested, self._signals.received)
+            self._save_requested = self._urgent = False
+        if within is None:
+            return self._ranks.agree(_LABELS[kind], own, decide)
+        decision = self._ranks.agree_in_pass(within[0], f"step {within[1]}", own, decide)
+        self._save_requested |= decision is None and own.save
+        return decision

@@ -1,0 +1,209 @@
+"""``run.steps``: iterating over one pass, and recording its means when it closes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from tracker._run.distributed.ranks import Ranks
+from tracker._run.loop.boundaries import Boundaries
+from tracker._run.loop.passes import Pass, combine, restore_progress
+from tracker._run.loop.resume import Resume
+from tracker._run.loop.saving import Saving
+from tracker._run.loop.source import END, Source
+from tracker._run.loop.state import LoopState
+from tracker._run.process.signals import SignalListener
+from tracker._run.recording.counter import StepCounter
+from tracker._run.recording.recorder import Recorder
+from tracker._run.recording.sums import Sums
+from tracker.errors import UsageError
+from tracker.events import Horizon, Metrics
+from tracker.plugin import Progress
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    """The checked arguments of ``run.steps``."""
+
+    phase: str
+    accumulate: int
+    limit: int | None
+    until: int | None
+    sync: bool
+
+
+@dataclass
+class StepLoop:
+    """Drives the passes. It owns the fields with defaults, none of which a checkpoint needs."""
+
+    state: LoopState
+    resume: Resume
+    boundaries: Boundaries
+    saving: Saving
+    counter: StepCounter
+    recorder: Recorder
+    ranks: Ranks
+    signals: SignalListener
+
+    #: Whether the current training batch is the last of its step.
+    update_due: bool = False
+    #: Whether this attempt has made a training step.
+    has_stepped: bool = False
+    _shared_passes: int = 0
+    _horizon: Horizon | None = None
+
+    @property
+    def only_skipped(self) -> bool:
+        """Whether training passes have gone by since a resume, with no step in any of them."""
+        skipped = self.state.passes_done > 0 and not self.state.passes
+        return self.resume.from_checkpoint and skipped and not self.has_stepped
+
+    def run(self, source: Source, options: PassOptions) -> Iterator[Any]:
+        state, training = self.state, options.phase == "train"
+        over = [
+            i for i, each in enumerate(state.passes) if each.left or (training and each.training)
+        ]
+        self.close_passes(keep=over[0] if over else len(state.passes))
+        main = training and not state.passes
+        if training or state.open_epoch:
+            self.resume.enter_loops()
+        with self.recorder.lock:
+            self.counter.begin_pass(training)
+        self.resume.generators.see(source.generators)
+        if main and self.resume.skip_training_pass(options.until):
+            return
+        if main and options.sync and not self.resume.target and self.boundaries.is_due(None):
+            state.move_past_main_pass()
+            self.boundaries.run("step")
+        current = self._open(source, options, main)
+        try:
+            yield from self._iterate(current, options, current.serial if main else None)
+        finally:
+            self._leave(current)
+            source.release()
+        # Other ranks may need this one in DDP's join before they can get here.
+        if not (training and self.ranks.size > 1):
+            self.close_passes(keep=state.passes.index(current))
+
+    def _open(self, source: Source, options: PassOptions, main: bool) -> Pass:
+        training, epoch = options.phase == "train", self.state.open_epoch
+        progress = Progress(options.phase, epoch.total if epoch else None)
+        saved = self.resume.begin_training_pass(source) if main else None
+        if saved:
+            restore_progress(progress, saved)
+        bounds = [options.limit]
+        if source.length is not None:
+            bounds.append(-(-source.length // options.accumulate))
+        if options.until is not None and training:
+            bounds.append(max(0, options.until - self.counter.value) + progress.steps)
+        progress.total = min((bound for bound in bounds if bound is not None), default=None)
+
+        shared = options.sync or self.ranks.size == 1
+        self._shared_passes += shared
+        sums = Sums(saved["sums"] if saved else None)
+        scope = self.recorder.enter_pass(options.phase, training, sums)
+        current = Pass(progress, source, scope, self._shared_passes if shared else None)
+        self.state.open_pass(current, main=main)
+        if main:
+            self._record_horizon(progress, options.until)
+        return current
+
+    def _record_horizon(self, progress: Progress, until: int | None) -> None:
+        ends = [] if until is None else [until]
+        if progress.total is not None:
+            passes = 1 if progress.epochs is None else progress.epochs - self.state.epoch + 1
+            ends.append(self.counter.value - progress.steps + progress.total * passes)
+        horizon = Horizon(epochs=progress.epochs, last_step=min(ends, default=None))
+        if horizon != self._horizon:
+            self._horizon = horizon
+            self.recorder.emit(horizon)
+
+    def _iterate(self, current: Pass, options: PassOptions, serial: int | None) -> Iterator[Any]:
+        """``serial`` is given if there are boundaries between the steps of this pass."""
+        state, counter, recorder, boundaries = (
+            self.state,
+            self.counter,
+            self.recorder,
+            self.boundaries,
+        )
+        source, progress, training = current.source, current.progress, current.training
+        limit, until = options.limit, options.until
+        while not (training and state.stopped) and (until is None or counter.value < until):
+            began = perf_counter()
+            try:
+                batch = source.next() if limit is None or progress.steps < limit else END
+            except RuntimeError:
+                # A signal has killed workers that could not be shielded. The last step is intact.
+                if serial and self.signals.received and self.ranks.size == 1:
+                    boundaries.run("step", (serial, counter.value))
+                raise
+            if batch is END:
+                current.complete = serial is not None
+                return
+            current.step_began, progress.step_data_seconds = began, 0.0
+            if training:
+                counter.advance()
+            batches_left = options.accumulate
+            while batch is not END:
+                batches_left -= 1
+                last = not batches_left or not source.has_more()
+                progress.step_data_seconds += perf_counter() - began
+                progress.batch = batch
+                if training:
+                    self.update_due = last
+                yield batch
+                if current.closed:
+                    raise UsageError(
+                        f"this {options.phase!r} pass was closed when an epoch, a training pass or "
+                        "the pass around it moved on; nest passes as for-loops"
+                    )
+                if last:
+                    break
+                began, batch = perf_counter(), source.next()
+            if state.passes[-1] is not current:
+                self.close_passes(keep=state.passes.index(current) + 1)
+            current.end_step()
+            if not recorder.filter.muted:
+                recorder.notify("on_step", progress)
+            if training and not self.has_stepped:
+                self.has_stepped = True
+                self.saving.reserve_memory()
+            if serial and boundaries.is_due(counter.value):
+                boundaries.run("step", (serial, counter.value))
+
+    def _leave(self, current: Pass) -> None:
+        """A generator's finalizer also comes here, so this must not block or record anything."""
+        if current.left:
+            return
+        current.left = True
+        current.end_step()
+        current.progress.batch = None
+        self.recorder.leave_pass(current.scope)
+        for outer in self.state.passes:
+            if outer.scope is current.scope.outer and outer.step_began is not None:
+                outer.step_began += perf_counter() - current.began
+        if current.training and current.serial:
+            self.ranks.leave_pass(current.serial)
+
+    def close_passes(self, keep: int) -> None:
+        """Records the means of all but the ``keep`` outermost passes."""
+        while len(self.state.passes) > keep:
+            self._leave(self.state.passes[-1])
+            self._record_end(self.state.close_pass())
+
+    def _record_end(self, closed: Pass) -> None:
+        recorder, phase = self.recorder, closed.progress.phase
+        with recorder.lock:
+            recorder.drain()
+            report = (self.counter.value, closed.saved())
+        ranks = self.ranks if closed.serial else Ranks()
+        label = f"the end of a {phase!r} pass"
+        end = ranks.agree(label, report, partial(combine, phase, self.state.epoch))
+        self.counter.move_to(end.step)
+        needs_boundary = closed.serial is not None and not recorder.filter.muted
+        self.state.record_pass_end(end, training=closed.training, needs_boundary=needs_boundary)
+        if end.means:
+            recorder.emit(Metrics(values={f"{phase}/{k}": mean for k, mean in end.means.items()}))
+        if end.steps:
+            recorder.emit(end)

@@ -1,0 +1,49 @@
+"""``run.attach`` and ``run.load_best``, the two calls that load state into the user's objects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tracker._run.attempt import Attempt
+from tracker._run.loop.attached import check_attachable
+from tracker._run.loop.gradients import is_optimizer
+from tracker.errors import CheckpointError
+
+
+def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
+    parts, plan = attempt.parts, attempt.plan
+    rates_given = _learning_rates(objects)
+    try:
+        check_attachable(objects)
+        for name, item in objects.items():
+            parts.resume.restore_object(name, item)
+            parts.attached.add(name, item)
+    except CheckpointError:
+        # The saved weights still belong to the earlier config, and not to one that does not fit.
+        if plan.reopened and parts.counter.value == plan.step:
+            parts.config.revert()
+        raise
+    if plan.reopened and parts.config.changed:
+        parts.hints.rates_restored(rates_given, _learning_rates(objects))
+    parts.saving.reserve_memory()
+    parts.config.set_parameters(parts.attached.parameters())
+
+
+def load_best(attempt: Attempt) -> None:
+    from tracker._checkpoints.state import restore
+
+    parts = attempt.parts
+    if not parts.state.running:
+        attempt.end_training()  # the last evaluation may not have reached the checkpointer yet
+        parts.state.record_best_loaded()
+    saved = parts.manager.read_best()["objects"]
+    for name, item in parts.attached.objects.items():
+        if saved.get(name) is not None:
+            restore(name, item, saved[name])
+
+
+def _learning_rates(objects: Mapping[str, Any]) -> dict[str, list[float]]:
+    return {
+        name: [float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups]
+        for name, item in objects.items()
+        if is_optimizer(item)
+    }

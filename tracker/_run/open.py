@@ -1,0 +1,185 @@
+"""``tracker.start``: it checks its arguments, takes the folder and builds the run."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tracker._bus import Dispatcher, hooks_of, is_sink
+from tracker._checkpoints.manager import CheckpointManager
+from tracker._log.liveness import RunLock, hostname
+from tracker._log.writer import LogWriter
+from tracker._run.arguments import integer
+from tracker._run.attempt import Attempt
+from tracker._run.distributed import connect
+from tracker._run.parts import Parts
+from tracker._run.plan import Plan, make_plan, nothing_to_rewind, plan_rerun
+from tracker._run.process import open_runs
+from tracker._run.process.resources import Resources
+from tracker._run.recording.device import Cuda
+from tracker._run.recording.rerun import Rerun
+from tracker._run.run import Run
+from tracker._shared import plugins as registry
+from tracker._shared.config import SECRET_KEYS, mask_command, normalise
+from tracker._shared.files import run_path
+from tracker._shared.plugins import Plugin
+from tracker._shared.resume_policy import Resume, check_resume_argument
+from tracker._shared.text import encodable
+from tracker.errors import LogError, UsageError
+from tracker.events import Start
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked arguments of ``start``."""
+
+    dir: Path | None
+    config: dict[str, Any] | None = None
+    plugins: Sequence[Plugin] = ()
+    resume: Resume = "auto"
+    rewind_to: int | None = None
+    step: int | None = None
+    distributed: bool | None = None
+    deadline: float = 30.0
+    signals: bool = True
+    secret_keys: Sequence[str] = SECRET_KEYS
+    decide_every: int | None = None
+    rank_timeout: float = 1800.0
+    cuda: Cuda = field(default_factory=Cuda)
+
+
+def start(
+    dir: str | os.PathLike[str] | None = None,
+    *,
+    config: object = None,
+    plugins: Iterable[object] | None = None,
+    resume: Resume = "auto",
+    rewind_to: int | None = None,
+    step: int | None = None,
+    distributed: bool | None = None,
+    deadline: float = 30.0,
+    signals: bool = True,
+    secret_keys: Iterable[str] = (),
+    decide_every: int | None = None,
+    rank_timeout: float = 1800.0,
+) -> Run:
+    """Opens the run in ``dir``, or a new one under ``runs/``. Use it in ``with``, or call ``finish``.
+
+    Args:
+        config: A mapping, dataclass, pydantic model or argparse namespace.
+        plugins: Entry-point names, ``{name: options}`` mappings and plugin objects. None means
+            console, tensorboard, stats and checkpoint. ``TRACKER_PLUGINS=+a,-b`` edits the list.
+        resume: ``"auto"`` goes on with an unfinished run, and refuses a finished one or a changed
+            config. True goes on in those cases too. False refuses any run that is there.
+        rewind_to: Go back to the checkpoint at this step.
+        step: Go on after this step, if you keep your own checkpoints.
+        distributed: False where only this rank tracks. By default torchrun is detected.
+        deadline: Seconds that the end of the run waits for sinks.
+        signals: Whether SIGTERM, SIGUSR1 and Ctrl-C save a checkpoint before they end the run.
+        secret_keys: More config keys and flags whose text is masked.
+        decide_every: Steps between routine decision points: 100, or 20 across ranks.
+        rank_timeout: Seconds to wait for another rank.
+    """
+    if rewind_to is not None and (step is not None or dir is None):
+        raise UsageError("rewind_to needs the run's folder, and cannot be combined with step")
+    for name, seconds in (("deadline", deadline), ("rank_timeout", rank_timeout)):
+        if not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
+            raise UsageError(f"{name} is {seconds!r}; give a number of seconds")
+    secrets = (*SECRET_KEYS, *([secret_keys] if isinstance(secret_keys, str) else secret_keys))
+    options = Options(
+        dir=None if dir is None else run_path(dir).resolve(),
+        config=None if config is None else normalise(config, secrets),
+        resume=check_resume_argument(resume),
+        rewind_to=None if rewind_to is None else integer("rewind_to", rewind_to, 0),
+        step=None if step is None else integer("step", step, 0),
+        decide_every=None if decide_every is None else integer("decide_every", decide_every, 1),
+        plugins=registry.resolve(plugins),
+        distributed=distributed,
+        deadline=deadline,
+        signals=signals,
+        secret_keys=secrets,
+        rank_timeout=rank_timeout,
+    )
+    return open_run(options)
+
+
+def open_run(options: Options) -> Run:
+    dispatcher = Dispatcher(options.plugins)
+    sinks = [plugin for plugin in options.plugins if is_sink(hooks_of(plugin))]
+    ranks = connect(options.distributed, options.rank_timeout)
+    lock: RunLock | None = None
+    with ExitStack() as on_failure:
+        on_failure.callback(ranks.close, "failed", "it could not open the run")
+
+        def lock_and_plan(_: object) -> Plan:
+            nonlocal lock
+            run_dir = options.dir or _new_folder()
+            if options.rewind_to is not None and not run_dir.is_dir():
+                raise nothing_to_rewind(run_dir)
+            open_runs.abandon(run_dir)
+            lock = RunLock(run_dir)
+            on_failure.callback(lock.release)
+            return make_plan(
+                run_dir, options.config, options.resume, options.rewind_to, options.step
+            )
+
+        plan = ranks.agree_or_raise("tracker.start", None, lock_and_plan)
+        plan = replace(plan, dir=options.dir or plan.dir)  # nodes may mount the folder elsewhere
+        manager = CheckpointManager(plan.dir, ranks, plan.kept, plan.abandoned, plan.stale)
+        contents = manager.read(plan.checkpoint) if plan.checkpoint else None
+        rerun = plan_rerun(plan, contents, ranks.rank)
+        first = _start_event(plan, rerun, sinks, ranks.size, options.secret_keys)
+        writer = LogWriter(plan.dir, first, plan.metadata, ranks.rank)
+        on_failure.callback(writer.close)
+        parts = Parts(
+            plan,
+            contents,
+            rerun,
+            writer,
+            manager,
+            dispatcher,
+            ranks,
+            secret_keys=options.secret_keys,
+            decide_every=options.decide_every or (100 if ranks.size == 1 else 20),
+            cuda=options.cuda,
+        )
+        on_failure.pop_all()
+    attempt = Attempt(plan, parts, Resources(plan.dir, lock, sinks), options.deadline)
+    run = Run(attempt)
+    dispatcher.bind(run)
+    attempt.begin(options.config, handle_signals=options.signals)
+    return run
+
+
+def _start_event(
+    plan: Plan, rerun: Rerun, sinks: Sequence[Plugin], world_size: int, secret_keys: Sequence[str]
+) -> Start:
+    return Start(
+        step=plan.step,
+        time=time.time(),
+        run_id=plan.run_id,
+        attempt=plan.attempt,
+        name=encodable(plan.dir.name),
+        host=hostname(),
+        pid=os.getpid(),
+        command=mask_command([sys.executable, *sys.orig_argv[1:]], secret_keys),
+        world_size=world_size,
+        sinks=[sink.sink_info() for sink in sinks if sink.given is not None],
+        from_position=plan.from_position,
+        deferred=rerun.rewinds,
+        from_step=plan.from_step,
+        supersedes=rerun.supersedes,
+    )
+
+
+def _new_folder() -> Path:
+    path = Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(3).hex()}").resolve()
+    try:
+        path.mkdir(parents=True)
+    except OSError as error:
+        raise LogError(f"cannot create {path}: {error.strerror}; give start a folder") from None
+    return path

@@ -1,0 +1,53 @@
+"""The runs that are open in this process. They must end when it exits, and not when a child does."""
+
+import atexit
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from tracker._shared.text import warn
+
+
+class OpenRun(Protocol):
+    def abandon(self, reason: str) -> None: ...
+
+    def end_at_exit(self) -> None: ...
+
+    def leave_to_parent(self) -> None: ...
+
+
+_open: dict[Path, OpenRun] = {}
+
+
+def add(run_dir: Path, run: OpenRun) -> None:
+    _open[run_dir] = run
+    # Exit handlers run newest first, and this one must precede those of libraries loaded so far.
+    atexit.unregister(_end_all)
+    atexit.register(_end_all)
+
+
+def remove(run_dir: Path) -> None:
+    _open.pop(run_dir, None)
+
+
+def abandon(run_dir: Path) -> None:
+    """Ends an attempt that is still open in this folder, as when a notebook cell runs twice."""
+    if run := _open.get(run_dir):
+        warn(f"{run_dir} was still open in this process; ending that attempt")
+        run.abandon("opened again in the same process")
+
+
+def _end_all() -> None:
+    with ExitStack() as stack:  # which goes on to the next run if one raises
+        for run in _open.values():
+            stack.callback(run.end_at_exit)
+
+
+def _leave_all_to_parent() -> None:
+    for run in _open.values():
+        run.leave_to_parent()
+    _open.clear()
+
+
+os.register_at_fork(after_in_child=_leave_all_to_parent)

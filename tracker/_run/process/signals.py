@@ -1,0 +1,114 @@
+"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a flag that the loop looks at between steps."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tracker._shared.signals import STOP_SIGNALS
+
+# Handlers belong to the process, so all of its open runs share these.
+_listeners: list["SignalListener"] = []
+_previous: dict[int, Any] = {}
+_chaining: set[int] = set()
+
+
+class SignalListener:
+    """Owns what one run knows about the signals that the process has received."""
+
+    def __init__(self) -> None:
+        #: The signal that is ending the run, or 0.
+        self.received = 0
+        #: A second Ctrl-C came, so the end of the run waits for nothing.
+        self.forced = False
+        #: Says whether a checkpoint is on its way, so that the signal should wait for it.
+        self.can_wait: Callable[[], bool] = lambda: False
+        #: What the user's own handler raised. It is raised again after the checkpoint.
+        self.handler_exit: BaseException | None = None
+
+    def exception_for(self, number: int) -> BaseException:
+        """Returns what ends the script for this signal, which another rank may have received."""
+        self.received = self.received or number
+        return self.handler_exit or _exit_for(number)
+
+    def listen(self, can_wait: Callable[[], bool]) -> None:
+        self.can_wait = can_wait
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in STOP_SIGNALS:
+            # Ours may be further down the chain already, behind a handler that calls it.
+            if number not in _previous or not callable(signal.getsignal(number)):
+                _previous[number] = signal.signal(number, _handle)
+            elif signal.getsignal(number) is signal.default_int_handler:
+                signal.signal(number, _handle)  # notebooks put that back for every cell
+        _listeners.append(self)
+
+    def stop(self) -> None:
+        if self in _listeners:
+            _listeners.remove(self)
+        if not _listeners and threading.current_thread() is threading.main_thread():
+            _restore_handlers()
+
+
+def active() -> bool:
+    return bool(_listeners)
+
+
+def _exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    if number in _chaining:
+        return  # a handler that wrapped ours during an earlier run is calling back
+    if number == signal.SIGINT and any(each.received == number for each in _listeners):
+        for listener in _listeners:
+            listener.forced = True
+        raise KeyboardInterrupt
+    waiting = any(listener.can_wait() for listener in _listeners)
+    previous = _previous.get(number)
+    has_user_handler = callable(previous) and previous is not signal.default_int_handler
+    # A KeyboardInterrupt raised now may be caught, and then the run is free to go on.
+    if waiting or has_user_handler or number != signal.SIGINT:
+        for listener in _listeners:
+            listener.received = listener.received or number
+    if waiting:
+        _disable_worker_check()
+    if has_user_handler:
+        _chaining.add(number)
+        try:
+            previous(number, frame)  # type: ignore[misc]
+        except (SystemExit, KeyboardInterrupt) as leaving:
+            if not waiting:
+                raise
+            for listener in _listeners:
+                listener.handler_exit = leaving
+        finally:
+            _chaining.discard(number)
+    elif not waiting:
+        raise _exit_for(number)
+
+
+def _disable_worker_check() -> None:
+    # Workers that we could not shield are dying too, and torch would raise for that in mid-step.
+    handler = signal.getsignal(signal.SIGCHLD)
+    if getattr(handler, "__module__", "").startswith("torch."):
+        _previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
+def _restore_handlers() -> None:
+    for number, previous in list(_previous.items()):
+        current = signal.getsignal(number)
+        if current is _handle or number == signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
+    _previous.clear()
+
+
+def _forget_in_child() -> None:
+    _listeners.clear()
+    _restore_handlers()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

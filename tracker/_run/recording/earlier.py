@@ -1,0 +1,39 @@
+"""Reading what earlier attempts recorded, for a script that may only be adding to their history."""
+
+from collections import defaultdict
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+
+from tracker._log.history import History, series_names
+from tracker._record.summary import summarise
+from tracker._run.recording.rerun import Names
+from tracker.events import Horizon
+
+
+class EarlierAttempts:
+    """Reads the log when it is first asked, which an ordinary resume never does."""
+
+    def __init__(self, run_dir: Path, used_loops: bool) -> None:
+        self._dir, self._used_loops = run_dir, used_loops
+
+    def setup_names(self) -> Names:
+        return self._setup_names if self._used_loops else {}
+
+    def last_step(self, event_type: str, name: str) -> int | None:
+        return self._last_steps.get((event_type, name))
+
+    @cached_property
+    def _setup_names(self) -> Names:
+        names = defaultdict(set)
+        for event in takewhile(lambda e: not isinstance(e, Horizon), History(self._dir).events()):
+            names[event.type].update(series_names(event))
+        return names
+
+    @cached_property
+    def _last_steps(self) -> dict[tuple[str, str], int]:
+        metrics = summarise(self._dir).metrics
+        steps = {("metrics", name): stat.last_step for name, stat in metrics.items()}
+        for event in History(self._dir).events(metrics=False):
+            steps.update({(event.type, name): event.step for name in series_names(event)})
+        return steps

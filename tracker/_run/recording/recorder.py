@@ -1,0 +1,303 @@
+"""The path of every event: it is stamped, queued behind device values, written and announced."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tracker._bus import Dispatcher
+from tracker._log.format import encode
+from tracker._log.writer import LogWriter
+from tracker._run.arguments import check_names
+from tracker._run.hints import Hints
+from tracker._run.recording.counter import StepCounter
+from tracker._run.recording.device import Cuda
+from tracker._run.recording.pending import PendingQueue
+from tracker._run.recording.rerun import Rerun, RerunFilter
+from tracker._run.recording.sums import Sums
+from tracker._run.recording.watched import FALLBACK, WatchedValues
+from tracker.errors import UsageError
+from tracker.events import Artifact, Event, FileEvent, Image, Metrics
+
+_IDLE_SECONDS = 0.2
+_METADATA_EVERY_BYTES = 2**20
+
+
+@dataclass(eq=False, slots=True)
+class PassScope:
+    """The pass that ``run.log`` calls belong to. It owns the sums behind that pass's means."""
+
+    phase: str
+    training: bool
+    outer: "PassScope | None"
+    sums: Sums
+    thread: int = field(default_factory=threading.get_ident)
+
+
+class _Call(NamedTuple):
+    """A ``run.log`` call in the queue. None stands for each number that is still on a device."""
+
+    step: int
+    time: float
+    values: dict[str, Any]
+    device_names: list[str]
+    n: float | None
+    scope: PassScope | None
+    own_step: bool
+
+
+class Recorder:
+    """Owns the order of events: the device queue, the open pass, and callbacks that are due.
+
+    Any thread may call it. ``lock`` is held while an event is ordered or a callback runs.
+    """
+
+    def __init__(
+        self,
+        writer: LogWriter,
+        counter: StepCounter,
+        dispatcher: Dispatcher,
+        hints: Hints,
+        rerun: Rerun,
+        cuda: Cuda,
+    ) -> None:
+        self.lock = threading.RLock()
+        self.writer = writer
+        self.filter = RerunFilter(rerun, writer.write)
+        self.watched = WatchedValues()
+        self.scope: PassScope | None = None
+        self.closed = False
+        #: Whether any ``run.log`` call or ``Metrics`` event has come in.
+        self.has_metrics = False
+        #: Callbacks are getting events at a moment that depended on the device or on a thread.
+        self.delivering_late = False
+        self._counter, self._dispatcher, self._hints, self._cuda = counter, dispatcher, hints, cuda
+        self._pending: PendingQueue[_Call | tuple[Event, bool]] = PendingQueue(cuda)
+        self._validate = Metrics.__pydantic_validator__.validate_python  # skips a Python __init__
+        self._due_hooks: deque[tuple[Any, ...]] = deque()
+        self._announced: deque[Event] = deque()
+        self._in_background = False
+        self._last_flush = 0.0
+
+    def log(self, values: dict[str, Any], n: Any, step: int | None, on_device: bool) -> None:
+        with self.lock:
+            if self.closed:
+                raise self._closed_error()
+            known = self.filter.known_metrics.issuperset(values)
+            if not known:
+                check_names(values)
+                self._hints.names(values)
+                self.has_metrics = True
+            scope = self.scope
+            own_step = step is not None
+            step = self._counter.for_call(step, scope is not None)
+            if scope is None:
+                self.watched.notice(values)
+            elif scope.training:
+                self.watched.notice(values)
+                if own_step and self._counter.is_before_resume(step):
+                    self._hints.own_counter()
+            elif scope.thread != threading.get_ident():
+                scope = None  # a monitoring thread's values must not vanish into a mean
+                self.watched.notice(values)
+            if not values:
+                return
+            if on_device or self._pending.items:
+                self._queue(step, values, n, scope, own_step)
+            else:
+                fields = {"step": step, "time": time.time(), "values": values, "n": n}
+                self._write_call(self._validate(fields), scope, own_step, known)
+
+    def emit(self, event: Event) -> None:
+        """Records an event, with the current step and time unless it has its own."""
+        with self.lock:
+            if self.closed:
+                raise self._closed_error()
+            given, step = event.model_fields_set, self._counter.value
+            if isinstance(event, Metrics):
+                self.has_metrics = True
+                if "time" in given:  # it is history, and so not an evaluation of these weights
+                    self._flush(wait=True)
+                    self._write_event(event, own_step=True, evaluates=False)
+                    return
+                self.watched.notice(event.values)
+            own_step = "step" in given and event.step != step
+            stamps = {"step": step, "time": time.time()}
+            event = event.model_copy(update={k: v for k, v in stamps.items() if k not in given})
+            if self._pending.items and not event._persistent:  # an alert cannot wait for a device
+                encode(event)  # so that a bad event fails at its own call
+                self._pending.put((event.model_copy(deep=True), own_step))
+                self._flush(wait=False)
+            else:
+                self._write_event(event, own_step)
+
+    def notify(self, hook: str, *arguments: object) -> None:
+        """Calls a hook that is not about a recorded event."""
+        with self.lock:
+            self._dispatcher.call(hook, *arguments)
+
+    def announce(self, event: Event) -> None:
+        """Has the next ``drain`` tell callbacks of an event that is in the log. It takes no lock."""
+        self._announced.append(event)
+
+    def drain(self) -> None:
+        """Waits for the device. Afterwards the log and the callbacks have everything."""
+        with self.lock:
+            while self._announced:
+                self._call_hook("on_record", self._announced.popleft())
+            self._call_due_hooks()
+            self._flush(wait=True)
+
+    def enter_loops(self, *, muted: bool) -> None:
+        with self.lock:
+            self.drain()
+            self.filter.enter_loops(muted=muted, step=self._counter.value, time=time.time())
+
+    def add_held_events(self) -> None:
+        with self.lock:
+            self.filter.add_held()
+
+    def emit_with_file(
+        self, store: Callable[[], Image | Artifact | FileEvent], step: int | None
+    ) -> None:
+        """Has ``store`` put a file in the run, and records its event. Only rank 0's are kept."""
+        if self.writer.rank != 0:
+            return
+        try:
+            event = store()
+        except OSError as error:
+            self.writer.count_lost()
+            message = (
+                f"could not keep a file in {self.writer.dir}: {error}. Training goes on without it."
+            )
+            self._hints.once(message, topic="files")
+        else:
+            self.writer.sync_later(event.path)
+            self.emit(event if step is None else event.model_copy(update={"step": step}))
+
+    def report_losses(self) -> None:
+        with self.lock:
+            if alert := self.writer.report_losses(self._counter.value):
+                self._call_hook("on_record", alert)
+
+    def enter_pass(self, phase: str, training: bool, sums: Sums) -> PassScope:
+        self.scope = PassScope(phase, training, self.scope, sums)
+        return self.scope
+
+    def leave_pass(self, scope: PassScope) -> None:
+        if self.scope is scope:
+            self.scope = scope.outer
+
+    def close(self, last_event: Callable[[], Event], *, drain: bool) -> None:
+        with self.lock:
+            if drain:
+                self.drain()
+            self.closed = True
+            self.writer.write(last_event())
+
+    def _closed_error(self) -> UsageError:
+        return UsageError(
+            f"the run in {self.writer.dir} has ended; open it again with tracker.start(resume=True)"
+        )
+
+    def _queue(
+        self, step: int, values: dict[str, Any], n: Any, scope: PassScope | None, own_step: bool
+    ) -> None:
+        names = [name for name, value in values.items() if type(value) is not float]
+        tensors = list(map(values.__getitem__, names))
+        if type(n) not in (int, float):
+            tensors.append(n)
+            n = None
+        blanks = values | dict.fromkeys(names)
+        self._pending.put(_Call(step, time.time(), blanks, names, n, scope, own_step), tensors)
+        self._flush(wait=False)
+
+    def _flush(self, *, wait: bool) -> None:
+        if self.delivering_late:
+            return  # a callback is logging, and the loop below will get to that
+        self.delivering_late = True
+        try:
+            for item, numbers in self._pending.take(wait=wait):
+                if not isinstance(item, _Call):
+                    self._write_event(*item)
+                elif numbers is None:
+                    self.writer.count_lost()
+                else:
+                    item.values.update(zip(item.device_names, numbers, strict=False))
+                    n = numbers[-1] if item.n is None else item.n
+                    fields = {"step": item.step, "time": item.time, "values": item.values, "n": n}
+                    self._write_call(self._validate(fields), item.scope, item.own_step)
+        finally:
+            self.delivering_late = False
+            self._last_flush = time.monotonic()
+
+    def _write_call(
+        self, event: Metrics, scope: PassScope | None, own_step: bool, known: bool = False
+    ) -> None:
+        """This is the hot path: a ``run.log`` call whose numbers are all on the host."""
+        values = event.values
+        if scope is not None:
+            scope.sums.add(values, event.n)
+        if scope is None or scope.training:
+            if known or self.filter.known_metrics.issuperset(values):
+                self.writer.write(event)
+            elif isinstance(kept := self.filter.write(event, own_step=own_step), Metrics):
+                event = kept
+            else:
+                return
+            if self.watched.boundary_due or (scope is None and FALLBACK in values):
+                self.watched.store(event.values, in_pass=scope is not None)
+        elif self.filter.muted:
+            return
+        phase = None if scope is None else scope.phase
+        if self._in_background or self._due_hooks:
+            self._call_hook("on_log", event, phase)
+        else:
+            self._dispatcher.call("on_log", event, phase)
+
+    def _write_event(self, event: Event, own_step: bool, evaluates: bool = True) -> None:
+        if kept := self.filter.write(event, own_step=own_step):
+            if evaluates and isinstance(kept, Metrics):
+                self.watched.store(kept.values, in_pass=False)
+            self._call_hook("on_record", kept)
+
+    def _call_hook(self, *call: Any) -> None:
+        """Callbacks never run on the background thread. There the call waits for the next one."""
+        self._due_hooks.append(call)
+        if not self._in_background:
+            self._call_due_hooks()
+
+    def _call_due_hooks(self) -> None:
+        was_late = self.delivering_late
+        try:
+            while self._due_hooks:
+                self.delivering_late = was_late or len(self._due_hooks) > 1
+                self._dispatcher.call(*self._due_hooks.popleft())
+        finally:
+            self.delivering_late = was_late
+
+    def catch_up_in_background(self) -> None:
+        """Writes the values that arrived while the loop was busy or stuck, and reports losses."""
+        if not self.lock.acquire(timeout=_IDLE_SECONDS):
+            return  # this thread also has the heartbeat to keep up
+        self._in_background = True
+        try:
+            if self._pending.items and time.monotonic() - self._last_flush > _IDLE_SECONDS:
+                self._flush(wait=False)
+            self.report_losses()
+            self.writer.save_metadata(_METADATA_EVERY_BYTES)
+        finally:
+            self._in_background = False
+            self.lock.release()
+
+    def reset_after_fork(self) -> None:
+        """In a forked process events go straight to the file. The rest is left to the parent."""
+        self.lock = threading.RLock()
+        self.filter = RerunFilter(Rerun(), self.writer.write)
+        self.scope = None
+        self.delivering_late = self._in_background = False
+        self._dispatcher = Dispatcher([])
+        self._pending = PendingQueue(self._cuda)
+        self._due_hooks.clear()

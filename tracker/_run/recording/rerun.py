@@ -1,0 +1,163 @@
+"""What becomes of an event when earlier attempts have recorded the same name.
+
+A rerun of the training script must leave one value for each step, and a script that opens the run
+only to add something must leave the history alone. The two look the same until the loops begin.
+So nothing is abandoned before then, and events that a rerun would repeat are held back.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol, TypedDict
+
+from tracker._log.history import CONFIRM_REWIND, series_names
+from tracker.events import Event, Metrics, Supersede
+
+#: Series names by event type.
+Names = Mapping[str, set[str]]
+
+_MOST_HELD = 1000
+
+
+class SavedNames(TypedDict):
+    """The filter's state in a checkpoint."""
+
+    supersedes: bool
+    seen: dict[str, list[str]]
+    prelude: dict[str, list[str]]
+
+
+class EarlierHistory(Protocol):
+    """Answers questions about the earlier attempts. Either may have to read the log."""
+
+    def setup_names(self) -> Names:
+        """Returns the names that were recorded before the first training pass."""
+
+    def last_step(self, event_type: str, name: str) -> int | None: ...
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """How this attempt relates to the earlier ones. The default is that there are none."""
+
+    #: A name's first step abandons the earlier attempts' points from that step on.
+    supersedes: bool = False
+    #: What came after the checkpoint is to be abandoned when the loops begin.
+    rewinds: bool = False
+    #: The names that this history has superseded already.
+    seen: Names = field(default_factory=dict)
+    #: The names that the script recorded before its loops, if a checkpoint tells them.
+    setup: Names | None = None
+    #: The step at which the run had finished, if it had. Values from there on are new.
+    finished_step: int | None = None
+    #: Given if events before the loops may be additions, which must then replace nothing.
+    history: EarlierHistory | None = None
+
+
+class RerunFilter:
+    """Owns the names that have been recorded, and the events that are held back."""
+
+    def __init__(self, rerun: Rerun, write: Callable[[Event], object]) -> None:
+        self._rerun, self._write = rerun, write
+        self._seen = defaultdict(set, {kind: set(names) for kind, names in rerun.seen.items()})
+        self._setup = rerun.setup
+        self._held: list[tuple[Event, bool]] = []
+        self._added: dict[tuple[str, str], int] = {}
+        self._may_add = rerun.history is not None
+        #: Whether ``run.epochs`` or a training pass has begun.
+        self.in_loops = False
+        #: The loops are going over what was done before the checkpoint, so events are dropped.
+        self.muted = False
+        #: Metrics with only these names may go straight to the log. The hot path tests this.
+        self.known_metrics = set() if self._may_add or rerun.setup else self._seen["metrics"]
+
+    def enter_loops(self, *, muted: bool, step: int, time: float) -> None:
+        if not self.in_loops:
+            self._treat_as_rerun()
+            if self._rerun.rewinds:
+                self._write(Supersede(step=step, time=time, of=CONFIRM_REWIND, names=[]))
+            if self._setup is None:
+                self._setup = {kind: set(names) for kind, names in self._seen.items() if names}
+        self.in_loops, self.muted = True, muted
+        self.known_metrics = set() if muted else self._seen["metrics"]
+
+    def write(self, event: Event, *, own_step: bool) -> Event | None:
+        """Writes, holds or drops the event. Returns what callbacks are to see of it.
+
+        ``own_step`` says that the caller chose the step, which is then never changed.
+        """
+        if event._persistent:
+            self._write(event)
+            return event
+        if self.muted:
+            return None
+        if self._may_add and self._is_setup(event):
+            self._held.append((event, own_step))
+            if len(self._held) > _MOST_HELD:
+                self._treat_as_rerun()
+            return self._without_repeats(event)
+        if self._may_add and not own_step:
+            return self._add(event)
+        new = self._without_repeats(event)
+        return new and self._replace(new)
+
+    def add_held(self) -> None:
+        """The script has ended without training, so what was held back is an addition."""
+        held, self._held = self._held, []
+        for event, own_step in held:
+            if not own_step:
+                self._add(event)
+            elif new := self._without_repeats(event):
+                self._replace(new)
+
+    def _treat_as_rerun(self) -> None:
+        held, self._held, self._may_add = self._held, [], False
+        for event, _ in held:
+            if new := self._without_repeats(event):
+                self._replace(new)
+
+    def _is_setup(self, event: Event) -> bool:
+        assert self._rerun.history is not None
+        setup = self._rerun.history.setup_names() if self._setup is None else self._setup
+        return not setup.get(event.type, set()).isdisjoint(series_names(event))
+
+    def _without_repeats(self, event: Event) -> Event | None:
+        """Leaves out what the code before the loops recorded on the way to the checkpoint."""
+        setup, finished = self._rerun.setup, self._rerun.finished_step
+        if self.in_loops or not setup or (finished is not None and event.step >= finished):
+            return event
+        names = [name for name in series_names(event) if name not in setup.get(event.type, ())]
+        if names and isinstance(event, Metrics):
+            return event.model_copy(update={"values": {n: event.values[n] for n in names}})
+        return event if names else None
+
+    def _replace(self, event: Event) -> Event:
+        seen = self._seen[event.type]
+        first = [name for name in series_names(event) if name not in seen]
+        seen.update(first)
+        if first and self._rerun.supersedes:
+            self._write(Supersede(step=event.step, time=event.time, of=event.type, names=first))
+        self._write(event)
+        return event
+
+    def _add(self, event: Event) -> Event:
+        """Writes the event after the last point of each of its names."""
+        assert self._rerun.history is not None
+        keys = [(event.type, name) for name in series_names(event)]
+        ends = [self._added.get(key, self._rerun.history.last_step(*key)) for key in keys]
+        step = max(event.step, self._rerun.finished_step or event.step)
+        step = max([step, *(end + 1 for end in ends if end is not None)])
+        if step != event.step:
+            event = event.model_copy(update={"step": step})
+            self._added.update(dict.fromkeys(keys, step))
+        elif isinstance(event, Metrics):
+            self.known_metrics.update(event.values)
+        self._write(event)
+        return event
+
+    def saved(self) -> SavedNames:
+        return {
+            "supersedes": self._rerun.supersedes,
+            "seen": {kind: list(names) for kind, names in self._seen.items()},
+            "prelude": {kind: list(names) for kind, names in (self._setup or {}).items()},
+        }
