@@ -115,20 +115,20 @@ def show_screen(label: str, run: LiveRun, progresses: Iterator[Progress]) -> Non
 
 
 def show_lines(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None:
-    said: set[str] = set()
+    printed: set[str] = set()
     previous = ""
     for progress in progresses:
         line = "  ".join([label, *_status_fields(progress), _values(run, run.names())]).rstrip()
-        news = [notice for notice in _notices(run) if notice not in said]
-        said.update(news)
+        news = [notice for notice in _notices(run) if notice not in printed]
+        printed.update(news)
         if lines := news + ([line] if line != previous else []):
             emit(map(printable, lines))
         previous = line
 
 
 def show_json(label: str, run: LiveRun, progresses: Iterator[Progress]) -> None:
-    told = 0
+    alerts_printed = 0
     for progress in progresses:
-        news = {"alerts": run.alerts[told:], "problems": list(map(encodable, run.damage))}
+        news = {"alerts": run.alerts[alerts_printed:], "problems": list(map(encodable, run.damage))}
         emit([strict_json({"run": label} | asdict(progress) | {"metrics": run.last} | news)])
-        told = len(run.alerts)
+        alerts_printed = len(run.alerts)

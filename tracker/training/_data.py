@@ -1,6 +1,5 @@
 """Cuts a dataset into each rank's batches, with no sample repeated, dropped or loaded needlessly."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -24,9 +23,6 @@ from tracker.training._recipe import Recipe
 
 #: The indices of one batch, and what seeds its augmentation in a worker.
 _Job = tuple[Any, tuple[int, ...]]
-_ALIGNMENT = 64
-_GATHER_BYTES = 2**20
-_GATHER_BATCHES = 64
 _MOST_LABELS = 2**22
 
 
@@ -39,7 +35,7 @@ class MicroBatch(NamedTuple):
     start: int
     #: This is 0 if the batch has fewer samples than there are ranks. A dummy sample is loaded then.
     samples: int
-    #: The samples of the whole update, over all pieces and ranks.
+    #: The samples of the whole update, over all micro-batches and ranks.
     total: int
     #: Whether the weights are updated after this micro-batch.
     last: bool
@@ -64,21 +60,6 @@ def _part(total: int, parts: int, index: int) -> tuple[int, int]:
     """Returns the start and size of one of near-equal parts. The first parts are the larger ones."""
     size, remainder = divmod(total, parts)
     return index * size + min(index, remainder), size + (index < remainder)
-
-
-def _groups(batches: Iterable[Any], row_bytes: list[int]) -> Iterator[list[Any]]:
-    """Groups batches that can share one tensor and stay aligned, since alignment affects rounding."""
-    unit = max(_ALIGNMENT // math.gcd(_ALIGNMENT, size) for size in row_bytes)
-    most_rows = _GATHER_BYTES // max(1, sum(row_bytes))
-    group, rows = [], 0
-    for indices in batches:
-        group.append(indices)
-        rows += len(indices)
-        if rows % unit or rows >= most_rows or len(group) == _GATHER_BATCHES:
-            yield group
-            group, rows = [], 0
-    if group:
-        yield group
 
 
 class _Fetcher(Dataset[Any]):
@@ -106,17 +87,13 @@ class _Fetcher(Dataset[Any]):
     def stream(self, jobs: Iterable[_Job]) -> Iterator[Any]:
         """Loads the batches in this process."""
         wanted = (indices if self._rows is None else self._rows[indices] for indices, _ in jobs)
-        return self._slices(wanted) if self.sliced else map(self._load, wanted)
+        return map(self._slice if self.sliced else self._load, wanted)
 
-    def _slices(self, wanted: Iterator[Any]) -> Iterator[list[Tensor]]:
-        """Gathering small batches many at a time costs hardly more than gathering one."""
-        tensors = self._dataset.tensors
-        for group in _groups(wanted, [tensor.nbytes // len(tensor) for tensor in tensors]):
-            rows, sizes = torch.from_numpy(np.concatenate(group)), list(map(len, group))
-            gathered = [each.index_select(0, to_device(rows, each.device)) for each in tensors]
-            # Not as views, which autograd would forbid a model to change in place.
-            parts = [each.unsafe_split_with_sizes(sizes) for each in gathered]
-            yield from map(list, zip(*parts, strict=True))
+    def _slice(self, indices: Any) -> list[Tensor]:
+        rows = torch.from_numpy(indices)
+        return [
+            each.index_select(0, to_device(rows, each.device)) for each in self._dataset.tensors
+        ]
 
     def _load(self, indices: Any) -> Any:
         dataset = self._dataset

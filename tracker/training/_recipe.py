@@ -140,7 +140,7 @@ class Recipe(Settings):
     )
     clip_norm: Real | None = Field(default=None, gt=0, description="Largest global gradient norm.")
     accumulate: Count = Field(
-        default=1, ge=1, description="Pieces that each rank takes its share of a batch in."
+        default=1, ge=1, description="Micro-batches that each rank cuts its share of a batch into."
     )
     ema: Real | None = Field(
         default=None, gt=0, lt=1, description="Decay of a moving average of the weights."

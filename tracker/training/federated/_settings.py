@@ -81,7 +81,7 @@ class Federation(Options):
         description="How many clients share the training data, or a data source by client name."
     )
     split: Annotated[Literal["iid", "dirichlet"], LOWER_CASE] = Field(
-        default="iid", description="How the training data is dealt to a number of clients."
+        default="iid", description="How the training data is split among a number of clients."
     )
     alpha: Real = Field(
         default=0.5, gt=0, description="Dirichlet concentration; lower is more skewed."
