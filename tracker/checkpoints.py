@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tracker._checkpoints import index, storage
+from tracker._checkpoints import index, loading, storage
 from tracker._log.history import History
 from tracker._shared.files import run_path
 from tracker.errors import CheckpointError
@@ -41,19 +41,23 @@ def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
 
 def _objects(dir: str | os.PathLike[str], which: str | int) -> dict[str, Any]:
     run_dir = run_path(dir)
-    return storage.read(run_dir, storage.require_intact(run_dir, find(dir, which)))["objects"]
+    return loading.read(run_dir, storage.require_intact(run_dir, find(dir, which)))["objects"]
 
 
 def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:
-    """Returns the state dicts in a checkpoint, on the CPU, by the names they were attached under."""
-    from tracker._checkpoints.codec import unpack
+    """Returns the state dicts in a checkpoint, on the CPU, by the names they were attached under.
 
-    states: dict[str, Any] = unpack(_objects(dir, which))
+    Sharded tensors come back whole and plain, so this needs no process group.
+    """
+    from tracker._checkpoints.codec import unpack
+    from tracker._checkpoints.state import laid_out
+
+    states: dict[str, Any] = laid_out(unpack(_objects(dir, which)))
     return states
 
 
 def restore(dir: str | os.PathLike[str], which: str | int = "last", /, **objects: Any) -> None:
-    """Loads a checkpoint into objects. A model may be plain, DDP-wrapped or compiled."""
+    """Loads a checkpoint into objects. A model may be plain, DDP-wrapped, compiled or sharded."""
     from tracker._checkpoints import state
 
     saved = _objects(dir, which)

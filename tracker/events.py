@@ -48,6 +48,7 @@ __all__ = [
     "SinkInfo",
     "Start",
     "Status",
+    "StoredFile",
     "Supersede",
     "SystemSample",
     "Tags",
@@ -317,6 +318,14 @@ class Score(Model):
         return self.value < other.value if self.mode == "min" else self.value > other.value
 
 
+class StoredFile(Model):
+    """A file of a checkpoint. Its path is relative to the run folder."""
+
+    path: str
+    size: int
+    sha256: str
+
+
 class Checkpoint(Event):
     """A checkpoint is complete on disk. It may have been pruned since."""
 
@@ -328,8 +337,12 @@ class Checkpoint(Event):
     score: Score | None = None
     #: Where the log stood when the state was taken. The event survives as long as that place does.
     position: Position
+    #: These describe the ``.pt`` file. A checkpoint of sharded state has more files beside it.
     size: int
     sha256: str
+    shards: list[StoredFile] = []
+    #: How long the save held the training loop.
+    seconds: float = 0.0
 
 
 # Federated training. A round is one step and one epoch.

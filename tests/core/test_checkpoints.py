@@ -179,7 +179,7 @@ def test_state_that_cannot_be_saved_is_refused_at_attach(run_dir):
         with pytest.raises(CheckpointError, match=r"holder\['state'\]\[0\] is a function"):
             run.attach(holder=Holder([lambda: 0]))
         sharded = type("FullyShardedDataParallel", (nn.Module,), {})
-        with pytest.raises(CheckpointError, match="FSDP"):
+        with pytest.raises(CheckpointError, match="fully_shard"):
             run.attach(model=nn.Sequential(sharded()))
 
 

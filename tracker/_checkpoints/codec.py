@@ -8,6 +8,7 @@ import argparse
 import datetime
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -15,6 +16,9 @@ import numpy as np
 import torch
 
 from tracker.errors import CheckpointError
+
+#: The keys and indices that lead to a value in a nested state.
+TreePath = tuple[Any, ...]
 
 _TAG = "__tracker_type__"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
@@ -36,8 +40,24 @@ def _array(data: torch.Tensor, dtype: str, shape: list[int]) -> Any:
     return np.frombuffer(data.numpy().tobytes(), np.dtype(dtype)).reshape(shape)
 
 
-def _tagged(kind: str, *arguments: Any) -> dict[str, Any]:
+def tagged(kind: str, *arguments: Any) -> dict[str, Any]:
     return {_TAG: kind, "arguments": list(arguments)}
+
+
+def tag_of(value: object) -> str | None:
+    return value.get(_TAG) if isinstance(value, dict) else None
+
+
+def map_leaves(value: Any, function: Callable[[TreePath, Any], Any], path: TreePath = ()) -> Any:
+    """Copies nested dicts, lists and tuples, with ``function(path, leaf)`` for everything else."""
+    if isinstance(value, dict) and _TAG not in value:
+        result = shallow_copy(value)  # which keeps its class, and a state dict's versions
+        for key, item in value.items():
+            result[key] = map_leaves(item, function, (*path, key))
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, function, (*path, i)) for i, item in enumerate(value))
+    return function(path, value)
 
 
 def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
@@ -50,7 +70,7 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
         return value
     if isinstance(value, torch.Tensor):
         if type(value).__name__ in ("DTensor", "ShardedTensor"):
-            raise sharded(where)
+            raise unsupported_sharding(where)
         return copy(value)
     if isinstance(value, Mapping):
         kind = type(value) if type(value) in (OrderedDict, Counter) else dict
@@ -73,23 +93,23 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
         case np.ndarray() | np.generic() if value.dtype.kind in "biufcSUMm":
             data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
             name = "ndarray" if isinstance(value, np.ndarray) else "numpy"
-            return _tagged(name, data, value.dtype.str, list(value.shape))
+            return tagged(name, data, value.dtype.str, list(value.shape))
         case PurePath():
-            return _tagged("path", str(value))
+            return tagged("path", str(value))
         case datetime.datetime():
-            return _tagged("datetime", value.isoformat())
+            return tagged("datetime", value.isoformat())
         case datetime.date():
-            return _tagged("date", value.isoformat())
+            return tagged("date", value.isoformat())
         case datetime.timedelta():
-            return _tagged("timedelta", value.days, value.seconds, value.microseconds)
+            return tagged("timedelta", value.days, value.seconds, value.microseconds)
         case argparse.Namespace():
-            return _tagged("namespace", pack(vars(value), copy, where))
+            return tagged("namespace", pack(vars(value), copy, where))
         case deque():
-            return _tagged("deque", items(value), value.maxlen)
+            return tagged("deque", items(value), value.maxlen)
         case frozenset():
-            return _tagged("frozenset", items(value))
+            return tagged("frozenset", items(value))
         case range():
-            return _tagged("range", value.start, value.stop, value.step)
+            return tagged("range", value.start, value.stop, value.step)
     raise _unsupported(value, where)
 
 
@@ -114,10 +134,10 @@ def unpack(value: Any, *, clone: bool = False) -> Any:
     return value
 
 
-def sharded(where: str) -> CheckpointError:
+def unsupported_sharding(where: str) -> CheckpointError:
     return CheckpointError(
-        f"{where} is sharded across ranks (FSDP), which checkpoints do not support; save it with "
-        "torch.distributed.checkpoint and go on with tracker.start(step=...)"
+        f"{where} is sharded in a way that checkpoints do not support; shard the model with "
+        "torch.distributed.fsdp.fully_shard, attach it, and keep DTensors in plain dicts and lists"
     )
 
 

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from tracker._checkpoints import index, storage
+from tracker._checkpoints import index, loading, storage
 from tracker._checkpoints.contents import FORMAT, Contents
 from tracker._log.writer import LogWriter
-from tracker._shared.files import inside
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Position, Role, Score
@@ -19,23 +18,8 @@ from tracker.events import Checkpoint, Position, Role, Score
 if TYPE_CHECKING:
     from tracker._checkpoints.snapshot import Snapshot
 
-_Result = TypeVar("_Result")
 #: Returns the attached objects' state dicts. Only a rank that writes them calls it.
 States = Callable[[], Mapping[str, Any]]
-
-
-class Group(Protocol):
-    """The ranks of the job, as ``tracker._run.distributed.ranks`` provides them."""
-
-    rank: int
-
-    def agree(
-        self, label: str, report: Any, decide: Callable[[Sequence[Any]], _Result]
-    ) -> _Result: ...
-
-    def agree_or_raise(
-        self, label: str, report: Any, decide: Callable[[Sequence[Any]], _Result]
-    ) -> _Result: ...
 
 
 @dataclass(frozen=True)
@@ -51,6 +35,8 @@ class SaveRequest:
     loop: dict[str, Any]
     repeats: Any
     plugins: dict[str, Any]
+    #: When the loop stopped for this save, by ``time.perf_counter``.
+    began: float
 
 
 class CheckpointManager:
@@ -59,7 +45,7 @@ class CheckpointManager:
     def __init__(
         self,
         run_dir: Path,
-        ranks: Group,
+        ranks: loading.Group,
         kept: Sequence[Checkpoint] = (),
         abandoned: Sequence[Checkpoint] = (),
         stale: Sequence[Checkpoint] = (),
@@ -69,33 +55,31 @@ class CheckpointManager:
         self.kept = list(kept)
         #: The failure of the last save, until ``wait`` has raised it.
         self.error: CheckpointError | None = None
+        self.sharded = False
         self._dir, self._ranks = run_dir, ranks
         self._abandoned, self._stale = abandoned, stale
         self._thread: threading.Thread | None = None
         if ranks.rank == 0:
             storage.delete_partial_files(run_dir)
 
-    def read(self, checkpoint: Checkpoint) -> Contents:
-        """Loads a checkpoint that rank 0 has verified. Every rank calls it.
-
-        Nodes need not share a disk, so rank 0 sends the file if another rank cannot see it.
-        """
-
-        def send_if_needed(have_it: Sequence[bool]) -> bytes | None:
-            return None if all(have_it) else inside(self._dir, checkpoint.path).read_bytes()
-
-        has_it = self._ranks.rank == 0 or storage.is_intact(self._dir, checkpoint)
-        data = self._ranks.agree("loading a checkpoint", has_it, send_if_needed)
-        return storage.read(self._dir, checkpoint, None if has_it else data)
-
     def read_best(self) -> Contents:
         def choose(_: object) -> Checkpoint:
             self.wait()
             if (best := index.best_of(self.kept)) is None:
                 raise index.not_found(self._dir, "with a watched value", self.kept)
-            return storage.require_intact(self._dir, best)
+            return best
 
-        return self.read(self._ranks.agree_or_raise("run.load_best", None, choose))
+        best = self._ranks.agree_or_raise("run.load_best", None, choose)
+        if not loading.verify_on_ranks(self._dir, best, self._ranks):
+            raise storage.damaged(self._dir, best)
+        return loading.read_on_ranks(self._dir, best, self._ranks)
+
+    def use_shards(self) -> None:
+        """From now on every rank writes its own shards. Every rank calls it."""
+        if not self.sharded:
+            self.wait()
+            loading.require_shared_storage(self._dir, self._ranks)
+            self.sharded = True
 
     @cached_property
     def _snapshot(self) -> "Snapshot":
@@ -105,8 +89,15 @@ class CheckpointManager:
 
     def reserve(self, states: States) -> None:
         """Gets the memory for a snapshot ready, so that the first save is as quick as later ones."""
-        if self._ranks.rank == 0:
-            self._snapshot.reserve(states())
+        self._snapshot.reserve(self._own_part(states)[0])
+
+    def _own_part(self, states: States) -> tuple[Mapping[str, Any], list[Any]]:
+        """Returns what this rank must copy to the host, and the list of its shards."""
+        if not self.sharded:
+            return (states() if self._ranks.rank == 0 else {}), []
+        from tracker._checkpoints.sharded import split
+
+        return split(states(), self._ranks.rank)
 
     def release_memory(self) -> None:
         vars(self).pop("_snapshot", None)
@@ -122,8 +113,10 @@ class CheckpointManager:
 
         The background thread calls ``announce`` once the checkpoint is listed in the index.
         """
+        tensors, items = self._own_part(states)
+        staged = self._snapshot.take(tensors)
 
-        def begin(loops: Sequence[dict[str, Any]]) -> None:
+        def begin(loops: Sequence[dict[str, Any]]) -> str:
             contents = Contents(
                 format=FORMAT,
                 step=request.step,
@@ -131,13 +124,17 @@ class CheckpointManager:
                 ranks=list(loops),
                 repeats=request.repeats,
                 plugins=request.plugins,
-                objects=self._snapshot.take(states()),
+                objects=staged["objects"] if self.sharded else staged,
             )
             draft, before = self._draft(request), self.kept
             self.kept = index.retained([*before, draft], request.keep)
-            self._start(partial(self._write, draft, contents, before, request.keep, log, announce))
+            write = partial(self._write_files, draft, contents, items, staged)
+            self._start(partial(self._commit, draft, write, before, request.keep, log, announce))
+            return draft.path
 
-        self._ranks.agree("a checkpoint", request.loop, begin)
+        path = self._ranks.agree("a checkpoint", request.loop, begin)
+        if self.sharded and self._ranks.rank != 0:
+            self._start(partial(self._write_shards, path, items, staged))
 
     def _draft(self, request: SaveRequest) -> Checkpoint:
         taken = {each.path for each in (*self.kept, *self._abandoned, *self._stale)}
@@ -150,11 +147,12 @@ class CheckpointManager:
             roles=list(request.keep),
             score=request.score,
             position=request.position,
+            seconds=time.perf_counter() - request.began,
             size=0,
             sha256="",
         )
 
-    def _start(self, write: Callable[[], None]) -> None:
+    def _start(self, write: Callable[[], object]) -> None:
         thread = threading.Thread(target=write, name="tracker-save", daemon=True)
         try:
             thread.start()
@@ -163,18 +161,42 @@ class CheckpointManager:
         else:
             self._thread = thread
 
-    def _write(
+    def _write_shards(self, path: str, items: list[Any], staged: Any) -> list[Any]:
+        """Returns on rank 0 what each rank has written, or the text of its error."""
+        from tracker._checkpoints.sharded import write_part
+
+        rank = self._ranks.rank
+        try:
+            self._snapshot.wait()
+            part: object = write_part(self._dir, path, rank, items, staged)
+        except Exception as error:
+            part = f"rank {rank} could not write its shards ({describe(error)})"
+        return self._ranks.collect(part)
+
+    def _write_files(
+        self, draft: Checkpoint, contents: Contents, items: list[Any], staged: Any
+    ) -> Checkpoint:
+        if not self.sharded:
+            self._snapshot.wait()
+            return storage.write(self._dir, draft, contents)
+        from tracker._checkpoints import sharded
+
+        parts = self._write_shards(draft.path, items, staged)
+        if errors := [part for part in parts if isinstance(part, str)]:
+            raise CheckpointError(errors[0])
+        return sharded.write(self._dir, draft, contents, parts)
+
+    def _commit(
         self,
         draft: Checkpoint,
-        contents: Contents,
+        write: Callable[[], Checkpoint],
         before: list[Checkpoint],
         keep: Mapping[Role, int | None],
         log: LogWriter,
         announce: Callable[[Checkpoint], None],
     ) -> None:
         try:
-            self._snapshot.wait()
-            written = storage.write(self._dir, draft, contents)
+            written = write()
             # The event goes first. If the index never follows, the resume abandons it again.
             log.write(written)
             log.sync()

@@ -1,12 +1,18 @@
 """Getting state out of attached objects and putting it back, however a model is wrapped."""
 
+import sys
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import getitem
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from tracker._checkpoints.codec import sharded, unpack
-from tracker._shared.models import plain_keys, unwrap
+from tracker._checkpoints.codec import TreePath, map_leaves, unpack, unsupported_sharding
+from tracker._shared.models import is_dtensor, plain_keys, unwrap
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
 
@@ -23,24 +29,72 @@ def state_of(name: str, source: Any) -> Any:
     if not isinstance(source, nn.Module):
         return source.state_dict()
     if any(type(module).__name__ == "FullyShardedDataParallel" for module in source.modules()):
-        raise sharded(name)
+        raise unsupported_sharding(name)
     module = unwrap(source)
     state = module.state_dict()
     return _renamed(state, dict(zip(state, plain_keys(module, list(state)), strict=True)))
+
+
+def is_sharded(item: Any, state: Any) -> bool:
+    """Whether an object holds DTensors, or is an optimizer that will after its first step."""
+    found: list[bool] = []
+    if "torch.distributed.tensor" in sys.modules:
+        map_leaves([state, _parameters(item)], lambda _, leaf: found.append(is_dtensor(leaf)))
+    return any(found)
 
 
 def restore(name: str, target: Any, packed: Any) -> None:
     try:
         if isinstance(target, nn.Module):
             module = unwrap(target)
-            keys = list(module.state_dict())
-            names = dict(zip(plain_keys(module, keys), keys, strict=True))
-            module.load_state_dict(_renamed(unpack(packed), names))
+            current = module.state_dict()
+            names = dict(zip(plain_keys(module, current), current, strict=True))
+            module.load_state_dict(laid_out(_renamed(unpack(packed), names), lambda: current))
         else:
             # Optimizers keep the tensors they are given, and this state may be applied again.
-            target.load_state_dict(unpack(packed, clone=True))
+            state = unpack(packed, clone=True)
+            if not isinstance(target, DataLoader):  # asking one for its state would start it
+                state = laid_out(state, target.state_dict, _parameters(target))
+            target.load_state_dict(state)
     except Exception as error:
         raise CheckpointError(
             f"the checkpoint does not fit {name!r} ({describe(error)}); "
             "build it as it was built before, or use a new folder"
         ) from error
+
+
+def laid_out(state: Any, current: Callable[[], Any] = dict, parameters: Sequence[Any] = ()) -> Any:
+    """Reads the sharded tensors of a state, and shards or joins each like its place in ``current``."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return state  # neither this process nor the checkpoint has a sharded tensor
+    from tracker._checkpoints.layout import fit_tensor
+    from tracker._checkpoints.shards import StoredTensor
+
+    now = cache(current)
+
+    def fit(path: TreePath, saved: Any) -> Any:
+        if not isinstance(saved, StoredTensor | Tensor):
+            return saved
+        index = path[1] if len(path) > 2 and path[0] == "state" else None
+        known = isinstance(index, int) and index < len(parameters)
+        return fit_tensor(saved, _at(now(), path), parameters[index or 0] if known else None)
+
+    return map_leaves(state, fit)
+
+
+def gradient_for(parameter: Any, saved: Any) -> Any:
+    """Lays a saved gradient out like its parameter, as is done for an optimizer's state."""
+    state = laid_out({"state": [{"grad": saved}]}, parameters=[parameter])
+    return state["state"][0]["grad"].to(parameter.device)
+
+
+def _at(state: Any, path: TreePath) -> Any:
+    try:
+        return reduce(getitem, path, state)
+    except (LookupError, TypeError):
+        return None
+
+
+def _parameters(item: Any) -> list[Any]:
+    groups = item.param_groups if isinstance(item, torch.optim.Optimizer) else ()
+    return [parameter for group in groups for parameter in group["params"]]

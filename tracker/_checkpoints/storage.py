@@ -1,25 +1,27 @@
-"""The bytes of a checkpoint on disk. Another kind of storage belongs beside these functions.
+"""A checkpoint's files: naming, writing, verifying, reading and deleting them.
 
-The manager decides when to save and what to keep. It needs only to name, write, verify, read and
-delete a checkpoint, and everything about the files is here.
+Every checkpoint has one ``.pt`` file. ``sharded.py`` adds a folder beside it, and another kind of
+storage would likewise list its files in the ``Checkpoint`` event.
 """
 
 import hashlib
 import io
 import re
+import shutil
 from collections.abc import Container
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracker._checkpoints.contents import FORMAT, Contents
+from tracker._checkpoints.contents import SHARDED_FORMAT, Contents
 from tracker._shared.files import PARTIAL, inside, replacing
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint, Score
+from tracker.events import Checkpoint, Score, StoredFile
 
 FOLDER = "checkpoints"
+_SHARDS = ".shards"
 
 
 def new_path(epoch: int, step: int, score: Score | None, final: bool, taken: Container[str]) -> str:
@@ -45,24 +47,47 @@ def write(run_dir: Path, draft: Checkpoint, contents: Contents) -> Checkpoint:
         return draft.model_copy(update={"size": file.tell(), "sha256": hashing.digest.hexdigest()})
 
 
-def is_intact(run_dir: Path, checkpoint: Checkpoint) -> bool:
+def shard_folder(path: str) -> str:
+    return path.removesuffix(".pt") + _SHARDS
+
+
+def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
+    """Lists all of a checkpoint's files, with the ``.pt`` file first."""
+    main = StoredFile(path=checkpoint.path, size=checkpoint.size, sha256=checkpoint.sha256)
+    return [main, *checkpoint.shards]
+
+
+def describe_file(run_dir: Path, path: str) -> StoredFile:
+    with inside(run_dir, path).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return StoredFile(path=path, size=file.tell(), sha256=digest)
+
+
+def matches(run_dir: Path, file: StoredFile) -> bool:
     try:
-        with inside(run_dir, checkpoint.path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == checkpoint.sha256
+        return describe_file(run_dir, file.path).sha256 == file.sha256
     except OSError:
         return False
 
 
+def is_intact(run_dir: Path, checkpoint: Checkpoint) -> bool:
+    return all(matches(run_dir, file) for file in files_of(checkpoint))
+
+
+def damaged(run_dir: Path, checkpoint: Checkpoint) -> CheckpointError:
+    return CheckpointError(
+        f"{run_dir / checkpoint.path} is damaged; `tracker check` lists the intact checkpoints"
+    )
+
+
 def require_intact(run_dir: Path, checkpoint: Checkpoint) -> Checkpoint:
     if not is_intact(run_dir, checkpoint):
-        raise CheckpointError(
-            f"{run_dir / checkpoint.path} is damaged; `tracker check` lists the intact checkpoints"
-        )
+        raise damaged(run_dir, checkpoint)
     return checkpoint
 
 
 def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Contents:
-    """Loads a verified checkpoint to the CPU, from its file or from that file's ``data``."""
+    """Loads the ``.pt`` file to the CPU, from disk or from its ``data``."""
     import torch
 
     path = inside(run_dir, checkpoint.path)
@@ -72,10 +97,10 @@ def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Co
         version = contents["format"]
     except Exception as error:
         raise CheckpointError(f"{path} is not a checkpoint: {describe(error)}") from error
-    if version > FORMAT:
+    if version > SHARDED_FORMAT:
         raise CheckpointError(
-            f"{path} has checkpoint format {version} and this release reads up to format {FORMAT}; "
-            "upgrade tracker to open it"
+            f"{path} has checkpoint format {version} and this release reads up to format "
+            f"{SHARDED_FORMAT}; upgrade tracker to open it"
         )
     return contents
 
@@ -84,6 +109,7 @@ def delete(run_dir: Path, checkpoint: Checkpoint) -> None:
     if Path(checkpoint.path).parent == Path(FOLDER):  # the index is data, and may name any file
         with suppress(OSError):
             (run_dir / checkpoint.path).unlink()
+        shutil.rmtree(run_dir / shard_folder(checkpoint.path), ignore_errors=True)
 
 
 def delete_partial_files(run_dir: Path) -> None:
@@ -91,6 +117,9 @@ def delete_partial_files(run_dir: Path) -> None:
     for leftover in inside(run_dir, FOLDER).glob(f".*{PARTIAL}"):
         with suppress(OSError):
             leftover.unlink()
+    for folder in inside(run_dir, FOLDER).glob(f"epoch=*{_SHARDS}"):
+        if not folder.with_suffix(".pt").exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class _HashingFile:

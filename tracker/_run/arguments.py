@@ -38,6 +38,11 @@ def number(name: str, value: Any) -> Any:
             raise _not_a_scalar(name, tuple(value.shape))
         if value.is_complex() or value.is_meta:
             raise MetricError(f"{name!r} is a tensor with no real value; log a real number")
+        if type(value) is not torch.Tensor and hasattr(value, "full_tensor"):
+            value = (
+                value.detach().full_tensor()
+            )  # a replicated DTensor needs no collective for this
+            value = value.wait() if hasattr(value, "wait") else value
         if not value.is_cpu:
             return value
         return float((value.reshape(()) if value.ndim else value).tolist())

@@ -93,8 +93,8 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
     best = index.best_of([*inherited.surviving(earlier), checkpoint])
     kept = [checkpoint] if best is None or best == checkpoint else [best, checkpoint]
-    for each in kept:
-        _copy_file(history.dir, each.path, draft)
+    for stored in (stored for each in kept for stored in storage.files_of(each)):
+        _copy_file(history.dir, stored.path, draft)
     index.write_index(draft, kept)
 
 

@@ -6,14 +6,16 @@ from typing import Any
 from tracker._run.attempt import Attempt
 from tracker._run.loop.attached import check_attachable
 from tracker._run.loop.gradients import is_optimizer
-from tracker.errors import CheckpointError
+from tracker.errors import CheckpointError, UsageError
 
 
 def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     parts, plan = attempt.parts, attempt.plan
     rates_given = _learning_rates(objects)
     try:
-        check_attachable(objects)
+        if check_attachable(objects):
+            _require_all_ranks(parts.ranks.size)
+            parts.manager.use_shards()
         for name, item in objects.items():
             parts.resume.restore_object(name, item)
             parts.attached.add(name, item)
@@ -39,6 +41,16 @@ def load_best(attempt: Attempt) -> None:
     for name, item in parts.attached.objects.items():
         if saved.get(name) is not None:
             restore(name, item, saved[name])
+
+
+def _require_all_ranks(tracking: int) -> None:
+    import torch.distributed as dist
+
+    if dist.get_world_size() != tracking:
+        raise UsageError(
+            "each rank saves its own part of a sharded model, so every rank must track; call "
+            "tracker.start on all of them, and leave out distributed=False"
+        )
 
 
 def _learning_rates(objects: Mapping[str, Any]) -> dict[str, list[float]]:

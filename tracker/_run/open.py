@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tracker._bus import Dispatcher, hooks_of, is_sink
+from tracker._checkpoints import loading
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.writer import LogWriter
 from tracker._run.arguments import integer
 from tracker._run.attempt import Attempt
 from tracker._run.distributed import connect
+from tracker._run.distributed.ranks import Ranks
 from tracker._run.parts import Parts
 from tracker._run.plan import Plan, make_plan, nothing_to_rewind, plan_rerun
 from tracker._run.process import open_runs
@@ -28,7 +30,7 @@ from tracker._shared.config import SECRET_KEYS, mask_command, normalise
 from tracker._shared.files import run_path
 from tracker._shared.plugins import Plugin
 from tracker._shared.resume_policy import Resume, check_resume_argument
-from tracker._shared.text import encodable
+from tracker._shared.text import encodable, warn
 from tracker.errors import LogError, UsageError
 from tracker.events import Start
 
@@ -108,6 +110,7 @@ def start(
 
 
 def open_run(options: Options) -> Run:
+    began = time.time()
     dispatcher = Dispatcher(options.plugins)
     sinks = [plugin for plugin in options.plugins if is_sink(hooks_of(plugin))]
     ranks = connect(options.distributed, options.rank_timeout)
@@ -115,7 +118,7 @@ def open_run(options: Options) -> Run:
     with ExitStack() as on_failure:
         on_failure.callback(ranks.close, "failed", "it could not open the run")
 
-        def lock_and_plan(_: object) -> Plan:
+        def take_folder(_: object) -> Path:
             nonlocal lock
             run_dir = options.dir or _new_folder()
             if options.rewind_to is not None and not run_dir.is_dir():
@@ -123,16 +126,17 @@ def open_run(options: Options) -> Run:
             open_runs.abandon(run_dir)
             lock = RunLock(run_dir)
             on_failure.callback(lock.release)
-            return make_plan(
-                run_dir, options.config, options.resume, options.rewind_to, options.step
-            )
+            return run_dir
 
-        plan = ranks.agree_or_raise("tracker.start", None, lock_and_plan)
-        plan = replace(plan, dir=options.dir or plan.dir)  # nodes may mount the folder elsewhere
-        manager = CheckpointManager(plan.dir, ranks, plan.kept, plan.abandoned, plan.stale)
-        contents = manager.read(plan.checkpoint) if plan.checkpoint else None
+        taken = ranks.agree_or_raise("tracker.start", None, take_folder)
+        run_dir = options.dir or taken  # nodes may mount the folder in different places
+        plan = _verified_plan(run_dir, options, ranks)
+        manager = CheckpointManager(run_dir, ranks, plan.kept, plan.abandoned, plan.stale)
+        contents = None
+        if plan.checkpoint:
+            contents = loading.read_on_ranks(run_dir, plan.checkpoint, ranks)
         rerun = plan_rerun(plan, contents, ranks.rank)
-        first = _start_event(plan, rerun, sinks, ranks.size, options.secret_keys)
+        first = _start_event(plan, rerun, sinks, ranks.size, options.secret_keys, began)
         writer = LogWriter(plan.dir, first, plan.metadata, ranks.rank)
         on_failure.callback(writer.close)
         parts = Parts(
@@ -155,12 +159,34 @@ def open_run(options: Options) -> Run:
     return run
 
 
+def _verified_plan(run_dir: Path, options: Options, ranks: Ranks) -> Plan:
+    """Has rank 0 plan the attempt, and plan again for as long as its checkpoint proves damaged."""
+    damaged: set[str] = set()
+
+    def propose(_: object) -> Plan:
+        choice = (options.resume, options.rewind_to, options.step)
+        return make_plan(run_dir, options.config, *choice, damaged)
+
+    while True:
+        plan = ranks.agree_or_raise("tracker.start", None, propose)
+        if not plan.checkpoint or loading.verify_on_ranks(run_dir, plan.checkpoint, ranks):
+            return replace(plan, dir=run_dir)
+        damaged.add(plan.checkpoint.path)
+        if ranks.rank == 0 and options.rewind_to is None:
+            warn(f"{run_dir / plan.checkpoint.path} is damaged; looking for an earlier checkpoint")
+
+
 def _start_event(
-    plan: Plan, rerun: Rerun, sinks: Sequence[Plugin], world_size: int, secret_keys: Sequence[str]
+    plan: Plan,
+    rerun: Rerun,
+    sinks: Sequence[Plugin],
+    world_size: int,
+    secret_keys: Sequence[str],
+    began: float,
 ) -> Start:
     return Start(
         step=plan.step,
-        time=time.time(),
+        time=began,
         run_id=plan.run_id,
         attempt=plan.attempt,
         name=encodable(plan.dir.name),

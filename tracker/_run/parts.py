@@ -45,8 +45,7 @@ class Parts:
         if contents:
             from tracker._checkpoints.codec import unpack
 
-            own = contents["ranks"][ranks.rank % len(contents["ranks"])]
-            saved = SavedLoop.from_dict(unpack(own))
+            saved = SavedLoop.for_rank(unpack(contents["ranks"]), ranks.rank, ranks.size)
             dispatcher.load_states(unpack(contents["plugins"]))
         source = StepSource(tuple(saved.counting)) if saved else StepSource.CALLS
 

@@ -2,20 +2,20 @@
 
 import os
 import uuid
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tracker._checkpoints import storage
 from tracker._checkpoints.contents import Contents
 from tracker._checkpoints.index import at_step, read_index
-from tracker._checkpoints.storage import is_intact, require_intact
 from tracker._log.history import History
 from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
 from tracker._shared.resume_policy import Resume, config_changes, refusal, refuse_changes
-from tracker._shared.text import warn
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
 
@@ -35,7 +35,7 @@ class Plan:
     #: The step that the attempt begins at, and the one that training passes count on from.
     step: int = 0
     loops_start: int = 0
-    #: The checkpoint to go on from. Its checksum has been verified.
+    #: The checkpoint to go on from.
     checkpoint: Checkpoint | None = None
     #: These go into the ``Start`` event.
     from_position: Position | None = None
@@ -55,7 +55,9 @@ def make_plan(
     resume: Resume,
     rewind_to: int | None,
     step: int | None,
+    damaged: Container[str],
 ) -> Plan:
+    """``damaged`` has the paths of the checkpoints that earlier plans chose and could not use."""
     new_run = Plan(run_dir, step=step or 0, loops_start=step or 0)
     if not attempt_numbers(run_dir):
         if rewind_to is not None:
@@ -77,10 +79,11 @@ def make_plan(
     if step is not None:
         plan = replace(plan, from_step=step)
     elif rewind_to is not None:
-        checkpoint = require_intact(run_dir, at_step(history, rewind_to))
+        if (checkpoint := at_step(history, rewind_to)).path in damaged:
+            raise storage.damaged(run_dir, checkpoint)
         plan = _going_on_from(plan, checkpoint, checkpoint.position)
     else:
-        plan = _going_on(plan, history.surviving(listed))
+        plan = _going_on(plan, history.surviving(listed), damaged)
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
@@ -113,7 +116,7 @@ def _check_reopening(
     return may_change
 
 
-def _going_on(plan: Plan, surviving: list[Checkpoint]) -> Plan:
+def _going_on(plan: Plan, surviving: list[Checkpoint], damaged: Container[str]) -> Plan:
     """Goes on from the newest checkpoint that is usable and intact, if there is one."""
     metadata, finished_at = plan.metadata, plan.metadata.finished_at
 
@@ -127,11 +130,10 @@ def _going_on(plan: Plan, surviving: list[Checkpoint]) -> Plan:
     plan = replace(plan, earlier_end=end, stale=[c for c in surviving if not is_usable(c)])
     usable = list(filter(is_usable, surviving))
     for checkpoint in reversed(usable):
-        if is_intact(plan.dir, checkpoint):
+        if checkpoint.path not in damaged:
             # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
             position = max(checkpoint.position, finished_at or checkpoint.position)
             return _going_on_from(plan, checkpoint, position)
-        warn(f"{plan.dir / checkpoint.path} is damaged; looking for an earlier checkpoint")
     if usable:
         raise CheckpointError(
             f"every checkpoint of {plan.dir} is damaged; restore one from a copy, or remove "

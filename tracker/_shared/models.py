@@ -1,5 +1,6 @@
 """Looking at a model through DDP, ``DataParallel`` and ``torch.compile`` wrappers."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
 from torch import nn
@@ -38,6 +39,12 @@ def plain_keys(model: nn.Module, keys: Iterable[str]) -> list[str]:
         inner = f"{outer}module."
         plain = [outer + key[len(inner) :] if key.startswith(inner) else key for key in plain]
     return [without_compile_prefix(key) for key in plain]
+
+
+def is_dtensor(value: object) -> bool:
+    """Tells a sharded tensor without importing its class, which takes a second."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
 
 
 def count_parameters(models: Iterable[nn.Module]) -> Parameters:

@@ -53,6 +53,9 @@ class GlooRanks(Ranks):
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {
             peer: queue.SimpleQueue() for peer in self._peers
         }
+        self._collected: dict[int, queue.SimpleQueue[Any]] = {
+            peer: queue.SimpleQueue() for peer in self._peers
+        }
         self._outbox: queue.SimpleQueue[tuple[Sequence[int], Any] | None] = queue.SimpleQueue()
         self._left: set[int] = set()
         self._gone: dict[int, str] = {}
@@ -114,6 +117,8 @@ class GlooRanks(Ranks):
                 break
             if kind == "left":
                 self._note_left(details[0], relay=self.rank == 0)
+            elif kind == "collect":
+                self._collected[peer].put(details)
             elif kind == "close":
                 status, reason = details
                 self._send_close([peer], "answered", "")  # which ends the thread that listens to us
@@ -125,6 +130,7 @@ class GlooRanks(Ranks):
 
     def _note_gone(self, peer: int, status: str, message: str) -> None:
         self._gone[peer] = message
+        self._collected[peer].put(None)
         if status == "failed":
             self._failure = self._failure or message
         self._wake()
@@ -144,6 +150,22 @@ class GlooRanks(Ranks):
         untold = [peer for peer in peers if peer not in self._close_sent]
         self._close_sent.update(untold)
         self._post(untold, "close", status, reason)
+
+    # The thread that saves
+
+    def collect(self, report: _Result) -> list[_Result]:
+        if self.rank != 0:
+            self._post([0], "collect", report)
+            return []
+        reports, deadline = [report], time.monotonic() + self._timeout
+        for peer in self._peers:
+            theirs = None
+            with suppress(queue.Empty):
+                theirs = self._collected[peer].get(timeout=max(0.0, deadline - time.monotonic()))
+            if theirs is None:
+                raise self._absent(peer, "the end of a save", self._gone.get(peer))
+            reports += theirs
+        return reports
 
     # The training thread
 

@@ -38,6 +38,10 @@ class Ranks:
         """This is ``agree``, but it returns None at once if some rank has left that pass."""
         return decide([report])
 
+    def collect(self, report: _Result) -> list[_Result]:
+        """Sends a report from a background thread. Rank 0 waits for all, and the others go on."""
+        return [report]
+
     def leave_pass(self, serial: int) -> None:
         """Tells the others not to wait for this rank in that pass. It never blocks."""
 

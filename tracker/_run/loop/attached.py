@@ -49,11 +49,13 @@ class Attached:
         return counts if counts.total else None
 
 
-def check_attachable(objects: Mapping[str, Any]) -> None:
-    """Raises now for an object that a save would fail on in an hour."""
-    from tracker._checkpoints.codec import pack
-    from tracker._checkpoints.state import state_of
+def check_attachable(objects: Mapping[str, Any]) -> bool:
+    """Raises now for an object that a save would fail on. Returns whether any is sharded."""
+    from tracker._checkpoints.codec import map_leaves, pack
+    from tracker._checkpoints.state import is_sharded, state_of
+    from tracker._shared.models import is_dtensor
 
+    sharded = False
     for name, item in objects.items():
         if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
             raise UsageError(
@@ -61,7 +63,11 @@ def check_attachable(objects: Mapping[str, Any]) -> None:
                 "load_state_dict; wrap it in a class that has"
             )
         if not _is_map_loader(item):  # asking a loader for its state would start it
-            pack(state_of(name, item), lambda tensor: tensor, name)
+            state = state_of(name, item)
+            sharded |= is_sharded(item, state)
+            plain = map_leaves(state, lambda _, leaf: None if is_dtensor(leaf) else leaf)
+            pack(plain, lambda tensor: tensor, name)
+    return sharded
 
 
 def rebuckets_gradients(item: Any) -> bool:

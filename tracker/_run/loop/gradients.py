@@ -33,17 +33,21 @@ class Gradients:
             optimizer.register_step_post_hook(note)
             self._optimizers[name] = optimizer
 
-    def pending(self) -> dict[str, list[Any]]:
-        """Returns the gradients of each optimizer that has not applied them in this step."""
+    def pending(self, *, sharded: bool) -> dict[str, list[Any]]:
+        """Returns the gradients of each optimizer of that kind that has not run in this step."""
+        from tracker._shared.models import is_dtensor
+
         return {
             name: [parameter.grad for parameter in _parameters(optimizer)]
             for name, optimizer in self._optimizers.items()
             if self._updated_at.get(name) != self._counter.value
+            and any(map(is_dtensor, _parameters(optimizer))) == sharded
         }
 
     def restore(self, saved: Mapping[str, list[Any]]) -> None:
+        from tracker._checkpoints.state import gradient_for
+
         for name in saved.keys() & self._optimizers.keys():
-            for parameter, grad in zip(
-                _parameters(self._optimizers[name]), saved[name], strict=False
-            ):
-                parameter.grad = None if grad is None else grad.to(parameter.device)
+            parameters = _parameters(self._optimizers[name])
+            for parameter, gradient in zip(parameters, saved[name], strict=False):
+                parameter.grad = None if gradient is None else gradient_for(parameter, gradient)

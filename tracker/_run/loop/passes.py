@@ -66,12 +66,7 @@ def restore_progress(progress: Progress, saved: SavedPass) -> None:
 
 def combine(phase: str, epoch: int, reports: Sequence[tuple[int, SavedPass]]) -> PassEnd:
     """Builds the end of a pass from each rank's step and its part of the pass."""
-    sums: dict[str, float] = {}
-    weights: dict[str, float] = {}
-    for _, part in reports:
-        for name, (total, weight) in Sums(part["sums"]).totals().items():
-            sums[name] = sums.get(name, 0.0) + total
-            weights[name] = weights.get(name, 0.0) + weight
+    totals = Sums.merged(part["sums"] for _, part in reports).totals()
     ranks = [RankTime.model_validate(part) for _, part in reports]
     return PassEnd(
         step=max(step for step, _ in reports),
@@ -80,7 +75,7 @@ def combine(phase: str, epoch: int, reports: Sequence[tuple[int, SavedPass]]) ->
         steps=max(rank.steps for rank in ranks),
         seconds=ranks[0].seconds,
         data_seconds=ranks[0].data_seconds,
-        means={name: sums[name] / weights[name] for name in sums if weights[name]},
-        weights=weights,
+        means={name: total / weight for name, (total, weight) in totals.items() if weight},
+        weights={name: weight for name, (_, weight) in totals.items()},
         ranks=ranks if len(ranks) > 1 else [],
     )

@@ -55,6 +55,7 @@ class Resume:
         self.saved_source = saved.source if saved else None
         self.generators = rng.Generators(saved.generators if saved else ())
         self._objects = dict(contents["objects"]) if contents else {}
+        self._sharded_gradients = contents.get("gradients", {}) if contents else {}
         self._saved_ranks = len(contents["ranks"]) if contents else None
         self._state, self._attached, self._counter = state, attached, counter
         self._recorder, self._hints = recorder, hints
@@ -66,7 +67,11 @@ class Resume:
 
     def check_ranks(self, count: int) -> None:
         if self._saved_ranks not in (None, count):
-            self.report_inexact(f"it ran on {self._saved_ranks} ranks and now on {count}")
+            self.report_inexact(
+                f"it ran on {self._saved_ranks} ranks and now on {count}. The weights and the "
+                "optimizer's state are as saved, but each rank's share of the data, its random "
+                "numbers and the rounding of summed gradients differ"
+            )
         elif self._state.uneven:
             self.report_inexact(
                 "ranks with uneven shards made different numbers of updates, and only rank 0's "
@@ -153,7 +158,7 @@ class Resume:
         if self._objects:
             missing = ", ".join(map(repr, self._objects))
             self.report_inexact(f"the checkpoint's {missing} is not attached")
-        self._attached.gradients.restore(target.gradients)
+        self._attached.gradients.restore(target.gradients | self._sharded_gradients)
         self.generators.restore()
         rng.restore(target.rng)
         self.enter_loops()

@@ -3,8 +3,10 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tracker._bus import Dispatcher
+from tracker._checkpoints.contents import GRADIENTS
 from tracker._checkpoints.manager import CheckpointManager, SaveRequest
 from tracker._run.loop import rng
 from tracker._run.loop.attached import Attached
@@ -42,6 +44,7 @@ class Saving:
         """Takes a snapshot, which is then written in the background. Every rank calls it."""
         from tracker._checkpoints.codec import pack_copy
 
+        began = time.perf_counter()
         loop = pack_copy(self._saved_loop(kind).to_dict(), "the loop")
         self.manager.wait()  # one snapshot at a time bounds the memory
         with self.recorder.lock:
@@ -55,14 +58,21 @@ class Saving:
                 loop=loop,
                 repeats=self.recorder.filter.saved(),
                 plugins=self.dispatcher.states(pack_copy),
+                began=began,
             )
         self.manager.save(
-            request, self._object_states, self.recorder.writer, self.recorder.announce
+            request,
+            partial(self._object_states, kind),
+            self.recorder.writer,
+            self.recorder.announce,
         )
 
-    def _object_states(self) -> dict[str, object]:
+    def _object_states(self, kind: BoundaryKind = "end") -> dict[str, object]:
         main = self.state.main_pass
-        return self.attached.states(training_data=main.source.data if main else None)
+        states = self.attached.states(training_data=main.source.data if main else None)
+        if self.manager.sharded and kind != "end":
+            states[GRADIENTS] = self.attached.gradients.pending(sharded=True)
+        return states
 
     def _saved_loop(self, kind: BoundaryKind) -> SavedLoop:
         if target := self.resume.target:  # nothing was trained, so this is still the position
@@ -87,7 +97,7 @@ class Saving:
             open_pass=open_pass,
             last_pass=state.last_pass,
             source=source,
-            gradients={} if kind == "end" else self.attached.gradients.pending(),
+            gradients={} if kind == "end" else self.attached.gradients.pending(sharded=False),
             rng=rng.capture(),
             generators=self.resume.generators.saved(),
             epoch_rng=epoch.rng if epoch else None,

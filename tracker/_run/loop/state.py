@@ -1,12 +1,13 @@
 """Where the loops are: the live value, and the form that a checkpoint stores for each rank."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, Self
 
 from tracker._run.loop.passes import Pass, SavedPass
 from tracker._run.loop.rng import RandomState
 from tracker._run.loop.source import SavedSource
+from tracker._run.recording.sums import Sums
 from tracker.events import PassEnd
 
 BoundaryKind = Literal["step", "epoch", "end"]
@@ -56,6 +57,15 @@ class SavedLoop:
         values["place"], values["open_pass"] = LoopPosition(*stored["place"]), stored["pass"]
         values["last_pass"] = stored["last_pass"] and PassEnd.model_validate(stored["last_pass"])
         return cls(**values)
+
+    @classmethod
+    def for_rank(cls, stored: list[dict[str, Any]], rank: int, size: int) -> Self:
+        """On another number of ranks, ranks borrow a saved loop, but no sum is lost or repeated."""
+        own = cls.from_dict(stored[rank % len(stored)])
+        if len(stored) == size or own.open_pass is None:
+            return own
+        sums = Sums.merged(each["pass"]["sums"] for each in stored[rank::size] if each["pass"])
+        return replace(own, open_pass={**own.open_pass, "sums": sums.saved()})
 
 
 @dataclass

@@ -65,6 +65,7 @@ def histogram(name: str, values: Any, bins: int) -> Histogram:
     import torch
 
     try:
+        values = values.full_tensor() if hasattr(values, "full_tensor") else values
         flat = torch.as_tensor(values).detach().flatten()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"histogram {name!r} needs an array of numbers: {error}") from None

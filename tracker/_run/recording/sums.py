@@ -25,6 +25,13 @@ class Sums:
         self._weights: list[float] = list(state["weights"]) if state else []
         self._waiting = sum(map(len, self._rows))
 
+    @classmethod
+    def merged(cls, states: Iterable[SavedSums | None]) -> "Sums":
+        result = cls()
+        for state in states:
+            result._add_totals((name, *pair) for name, pair in cls(state).totals().items())
+        return result
+
     def add(self, values: Mapping[str, float], n: float) -> None:
         if n:  # a padded batch may well be NaN, and NaN times 0 is not 0
             self._rows.append(values)
@@ -44,7 +51,9 @@ class Sums:
     def _sum_rows(self) -> None:
         rows, weights, waiting = self._rows, self._weights, self._waiting
         self._rows, self._weights, self._waiting = [], [], 0
-        parts = _by_column(rows, weights, waiting) or _one_by_one(rows, weights)
+        self._add_totals(_by_column(rows, weights, waiting) or _one_by_one(rows, weights))
+
+    def _add_totals(self, parts: "_Parts") -> None:
         for name, total, count in parts:
             before = self._totals.get(name, (0.0, 0.0))
             self._totals[name] = (before[0] + total, before[1] + count)
