@@ -104,14 +104,15 @@ class Dispatcher:
         return any(getattr(plugin.instance, "saves_checkpoints", False) for plugin in self._plugins)
 
     def call(self, hook: str, *arguments: object) -> None:
-        calls = self._calls[hook]
-        for plugin, function in calls:
-            # A failure replaces the list, and the plugin's other implementations must not run.
-            if calls is self._calls[hook] or any(each is plugin for each in self._plugins):
-                try:
-                    function(*arguments)
-                except Exception as error:
-                    self._fail(plugin, hook, error)
+        failed: tuple[Plugin, ...] = ()
+        for plugin, function in self._calls[hook]:
+            if failed and any(each is plugin for each in failed):
+                continue  # it is a second implementation in a plugin that has just raised
+            try:
+                function(*arguments)
+            except Exception as error:
+                failed += (plugin,)
+                self._fail(plugin, hook, error)
 
     def states(self, pack: Callable[[Any, str], Any]) -> dict[str, Any]:
         states = {}

@@ -8,9 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from tracker.errors import UsageError
-
-#: The record in which a node says which client it is.
-GREETING = "greeting"
+from tracker_integrations.flower._names import GREETING
 
 
 def server_app(config: Path) -> ServerApp:

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from tracker.plugin import warn
 from tracker.training.federated._messages import Answer, FailureKind, Refusal, Request, Weights
 from tracker_integrations.flower import _wire
-from tracker_integrations.flower._apps import GREETING
+from tracker_integrations.flower._names import GREETING
 
 _POLL_SECONDS = 0.25
 _WARN_AFTER_SECONDS = 60

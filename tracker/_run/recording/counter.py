@@ -14,6 +14,9 @@ class StepSource(Enum):
     PASSES = (False, True)
 
 
+_CALLS = StepSource.CALLS  # looking an enum member up takes a hundredth of a `run.log` call
+
+
 class StepCounter:
     """Owns the current step and its source. The source only ever moves down the list above."""
 
@@ -26,7 +29,7 @@ class StepCounter:
     def for_call(self, given: int | None, in_pass: bool) -> int:
         """Returns the step of a ``run.log`` call whose ``step=`` argument was ``given``."""
         if given is None:
-            if not in_pass and self.source is StepSource.CALLS:
+            if not in_pass and self.source is _CALLS:
                 self.value += 1
             return self.value
         if self.source is not StepSource.PASSES:

@@ -93,15 +93,14 @@ class Recorder:
             scope = self.scope
             own_step = step is not None
             step = self._counter.for_call(step, scope is not None)
-            if scope is None:
-                self.watched.notice(values)
-            elif scope.training:
-                self.watched.notice(values)
-                if own_step and self._counter.is_before_resume(step):
-                    self._hints.own_counter()
-            elif scope.thread != threading.get_ident():
+            if scope is not None and not scope.training and scope.thread != threading.get_ident():
                 scope = None  # a monitoring thread's values must not vanish into a mean
-                self.watched.notice(values)
+            if scope is None or scope.training:
+                for name in self.watched.names:
+                    if name in values:
+                        self.watched.request_boundary()
+                if own_step and scope and self._counter.is_before_resume(step):
+                    self._hints.own_counter()
             if not values:
                 return
             if on_device or self._pending.items:
@@ -122,7 +121,8 @@ class Recorder:
                     self._flush(wait=True)
                     self._write_event(event, own_step=True, evaluates=False)
                     return
-                self.watched.notice(event.values)
+                if not self.watched.names.isdisjoint(event.values):
+                    self.watched.request_boundary()
             own_step = "step" in given and event.step != step
             stamps = {"step": step, "time": time.time()}
             event = event.model_copy(update={k: v for k, v in stamps.items() if k not in given})

@@ -18,11 +18,9 @@ class WatchedValues:
     def watch(self, names: Iterable[str]) -> None:
         self.names.update(names)
 
-    def notice(self, names: Mapping[str, object]) -> None:
-        """Takes note of a call as it is made, which is at the same step in every rerun."""
-        for name in self.names:
-            if name in names:
-                self.boundary_due = True
+    def request_boundary(self) -> None:
+        """Runs when a watched name is logged, which is at the same step in every rerun."""
+        self.boundary_due = True
 
     def store(self, values: Mapping[str, float], *, in_pass: bool) -> None:
         """Keeps the call's values once they are known."""
