@@ -227,4 +227,4 @@ class CheckpointManager:
             raise error
 
     def wait_on_all_ranks(self, label: str) -> None:
-        self._ranks.agree(label, None, lambda _: self.wait())
+        self._ranks.agree_or_raise(label, None, lambda _: self.wait())

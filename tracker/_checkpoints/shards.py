@@ -100,7 +100,7 @@ class _MetadataUnpickler(pickle.Unpickler):
     )
 
     def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local"):
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return os.path.join  # this is where it was saved, which nothing uses
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if is_dtype or f"{module}.{name}" in self._ALLOWED:

@@ -29,10 +29,9 @@ class Summaries:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        if run.rank == 0:
-            from tracker_plugins.summaries._inspector import Inspector
+        from tracker_plugins.summaries._inspector import Inspector
 
-            self._inspector = Inspector(run, self._options, lambda: self._is_due(run))
+        self._inspector = Inspector(run, self._options, lambda: self._is_due(run))
 
     def _is_due(self, run: Run) -> bool:
         steps, epochs = self._options.every_steps, self._options.every_epochs
@@ -47,19 +46,22 @@ class Summaries:
         if self._inspector and progress.phase == "train" and self._is_due(run):
             first = self._step == 0
             self._step, self._epoch = run.step, run.epoch
-            self._inspector.record_step(progress.batch, graph=first and self._options.graph)
+            if self._inspector.takes_part():
+                self._inspector.record_step(progress.batch, graph=first and self._options.graph)
 
     @hookimpl
     def on_boundary(self, run: Run, boundary: plugin.Boundary) -> None:
-        if self._inspector and boundary.kind == "end" and run.step != self._step:
+        due = boundary.kind == "end" and run.step != self._step
+        # This hook runs on rank 0 alone, which cannot read sharded weights without the others.
+        if due and self._inspector and not self._inspector.is_sharded():
             graph = self._step == 0 and self._options.graph
             self._step = run.step
             self._inspector.record_weights(graph=graph)
 
     @hookimpl
-    def on_run_end(self, event: End) -> None:
+    def on_run_end(self, run: Run, event: End) -> None:
         if self._inspector:
-            if event.status == "finished" and not self._inspector.models():
+            if run.rank == 0 and event.status == "finished" and not self._inspector.models():
                 plugin.warn("summaries found no model; call run.attach(model=model)")
             self._inspector.close()
             self._inspector = None

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from tracker import Run, plugin
-from tracker._shared.models import unwrap
+from tracker._shared.models import is_dtensor, unwrap
 from tracker._shared.text import describe
 from tracker.events import Metrics
 from tracker_plugins.summaries import _reductions as reductions
@@ -47,12 +47,22 @@ class Inspector:
                 found.setdefault(unwrap(item), name)
         return {name: model for model, name in found.items() if _parameters(model)}
 
+    def is_sharded(self) -> bool:
+        models = self.models().values()
+        return any(
+            is_dtensor(each) or _is_fsdp(model) for model in models for each in model.parameters()
+        )
+
+    def takes_part(self) -> bool:
+        """Rank 0 records the summaries. The other ranks help only to put sharded tensors together."""
+        return self._run.rank == 0 or self.is_sharded()
+
     def _optimizers(self) -> dict[str, Optimizer]:
         return {k: item for k, item in self._run.attached.items() if isinstance(item, Optimizer)}
 
     def _before_update(self, optimizer: Optimizer) -> None:
         # By the end of the step, the gradient may be cleared and the rate may be the next step's.
-        if torch.compiler.is_compiling() or not self._is_due():
+        if torch.compiler.is_compiling() or not self._is_due() or not self.takes_part():
             return
         if "gradient" in self._failed or optimizer not in self._optimizers().values():
             return
@@ -65,7 +75,9 @@ class Inspector:
             self._updates[id(optimizer)] = (self._run.step, _rates(optimizer), squares)
 
     def record_step(self, batch: Any, *, graph: bool) -> None:
-        self.record_weights(graph=graph, example=next(_tensors(batch), None))
+        # An extra forward pass would leave some of a sharded model's weights gathered.
+        example = None if self.is_sharded() else next(_tensors(batch), None)
+        self.record_weights(graph=graph, example=example)
         self._record_update()
         if self._options.images and (images := _images_in(batch)) is not None:
             self._record_images("input", images)
@@ -152,6 +164,11 @@ class Inspector:
         except Exception as error:
             self._failed.add(part)
             plugin.warn(f"summaries: {part} raised and is left out: {describe(error)}")
+
+
+def _is_fsdp(model: nn.Module) -> bool:
+    """Between a forward and a backward pass, such a model's parameters may be plain tensors."""
+    return hasattr(model, "reshard")
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:

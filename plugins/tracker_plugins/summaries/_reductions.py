@@ -15,6 +15,8 @@ TAILS = {"tail_95": (1.96, 0.05), "tail_99": (2.58, 0.01)}
 
 def _slices(tensor: Tensor, size: int = SLICE_SIZE) -> Iterator[Tensor]:
     tensor = tensor.detach()
+    if full := getattr(tensor, "full_tensor", None):
+        tensor = full()  # every rank comes here, and only this one tensor is gathered at a time
     if tensor.is_sparse:
         tensor = tensor.coalesce().values()
     if tensor.is_complex():

@@ -1,6 +1,7 @@
 """Boundaries: where the loop waits for pending values, and all ranks stop or save together."""
 
 from collections.abc import Sequence
+from time import perf_counter
 
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._run.distributed.ranks import Ranks
@@ -10,6 +11,7 @@ from tracker._run.loop.saving import Saving
 from tracker._run.loop.state import BoundaryKind, LoopState
 from tracker._run.process.signals import SignalListener
 from tracker._run.recording.recorder import Recorder
+from tracker.errors import CheckpointError
 from tracker.plugin import Boundary
 
 _LABELS = {
@@ -72,21 +74,23 @@ class Boundaries:
     def run(self, kind: BoundaryKind, within: tuple[int, int] | None = None) -> None:
         """Decides and acts. In the middle of a pass, ``within`` is its serial and the step."""
         self._recorder.drain()
-        if self._manager.error:
-            self._manager.wait()  # which raises it
-        decision = self._agree(kind, within)
+        began = perf_counter()
+        if isinstance(decision := self._agree(kind, within), CheckpointError):
+            raise decision
         self._state.record_boundary(kind, stop=bool(decision and decision.stop))
         if decision is None:
             return
         self._recorder.watched.clear()
         if decision.keep:
-            self._saving.save(kind, decision.keep, decision.score)
+            self._saving.save(kind, decision.keep, decision.score, began)
         if decision.signal:
             # torchrun ends the job as soon as one rank exits, so they all wait for the file.
             self._manager.wait_on_all_ranks("the last checkpoint")
             raise Preempted(decision.signal)
 
-    def _agree(self, kind: BoundaryKind, within: tuple[int, int] | None) -> Decision | None:
+    def _agree(
+        self, kind: BoundaryKind, within: tuple[int, int] | None
+    ) -> Decision | CheckpointError | None:
         """Returns None if another rank has run out of data, so that the pass's end must decide."""
 
         def ask_callbacks(requested: bool) -> Verdict:
@@ -94,8 +98,14 @@ class Boundaries:
             self._recorder.notify("on_boundary", boundary)
             return Verdict(self.stop_requested, boundary._keep, boundary._score)
 
-        def decide(requests: Sequence[Requests]) -> Decision:
-            return policy.decide(kind, requests, ask_callbacks, self._saving.has_objects)
+        def decide(requests: Sequence[Requests]) -> Decision | CheckpointError:
+            decision = policy.decide(kind, requests, ask_callbacks, self._saving.has_objects)
+            try:
+                if decision.keep or self._manager.error:
+                    self._manager.wait()
+            except CheckpointError as error:
+                return error  # every rank raises it, so that none is left in a collective
+            return decision
 
         with self._recorder.lock:
             own = Requests(self.stop_requested, self._save_requested, self._signals.received)

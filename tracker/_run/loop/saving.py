@@ -39,12 +39,11 @@ class Saving:
             self.manager.reserve(self._object_states)
 
     def save(
-        self, kind: BoundaryKind, keep: Mapping[Role, int | None], score: Score | None
+        self, kind: BoundaryKind, keep: Mapping[Role, int | None], score: Score | None, began: float
     ) -> None:
         """Takes a snapshot, which is then written in the background. Every rank calls it."""
         from tracker._checkpoints.codec import pack_copy
 
-        began = time.perf_counter()
         loop = pack_copy(self._saved_loop(kind).to_dict(), "the loop")
         self.manager.wait()  # one snapshot at a time bounds the memory
         with self.recorder.lock:
