@@ -21,6 +21,7 @@ USUAL = (
     "sinks",
     "follower",
     "checkpoint",
+    "saving",
     "fit",
     "scale",
     "reading",

@@ -20,6 +20,7 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._checkpoints.index import read_index
     from tracker._log.columns import Columns, stat_of
     from tracker._log.liveness import is_open
+    from tracker._record.goodput import measure
     from tracker._record.readable import readable_history
     from tracker._record.summary import summary_of
     from tracker._view.fields import chosen_metrics, for_samples, matches
@@ -53,8 +54,11 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
             return samples[name]
         return Line(columns.array(name, "steps"), columns.array(name, "values"))
 
+    goodput, advice = measure(history)
     if as_json:
-        more = {"checkpoints": checkpoints, "alerts": alerts}
+        times = {"goodput": vars(goodput) | {"share": goodput.share}, "save_advice": advice}
+        more = {"checkpoints": checkpoints, "alerts": alerts, **times}
         emit([strict_json(summary_data(summary.name, summary) | more, indent=2)])
     else:
-        emit(details(summary, line_of, names if patterns else None, checkpoints, alerts))
+        chosen = names if patterns else None
+        emit(details(summary, line_of, chosen, checkpoints, alerts, goodput, advice))

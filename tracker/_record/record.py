@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from tracker._log.columns import Column, Columns
+    from tracker._record.goodput import Goodput
 
 _LONG_LOG_BYTES = 2**23
 
@@ -173,6 +174,13 @@ class Record:
                 f"{self.dir} has no metric {name!r}; {choices(name, self.names)}"
             )
         return self._series.get(name, self._columns)
+
+    @cached_property
+    def goodput(self) -> "Goodput":
+        """The seconds that were ``kept``, ``redone``, ``saving``, ``starting`` and ``down``."""
+        from tracker._record.goodput import measure
+
+        return measure(self._history)[0]
 
     @cached_property
     def best(self) -> Best | None:

@@ -11,6 +11,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.columns import Columns
 from tracker._log.history import History
 from tracker._log.reader import Damage
+from tracker._record.goodput import measure
 from tracker._record.summary import Summary
 from tracker._report.curves import Clock, Curve, Points
 from tracker._report.federation import Federation
@@ -84,6 +85,7 @@ class RunData:
         self._readings: defaultdict[str, list[tuple[int, float, float]]] = defaultdict(list)
         self._images: dict[str, dict[int, list[events.Image]]] = {}
         self._federation = Federation()
+        self._goodput, _ = measure(history)
         self._read_events()
         starts = {n: attempt.start.time for n, attempt in history.attempts.items() if attempt.start}
         self.clock = Clock([(at, self._columns.latest.get(n, at)) for n, at in starts.items()])
@@ -138,6 +140,7 @@ class RunData:
             ],
             "config": settings(details.first(config, limits.config_keys, "config keys")),
             "epochs": self._epoch_ends(limits.epochs),
+            "goodput": vars(self._goodput) | {"share": self._goodput.share},
             "moments": self._chosen_entries(details, limits),
             "images": self._galleries(details, limits),
             "federation": self._clients(details, limits),

@@ -27,6 +27,7 @@ from tracker._view.terminal import (
 from tracker.events import Alert, Checkpoint
 
 if TYPE_CHECKING:
+    from tracker._record.goodput import Goodput, SaveAdvice
     from tracker._view.points import Line
 
 MOST_METRICS = 40
@@ -87,6 +88,8 @@ def details(
     chosen: Sequence[str] | None,
     checkpoints: Sequence[Checkpoint],
     alerts: Sequence[Alert],
+    goodput: "Goodput",
+    advice: "SaveAdvice | None",
 ) -> list[str]:
     """Lays out one run. If metrics are ``chosen``, it lists only those, and draws them if few."""
     from tracker._view.curves import plot, sparkline
@@ -99,6 +102,8 @@ def details(
         "status": f"{summary.status}: {summary.reason}" if summary.reason else summary.status,
         "started": date_and_time(summary.started),
         "time": duration(summary.seconds),
+        "goodput": _goodput(goodput),
+        "save every": _advice(advice) if advice else "",
         "attempts": str(summary.attempts) if summary.attempts > 1 else "",
         "step": f"{summary.step:,}" + (f" (epoch {summary.epoch})" if summary.epoch else ""),
         "best": _best(summary),
@@ -135,6 +140,21 @@ def details(
         lines += ["", heading("notes")]
         lines += [fit(line, None) for note in summary.notes for line in note.splitlines()]
     return lines
+
+
+def _goodput(goodput: "Goodput") -> str:
+    kinds = ("redone", "saving", "starting", "down")
+    rest = ", ".join(f"{kind} {duration(getattr(goodput, kind))}" for kind in kinds)
+    known = any(vars(goodput).values())
+    return f"{goodput.share:.0%} kept ({duration(goodput.kept)}); {rest}" if known else ""
+
+
+def _advice(advice: "SaveAdvice") -> str:
+    minutes = float(f"{advice.interval_seconds / 60:.2g}")
+    return (
+        f"last_every_minutes={minutes:g}, for saves of {advice.save_seconds:.2g} s "
+        f"and a crash every {duration(advice.seconds_between_failures)}"
+    )
 
 
 def comparison(

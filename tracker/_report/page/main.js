@@ -17,7 +17,7 @@ class Page {
 
   constructor(source) {
     this.source = source;
-    this.panels = [CurvesPanel, ConfigPanel, ImagesPanel, ClientsPanel, SystemPanel, EventsPanel].map((Panel) => new Panel(this));
+    this.panels = [CurvesPanel, ConfigPanel, ImagesPanel, ClientsPanel, SystemPanel, EventsPanel, TimePanel].map((Panel) => new Panel(this));
     this.wanted = this.panel = this.panels[0];
     const update = () => this.overview && this.update();
     byId("run-filter").addEventListener("input", update);

@@ -1,5 +1,5 @@
 "use strict";
-// The panels without charts: config, images and events. curves.js says what a panel is.
+// The panels without charts: config, images, events and time. curves.js says what a panel is.
 
 const PAGE_OF_PICTURES = 20;
 
@@ -144,6 +144,28 @@ class EventsPanel {
       { title: "Time", number: true, value: (row) => Number(row.time), cell: (row) => format.duration(row.time) },
       { title: "Event", value: (row) => row.kind, cell: (row) => badge(row.kind, row.level) },
       { title: "Details", class: "wrap", value: (row) => row.text, cell: (row) => [row.text, row.more ? el("pre", {}, row.more) : null] },
+    ], rows);
+  }
+}
+
+/** Where each run's wall time went. */
+class TimePanel {
+  title = "Time";
+  #table = new Table();
+  node = el("div", { class: "stack" }, el("div", { class: "card" }, this.#table.node));
+
+  applies(shown) {
+    return shown.some(({ details }) => details.goodput?.share);
+  }
+
+  update(shown) {
+    const rows = shown.filter(({ details }) => details.goodput).map((item) => ({ ...item, ...item.details.goodput }));
+    const kinds = { kept: "Steps kept", redone: "Steps redone", saving: "Saving", starting: "Starting", down: "Down" };
+    this.#table.show([
+      { title: "Run", value: (row) => row.run.name, cell: (row) => [dot(row.color), row.run.name] },
+      { title: "Goodput", number: true, value: (row) => Number(row.share), cell: (row) => `${Math.round(100 * row.share)}%` },
+      ...Object.entries(kinds).map(([kind, title]) => (
+        { title, number: true, value: (row) => Number(row[kind]), cell: (row) => format.duration(row[kind]) })),
     ], rows);
   }
 }
