@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks import _models, fit, gpu, sinks
+import tracker
+from benchmarks import _models, fit, gpu, saving, sinks
 from benchmarks._figures import Figure, Target, table
 from benchmarks._harness import ROOT, Bench, Job, WorkerError
 
@@ -79,6 +80,15 @@ def test_fit_runs_at_toy_size(tmp_path):
     labels = [figure.label for figure in fit.measure(InProcess(tmp_path, quick=True))]
     ours = ["fit", "fit, with start and finish", *["fit, taking turns in one process"] * 2]
     assert labels == ["A hand-written loop, no tracking", *ours]
+
+
+def test_a_sharded_save_is_measured_at_toy_size(tmp_path):
+    arguments = {"name": "tracker", "megabytes": 4, "saves": 1}
+    assert Bench(tmp_path).run(Job(saving.lose_time, arguments), tmp_path).keys() == {
+        "lost",
+        "memory",
+    }
+    assert tracker.checkpoints.find(tmp_path / "run").shards
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the benchmark itself runs")

@@ -71,7 +71,15 @@ def three(two, tmp_path_factory):
     with suppress(Crash):
         sharded.train(folder / "resharded-plain", None, sharded.at(7, sharded.crash))
     shutil.copytree(folder / "resharded-plain", folder / "plain")
-    launch(folder, 3, "resharded-two", "resharded-plain", "stopped_at_seven")
+    launch(
+        folder,
+        3,
+        "resharded-two",
+        "resharded-plain",
+        "stopped_at_seven",
+        "uninterrupted",
+        "crashed",
+    )
     return folder
 
 
@@ -83,6 +91,12 @@ def test_a_sharded_run_resumes_bit_for_bit(two, scenario):
     assert not events(two / scenario, "alert")
     resumed_at = {"crashed": 8, "signalled": 7, "damaged": 5, "rewound": 5, "forked": 10}
     assert events(two / scenario, "start")[-1].step == resumed_at.get(scenario, 6)
+
+
+def test_three_ranks_resume_bit_for_bit(three):
+    pairs = zip(results(three, "crashed", 3), results(three, "uninterrupted", 3), strict=True)
+    for found, expected in pairs:
+        assert_equal(found["last"], expected["last"])
 
 
 @pytest.mark.parametrize("scenario", ["hybrid", "tensor_parallel"])

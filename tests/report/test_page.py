@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 from playwright.sync_api import expect
 
+from support.handmade import HandmadeRun
 from support.reports import MARKUP, add_image, append_points, make_run, serving
 from tracker import events
 from tracker._cli import cli
@@ -111,6 +112,14 @@ def test_the_table_sorts_filters_and_selects(view):
     page.get_by_label("Show all listed runs").check()
     page.get_by_label("Show all listed runs").uncheck()
     expect(page.locator("#panel")).to_contain_text("Select runs")
+
+
+def test_the_time_tab_shows_the_records_goodput(browser, tmp_path):
+    run = HandmadeRun(tmp_path / "runs" / "a").log(range(1, 12), loss=0).start(supersedes=True)
+    run.add(events.Supersede(step=1, of="metrics", names=["loss"])).log(range(1, 6), loss=0)
+    with viewing(browser, report_of(tmp_path / "runs"), offline=True) as view:
+        view.tab("Time")
+        assert view.table() == [["a", "22%", "4 s", "10 s", "0 s", "3 s", "1 s"]]
 
 
 def test_the_filter_agrees_with_ls(browser, tmp_path):
