@@ -28,7 +28,7 @@ USUAL = (
     "federated",
     "gpu",
 )
-ON_REQUEST = ("crash",)
+ON_REQUEST = ("crash", "vanish")
 
 
 @click.command(epilog=f"Benchmarks: {', '.join(USUAL)}. On request: {', '.join(ON_REQUEST)}.")

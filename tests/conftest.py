@@ -9,6 +9,7 @@ os.environ.update(
     FLWR_DISABLE_UPDATE_CHECK="1",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
+    AWS_EC2_METADATA_DISABLED="true",
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo" if os.uname().sysname == "Linux" else "lo0",
 )

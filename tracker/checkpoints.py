@@ -6,28 +6,25 @@ from typing import Any
 
 from tracker._checkpoints import index, loading, storage
 from tracker._log.history import History
-from tracker._shared.files import run_path
+from tracker._remote.views import local_run
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint
 
 __all__ = ["find", "kept", "read", "restore"]
 
 
-def _history(dir: str | os.PathLike[str]) -> History:
-    return History(run_path(dir))
-
-
 def kept(dir: str | os.PathLike[str]) -> list[Checkpoint]:
     """Returns the checkpoints of the run's surviving history, oldest first."""
-    history = _history(dir)
+    history = History(local_run(dir))
     return history.surviving(index.read_index(history))
 
 
 def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
     """Finds the ``"last"``, ``"best"`` or ``"final"`` one, or one by its step or file name."""
+    run_dir = local_run(dir)
     if isinstance(which, int):
-        return index.at_step(_history(dir), which)
-    there = kept(dir)
+        return index.at_step(History(run_dir), which)
+    there = kept(run_dir)
     if which == "last":
         matches = there
     elif which == "best":
@@ -35,13 +32,13 @@ def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
     else:
         matches = [c for c in there if which in (*c.roles, c.path, Path(c.path).name)]
     if not matches:
-        raise index.not_found(Path(dir), repr(which), there)
+        raise index.not_found(run_dir, repr(which), there)
     return matches[-1]
 
 
 def _objects(dir: str | os.PathLike[str], which: str | int) -> dict[str, Any]:
-    run_dir = run_path(dir)
-    return loading.read(run_dir, storage.require_intact(run_dir, find(dir, which)))["objects"]
+    run_dir = local_run(dir)
+    return loading.read(run_dir, storage.require_intact(run_dir, find(run_dir, which)))["objects"]
 
 
 def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:

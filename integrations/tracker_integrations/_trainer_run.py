@@ -8,8 +8,9 @@ import atexit
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from tracker._shared.resume_policy import (
     refusal,
     refuse_changes,
 )
+from tracker._shared.urls import location_of, url_of
 from tracker.errors import LogError, ResumeError, UsageError
 from tracker.plugin import warn
 from tracker_integrations._changes import plain_changes
@@ -97,7 +99,7 @@ class TrainerRun:
 
     def _record(self) -> tracker.Record | None:
         try:
-            return tracker.load(self.dir)
+            return tracker.load(location_of(self.dir))
         except LogError:
             return None  # if it is more than an empty folder, `start` says what is wrong
 
@@ -116,8 +118,9 @@ class TrainerRun:
             raise refusal(self.dir, "exists")
         if state == "finished" and step == 0 and self._resume is not True:
             raise ResumeError(
-                f"the run in {self.dir} is finished, and this training starts from the beginning; "
-                "use another folder, give the trainer a checkpoint, or pass resume=True to replace it",
+                f"the run in {location_of(self.dir)} is finished, and this training starts from the "
+                "beginning; use another folder, give the trainer a checkpoint, or pass resume=True "
+                "to replace it",
                 reason="finished",
             )
         if record and step > 0 and state != _NOT_STARTED and self._resume is not True:
@@ -257,6 +260,14 @@ def _abandon_all() -> None:
         _open_runs[-1].abandon()  # an uncaught exception can only be the newest one's
     while _open_runs:
         _open_runs[-1].end(KeyboardInterrupt())
+
+
+def is_taken(folder: Path) -> bool:
+    """A run at a URL may have been made on another machine, and then has no folder here."""
+    if url := url_of(folder):
+        with suppress(LogError):
+            return bool(tracker.load(str(url)))
+    return folder.exists()
 
 
 def _as_list(items: Any) -> list[Any]:

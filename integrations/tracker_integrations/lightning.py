@@ -20,6 +20,7 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 
 import tracker
 from tracker._shared.resume_policy import Resume
+from tracker._shared.urls import location_of
 from tracker.events import Horizon
 from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
 from tracker_integrations._values import flat_values
@@ -67,7 +68,8 @@ class TrackerLogger(Logger):
 
     @property
     def save_dir(self) -> str:
-        return str(self._run.dir / "lightning")
+        # Lightning writes to a URL by itself, and can then resume from there on any machine.
+        return location_of(self._run.dir / "lightning")
 
     @property
     def log_dir(self) -> str:

@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from tracker._shared.resume_policy import Resume
 from tracker.events import Horizon
-from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
+from tracker_integrations._trainer_run import ATTEMPT, TrainerRun, is_taken
 
 __all__ = ["TrackerCallback"]
 
@@ -57,7 +57,7 @@ class TrackerCallback(TrainerCallback):
         self._run.dir = self._dir
         if state.is_hyper_param_search:
             folders = (self._dir / f"trial-{number}" for number in itertools.count(1))
-            self._run.dir = next(folder for folder in folders if not folder.exists())
+            self._run.dir = next(folder for folder in folders if not is_taken(folder))
         self._first_step = state.global_step
         self._run.hyperparameters = _hyperparameters(args, state, kwargs.get("model"))
         run = self._run.begin_training(state.global_step, kwargs.get("model"))

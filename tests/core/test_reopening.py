@@ -1,8 +1,6 @@
 """A script that opens a run without training it adds to the history, and takes nothing away."""
 
 import contextlib
-import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +8,8 @@ import torch
 import tracker
 from support import tensorboard
 from support.jobs import Crash, crash_at, points, train
-from support.processes import cli, python
-from tracker.errors import CheckpointError, ResumeError, UsageError
+from support.processes import python
+from tracker.errors import CheckpointError, ResumeError
 
 EACH_EPOCH = ["checkpoint"]
 
@@ -147,14 +145,3 @@ def test_a_refusal_carries_its_reason(run_dir):
     with tracker.start(run_dir, plugins=[]) as run:
         run.log(loss=1)
     assert refused() == ("finished", {})
-
-
-@pytest.mark.parametrize("url", ["s3://bucket/x", Path("gs://bucket/x")])
-def test_a_url_is_not_taken_for_a_folder(tmp_path, monkeypatch, url):
-    monkeypatch.chdir(tmp_path)
-    train("run", plugins=EACH_EPOCH)
-    for call in (tracker.start, tracker.load, lambda url: tracker.fork("run", url)):
-        with pytest.raises(UsageError, match="is a URL"):
-            call(url)
-    assert "is a URL" in cli("fork", "run", url).stderr
-    assert os.listdir() == ["run"]

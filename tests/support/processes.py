@@ -9,7 +9,7 @@ import time
 import psutil
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "tracker._run.open"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "tracker._run.open", "s3fs"])
 
 
 def _main(function, arguments, options, log):

@@ -26,7 +26,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-_HOP_BY_HOP = ("connection", "content-length", "host", "transfer-encoding")
+_HOP_BY_HOP = ("connection", "content-length", "expect", "host", "transfer-encoding")
 
 
 class Request(NamedTuple):
@@ -91,9 +91,13 @@ class FaultProxy:
             return None
         with contextlib.closing(http.client.HTTPConnection(self._upstream, timeout=120)) as server:
             headers = dict(_end_to_end(request.headers.items()))
+            if headers.get("Authorization", "").startswith("AWS4"):  # which signs the host's name
+                headers["Host"] = request.headers["Host"]
             server.request(request.method, request.path, request.body, headers)
             reply = server.getresponse()
             answer = reply.status, _end_to_end(reply.getheaders()), reply.read()
+            if request.method == "HEAD":
+                answer[1].append(("Content-Length", reply.getheader("Content-Length", "0")))
         return None if fault == "drop" else answer
 
 
@@ -104,18 +108,21 @@ def _end_to_end(headers):
 class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         with contextlib.suppress(OSError):  # clients time out and get killed
+            if self.headers.get("Expect") == "100-continue":
+                self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             length = int(self.headers.get("Content-Length", 0))
             request = Request(self.command, self.path, dict(self.headers), self.rfile.read(length))
             if len(request.body) < length or not (answer := self.server.proxy.answer(request)):
                 return
             status, headers, body = answer
             self.send_response_only(status)
-            for header in [*headers, ("Content-Length", str(len(body)))]:
+            own_length = [] if self.command == "HEAD" else [("Content-Length", str(len(body)))]
+            for header in [*headers, *own_length]:
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(body)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
     def log_message(self, *_):
         pass

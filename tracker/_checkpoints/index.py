@@ -7,6 +7,7 @@ from tracker._checkpoints.storage import FOLDER
 from tracker._log.history import History
 from tracker._log.reader import read_events
 from tracker._shared.files import inside, read_small, write_atomically
+from tracker._shared.urls import location_of, url_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Model, Role
 
@@ -18,11 +19,16 @@ class _Index(Model):
 
 
 def read_index(history: History) -> list[Checkpoint]:
-    """Returns the checkpoints whose files are there, oldest first, on abandoned branches too."""
+    """Returns the checkpoints whose files are there, oldest first, on abandoned branches too.
+
+    For a run at a URL, they may be there and not yet in the local folder.
+    """
     if not inside(history.dir, FOLDER).is_dir():
         return []
     try:
-        listed = _listed(history)
+        listed = _listed(history.dir)
+        if url_of(history.dir):
+            return listed
     except (OSError, ValueError):
         listed = _from_log(history)
     return [entry for entry in listed if inside(history.dir, entry.path).is_file()]
@@ -30,12 +36,17 @@ def read_index(history: History) -> list[Checkpoint]:
 
 def missing_files(history: History) -> list[str]:
     """Returns the listed files that are missing. Raises ``ValueError`` for a damaged index."""
-    listed = _listed(history) if inside(history.dir, INDEX).exists() else []
-    return [entry.path for entry in listed if not inside(history.dir, entry.path).is_file()]
+    there = read_index(history)
+    return [entry.path for entry in listed_in(history.dir) if entry not in there]
 
 
-def _listed(history: History) -> list[Checkpoint]:
-    return _Index.model_validate_json(read_small(inside(history.dir, INDEX))).checkpoints
+def listed_in(run_dir: Path) -> list[Checkpoint]:
+    """Returns the index as it is written. Raises ``ValueError`` if it is damaged."""
+    return _listed(run_dir) if inside(run_dir, INDEX).exists() else []
+
+
+def _listed(run_dir: Path) -> list[Checkpoint]:
+    return _Index.model_validate_json(read_small(inside(run_dir, INDEX))).checkpoints
 
 
 def _from_log(history: History) -> list[Checkpoint]:
@@ -99,4 +110,4 @@ def at_step(history: History, step: int) -> Checkpoint:
 def not_found(run_dir: Path, wanted: str, there: Sequence[Checkpoint]) -> CheckpointError:
     listed = "; ".join(f"step {c.step} ({', '.join(c.roles)}): {Path(c.path).name}" for c in there)
     advice = f"it has {listed}" if there else "it has none: they need run.attach and the plugin"
-    return CheckpointError(f"{run_dir} has no checkpoint {wanted}; {advice}")
+    return CheckpointError(f"{location_of(run_dir)} has no checkpoint {wanted}; {advice}")

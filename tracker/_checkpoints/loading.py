@@ -47,7 +47,7 @@ def verify_on_ranks(run_dir: Path, checkpoint: Checkpoint, ranks: Group) -> bool
     if checkpoint.shards:
         require_shared_storage(run_dir, ranks)
     files = storage.files_of(checkpoint)[ranks.rank :: ranks.size]
-    intact = all(storage.matches(run_dir, file) for file in files)
+    intact = all(storage.obtain(run_dir, checkpoint, file) for file in files)
     return ranks.agree("checking a checkpoint", intact, all)
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tracker._checkpoints.contents import SHARDED_FORMAT, Contents
+from tracker._remote.fetching import fetch_checkpoint_file
 from tracker._shared.files import PARTIAL, inside, replacing
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
@@ -70,8 +71,15 @@ def matches(run_dir: Path, file: StoredFile) -> bool:
         return False
 
 
+def obtain(run_dir: Path, checkpoint: Checkpoint, file: StoredFile) -> bool:
+    """Whether the file is intact, after fetching it if it is not and the run has a URL."""
+    if matches(run_dir, file):
+        return True
+    return fetch_checkpoint_file(run_dir, checkpoint, file) and matches(run_dir, file)
+
+
 def is_intact(run_dir: Path, checkpoint: Checkpoint) -> bool:
-    return all(matches(run_dir, file) for file in files_of(checkpoint))
+    return all(obtain(run_dir, checkpoint, file) for file in files_of(checkpoint))
 
 
 def damaged(run_dir: Path, checkpoint: Checkpoint) -> CheckpointError:

@@ -9,6 +9,7 @@ import click
 
 from tracker._cli._completing import find_run, run_names
 from tracker._shared.text import describe, printable
+from tracker._shared.urls import parse_url
 from tracker.errors import TrackerError
 
 if TYPE_CHECKING:
@@ -16,10 +17,23 @@ if TYPE_CHECKING:
 
 
 class _RunOrName(click.Path):
-    """Accepts a path, or a name that ``tracker ls`` lists. It does not check that this is a run."""
+    """Accepts a path, a URL, or a name that ``tracker ls`` lists. It may not be a run.
+
+    A URL becomes a fresh copy of the runs there, or with ``fetch=False`` the folder they train in.
+    """
+
+    def __init__(self, *, fetch: bool) -> None:
+        super().__init__(file_okay=False)
+        self._fetch = fetch
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
-        return find_run(value)
+        if not (url := parse_url(value)):
+            return find_run(value)
+        if not self._fetch or (ctx and ctx.resilient_parsing):
+            return url.folder()
+        from tracker._remote.views import local_runs
+
+        return local_runs(url)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -30,7 +44,8 @@ class _RunOrName(click.Path):
         return names or super().shell_complete(ctx, param, incomplete)
 
 
-RUN = _RunOrName(file_okay=False)
+RUN = _RunOrName(fetch=True)
+RUN_TO_CHANGE = _RunOrName(fetch=False)
 runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metavar="RUN...")
 
 

@@ -9,6 +9,7 @@ from tracker._cli._common import say
 from tracker._log.history import History
 from tracker._shared.config import normalise
 from tracker._shared.resume_policy import Wording, config_changes, list_changes, refusal
+from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Checkpoint, EpochEnd
 
@@ -34,7 +35,7 @@ def check_resume(
 ) -> None:
     """Refuses a changed config that leaves nothing to train, and otherwise prints the changes."""
     try:
-        record = tracker.load(experiment.dir)
+        record = tracker.load(location_of(experiment.dir))
     except LogError:
         return
     finished = record.status == "finished" and rewind_to is None
@@ -46,8 +47,8 @@ def check_resume(
     unused = {key: text for key, text in changes.items() if finished or _affects_training(key)}
     if unused and (advice := _how_to_train_more(experiment, record, rewind_to)):
         raise ResumeError(
-            f"nothing left to train; {advice}, or use {_FLAGS.folder}. The run in {experiment.dir} "
-            f"keeps its config (not {list_changes(unused, 5)})",
+            f"nothing left to train; {advice}, or use {_FLAGS.folder}. The run in "
+            f"{location_of(experiment.dir)} keeps its config (not {list_changes(unused, 5)})",
             changes=unused,
         )
     if resume and os.environ.get("RANK", "0") == "0":

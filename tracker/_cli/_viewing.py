@@ -10,6 +10,7 @@ import click
 
 from tracker._cli import _completing
 from tracker._cli._common import print_warning, say
+from tracker._shared.urls import location_of
 from tracker.errors import LogError, UsageError
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def one_run(path: Path | None) -> Path:
         except (LogError, OSError) as error:
             print_warning(f"{run.name} is left out: {error}")
         else:
-            say(f"The latest of {len(runs):,} runs is {run}", err=True)
+            say(f"The latest of {len(runs):,} runs is {location_of(run)}", err=True)
             return run
     raise click.ClickException(_NONE_READ)
 

@@ -16,6 +16,7 @@ import click
 
 from tracker._cli._common import print_warning, say
 from tracker._shared.files import run_path
+from tracker._shared.urls import parse_url
 from tracker.errors import TrackerError, UsageError
 
 if TYPE_CHECKING:
@@ -88,6 +89,8 @@ def _subcommand(name: str, importer: object) -> click.Command:
     def run(into: Path, rename: tuple[str, ...], **options: Any) -> None:
         arguments = (own.name for own in importer.params if isinstance(own, click.Argument))
         source = " ".join(str(options.get(argument or "")) for argument in arguments) or name
+        if parse_url(into):
+            raise UsageError("runs are imported into a folder; give --into a path, not a URL")
         _import(find_runs(**options), source, run_path(into), rename)
 
     subcommand = copy.copy(importer)

@@ -1,10 +1,12 @@
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracker._cli._common import Failures, runs_argument, runs_in, say
+from tracker._cli._common import RUN_TO_CHANGE, Failures, runs_in, say
 from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options, timeout_option
+from tracker._shared.urls import url_of
 from tracker.errors import UsageError
 
 if TYPE_CHECKING:
@@ -13,11 +15,11 @@ if TYPE_CHECKING:
 
 
 @click.command("sync")
-@runs_argument
+@click.argument("runs", nargs=-1, required=True, type=RUN_TO_CHANGE, metavar="RUN...")
 @option_flags
 @timeout_option
 def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> None:
-    """Send a run's own sinks what they have not got yet.
+    """Send a run's URL and its own sinks what they have not got yet.
 
     Addresses come from -o or the environment, never from the folder.
     """
@@ -26,19 +28,60 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
 
     failures = Failures()
     recorded: dict[Path, list[SinkInfo]] = {}
-    for run in runs_in(runs, failures):
+    folders = []
+    for run in runs:
+        with failures:
+            folders.append(_held_or_fetched(run))
+    for run in runs_in(folders, failures):
+        with failures:
+            _send_to_url(run.resolve(), timeout)
         with failures:
             recorded[run] = sinks_of(readable_history(run))
     names = {sink.name for sinks in recorded.values() for sink in sinks}
     options = parse_options(flags, names) if recorded else {}
     for run, sinks in recorded.items():
-        if not sinks:
+        if not sinks and not url_of(run.resolve()):
             say(f"{run} was not logged to any sink; `tracker replay --to NAME` feeds one")
         for info in sinks:
             with failures:
                 sink = _rebuild(run, info, options.get(info.name, {}))
                 deliver(run, sink, from_start=False, timeout=timeout)
     failures.exit_if_any()
+
+
+def _held_or_fetched(folder: Path) -> Path:
+    """On a machine that did not train a URL's runs, only their sinks can be behind."""
+    from tracker._remote.views import local_runs
+    from tracker._view.discover import find_runs
+
+    url = url_of(folder, "runs")
+    if not url or (folder.is_dir() and find_runs([folder])):
+        return folder
+    copies = local_runs(url)
+    say(f"{url}: this machine's cache holds nothing to send there")
+    return copies
+
+
+def _send_to_url(run: Path, timeout: float) -> None:
+    from tracker._delivery.takeover import send_rest
+    from tracker._log.liveness import is_open
+    from tracker._remote.store import StoreError
+
+    if not (url := url_of(run, "runs")):
+        return
+    if is_open(run):
+        say(f"{url} is open, and its own process is sending it")
+        return
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            send_rest(url, run)
+            break
+        except StoreError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(1.0)
+    say(f"{run} -> {url}: up to date")
 
 
 def _rebuild(run: Path, recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":

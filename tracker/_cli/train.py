@@ -8,6 +8,7 @@ import click
 
 from tracker._cli._common import say
 from tracker._shared.text import describe
+from tracker._shared.urls import location_of
 from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
 
 
@@ -50,7 +51,7 @@ def command(
 
     if check:
         say(experiment.check())
-        say(f"{config} is fine. It trains in {experiment.dir}.")
+        say(f"{config} is fine. It trains in {location_of(experiment.dir)}.")
     elif nproc and nproc > 1:
         experiment.check(quiet=True)  # so that a fault is reported once, not by every rank
         flags = [] if resume is None else ["--resume" if resume else "--no-resume"]

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from tracker._cli._common import RUN, say
+from tracker._shared.urls import location_of
 
 
 @click.command("ui")
@@ -19,5 +20,5 @@ def command(dir: Path, port: int | None) -> None:
     from tracker._report.server import open_server
 
     with open_server(dir, port) as server, suppress(KeyboardInterrupt):
-        say(f"Showing {dir} at {server.url} (Ctrl-C to stop)")
+        say(f"Showing {location_of(dir)} at {server.url} (Ctrl-C to stop)")
         server.serve_forever()

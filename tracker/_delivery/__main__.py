@@ -1,17 +1,22 @@
-"""The follower process, which feeds the sinks that were enabled by name. It never imports torch.
+"""The follower process, which feeds the named sinks and mirrors the run to its URL, if it has one.
 
-The trainer sends two messages on standard input, where credentials do not show in ``ps``: the sinks
-with their options, and at the end of the run the number of seconds left.
+It never imports torch. The trainer sends two messages on standard input, where credentials do not
+show in ``ps``: the sinks and the URL, and at the end of the run the number of seconds left.
 """
 
 import os
+import resource
 import signal
 import sys
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tracker._delivery.delivery import POLL_SECONDS, DeliveryThreads
+from tracker._delivery.mirror import MirrorThreads
+from tracker._remote.layout import Claim
+from tracker._shared import urls
 from tracker._shared.plugins import build, installed
 from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import warn
@@ -32,9 +37,10 @@ def main() -> None:
     run_dir, trainer = Path(sys.argv[1]), int(sys.argv[2])
     pipe = Connection(os.dup(0), writable=False)
     try:
-        sys.path[:], sinks = pipe.recv()
+        sys.path[:], sinks, remote = pipe.recv()
     except (EOFError, OSError):
         return
+    mirror = _start_mirror(run_dir, *remote) if remote else None
     points, plugins = installed(), []
     for name, options in sinks:
         try:
@@ -48,7 +54,22 @@ def main() -> None:
     seconds = _ORPHAN_SECONDS
     with suppress(EOFError, OSError):
         seconds = pipe.recv() if os.getppid() == trainer else seconds
+    deadline = time.monotonic() + seconds
+    if mirror:
+        mirror.finish()
     threads.finish(seconds)
+    if mirror:
+        mirror.wait(deadline - time.monotonic())
+
+
+def _start_mirror(
+    run_dir: Path, url: urls.Url, claim: str, credentials: dict[str, tuple[str, str]]
+) -> MirrorThreads:
+    urls.credentials.update(credentials)
+    with suppress(ValueError, OSError):  # an upload holds every shard of its checkpoint open
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return MirrorThreads(url, run_dir, Claim.model_validate_json(claim))
 
 
 if __name__ == "__main__":

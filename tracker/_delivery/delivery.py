@@ -15,10 +15,12 @@ from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import CHUNK, Damage, read_events
+from tracker._remote.fetching import with_file
 from tracker._shared.config import mask_text
 from tracker._shared.files import FileLock
 from tracker._shared.plugins import Plugin
 from tracker._shared.text import describe, locate, warn
+from tracker._shared.urls import url_of
 from tracker.errors import TrackerError
 from tracker.events import End, Event, Position
 from tracker.plugin import Retry, SinkContext
@@ -155,6 +157,8 @@ class Delivery:
             yield position, waiting
 
     def _send(self, events: Sequence[Event]) -> None:
+        for event in events if url_of(self._dir) else ():
+            self._with_retries(with_file, self._dir, event)
         self._call("on_events", events)
         if "on_event" in self._hooks:
             for event in events:

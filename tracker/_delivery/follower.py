@@ -15,6 +15,9 @@ from pathlib import Path
 
 from tracker._delivery.cursor import cursor_path, read_cursor
 from tracker._delivery.delivery import DeliveryThreads
+from tracker._delivery.mirror import is_noted
+from tracker._remote.layout import own_claim
+from tracker._shared import urls
 from tracker._shared.config import MASK, normalise
 from tracker._shared.plugins import Plugin
 from tracker._shared.signals import STOP_SIGNALS
@@ -25,11 +28,14 @@ _MOST_STARTS = 10
 
 
 class Follower:
-    """Owns the process that feeds the named sinks, and the threads that feed sink objects."""
+    """Owns the process that serves the named sinks and the URL, and the sink objects' threads."""
 
     def __init__(self, run_dir: Path, sinks: Sequence[Plugin]) -> None:
         self._dir = run_dir
         self._cwd = os.getcwd()
+        self._url = urls.url_of(run_dir, "runs")
+        claim = own_claim(run_dir) if self._url else None
+        self._remote = claim and (self._url, claim.model_dump_json(), urls.credentials)
         self._named = [sink for sink in sinks if sink.given is not None]
         self._threads = DeliveryThreads(run_dir, [sink for sink in sinks if sink.given is None])
         self._process: subprocess.Popen[bytes] | None = None
@@ -40,7 +46,7 @@ class Follower:
     def revive(self) -> None:
         """Starts the process, or restarts it if something such as the OOM killer has ended it."""
         needed = self._process is None or (self._process.poll() or 0) < 0
-        if not needed or not self._named or self._starts >= _MOST_STARTS:
+        if not needed or not (self._named or self._remote) or self._starts >= _MOST_STARTS:
             return
         self._starts += 1
         self._stop()
@@ -53,7 +59,8 @@ class Follower:
                 self._process = subprocess.Popen(
                     command, stdin=receiver.fileno(), cwd=self._cwd, env=_environment()
                 )
-            self._send((sys.path, [(sink.name, dict(sink.given or {})) for sink in self._named]))
+            sinks = [(sink.name, dict(sink.given or {})) for sink in self._named]
+            self._send((sys.path, sinks, self._remote))
         except Exception as error:
             self._starts = _MOST_STARTS
             self._stop()
@@ -88,6 +95,7 @@ class Follower:
                 self._send(deadline - time.monotonic())
         finally:
             self._stop()
+            self._report_unmirrored()
             self._report_unsent(end)
 
     def _killed_before(self, deadline: float) -> bool:
@@ -97,6 +105,15 @@ class Follower:
         while self._process.poll() is None and time.monotonic() < deadline:
             pause.wait(0.004)
         return (self._process.returncode or 0) < 0 and time.monotonic() < deadline
+
+    def _report_unmirrored(self) -> None:
+        if self._url and not (is_noted(self._dir, "sent") or is_noted(self._dir, "replaced")):
+            cache = f"TRACKER_CACHE={shlex.quote(str(urls.cache_folder()))} "
+            warn(
+                f"{self._url} did not get all of the run. {self._dir} has it; send the rest from "
+                f"this machine with: {cache * ('TRACKER_CACHE' in os.environ)}"
+                + shlex.join(["tracker", "sync", str(self._url)])
+            )
 
     def _report_unsent(self, end: Position) -> None:
         behind = [

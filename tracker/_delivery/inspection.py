@@ -13,6 +13,7 @@ from tracker._log.history import BEGINNING, History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import Damage, read_chunks, read_events
+from tracker._remote.fetching import fetch_file
 from tracker._shared.files import inside
 from tracker.errors import LogError
 from tracker.events import Position
@@ -61,6 +62,7 @@ def _media(history: History) -> Finding:
     paths = sorted(filter(_STORED_FILE.fullmatch, {file_of(event) or "" for event in events}))
     problems = []
     for path in paths:
+        fetch_file(history.dir, path)
         try:
             with inside(history.dir, path).open("rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() != Path(path).stem:

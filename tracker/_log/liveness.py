@@ -12,7 +12,7 @@ from tracker.errors import LogError
 from tracker.events import Model
 
 HEARTBEAT_SECONDS = 5.0
-_STALE_SECONDS = 60.0
+STALE_SECONDS = 60.0
 _LOCK = ".lock"
 _HEARTBEAT = ".heartbeat"
 
@@ -35,11 +35,20 @@ def _last_heartbeat(run_dir: Path) -> _Heartbeat | None:
 
 
 def _is_fresh_and_remote(beat: _Heartbeat | None) -> bool:
-    return bool(beat and beat.host != hostname() and abs(time.time() - beat.time) < _STALE_SECONDS)
+    return bool(beat and beat.host != hostname() and abs(time.time() - beat.time) < STALE_SECONDS)
 
 
 def is_open(run_dir: Path) -> bool:
     return FileLock(run_dir / _LOCK).is_held() or _is_fresh_and_remote(_last_heartbeat(run_dir))
+
+
+def copy_heartbeat(run_dir: Path, beat_time: float | None) -> None:
+    """Makes a copy of a run look as open as its original, whose lock it cannot see on any host."""
+    if beat_time is None:
+        (run_dir / _HEARTBEAT).unlink(missing_ok=True)
+    else:
+        beat = _Heartbeat(host="", pid=0, time=beat_time)
+        write_atomically(run_dir / _HEARTBEAT, beat.model_dump_json().encode())
 
 
 class RunLock:

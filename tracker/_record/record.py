@@ -11,8 +11,11 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
-from tracker._shared.files import inside, run_path
+from tracker._remote.fetching import with_file
+from tracker._remote.views import local_run
+from tracker._shared.files import inside
 from tracker._shared.text import choices
+from tracker._shared.urls import url_of
 from tracker.errors import UnknownMetricError
 from tracker.events import Event, Parent, Status
 
@@ -101,7 +104,7 @@ class Record:
     """A snapshot of a run at the moment it was loaded. Load a live run again to see more."""
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
-        self.dir = run_path(dir)
+        self.dir = local_run(dir)
         self._alive = is_open(self.dir)
         self._history = history = History(self.dir)
         self._series = SeriesCache()
@@ -145,6 +148,8 @@ class Record:
 
     def events(self) -> Iterator[Event]:
         """Yields the events that no rewind has abandoned, oldest first."""
+        if url_of(self.dir):
+            return (with_file(self.dir, event) for event in self._history.events())
         return self._history.events()
 
     @property

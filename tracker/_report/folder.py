@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._record.summary import Summary, summarise
+from tracker._remote.views import Refresher
 from tracker._report.curves import curve_data
 from tracker._report.details import Details, Limits, RunData
 from tracker._report.overview import overview, version
@@ -43,6 +44,7 @@ class Folder:
         self.root = Path(os.path.realpath(path))
         if not self.root.is_dir():
             raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
+        self._refresher = Refresher(self.root)
         self._runs: dict[str, Summary] = {}
         self._versions: dict[str, str] = {}
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
@@ -51,7 +53,7 @@ class Folder:
 
     def overview(self) -> dict[str, Any]:
         with self._lock:
-            unlisted: list[str] = []
+            unlisted = [] if self._refresher.refresh() else [self._refresher.problem]
             folders = find_runs([self.root], unlisted.append)
             self._runs = {self._name(folder): summarise(folder) for folder in folders}
             self._versions = {name: version(summary) for name, summary in self._runs.items()}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import PIL.Image
 
+from tracker._remote.fetching import fetch_file
 from tracker._shared.files import inside
 from tracker.errors import LogError
 
@@ -16,6 +17,7 @@ _EXACT_BYTES = 24_000
 def picture(run_dir: Path, relative: str, side: int) -> tuple[str, bytes]:
     """Returns the media type and bytes of a picture, scaled down to at most ``side`` pixels."""
     path = inside(run_dir, relative)
+    fetch_file(run_dir, relative)
     try:
         with warnings.catch_warnings(action="error", category=PIL.Image.DecompressionBombWarning):
             source = PIL.Image.open(path, formats=["PNG"])

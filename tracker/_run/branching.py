@@ -8,27 +8,37 @@ from contextlib import suppress
 from pathlib import Path
 
 from tracker._checkpoints import index, storage
+from tracker._delivery import takeover
 from tracker._log.format import encode, file_of
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
+from tracker._remote.fetching import with_file
+from tracker._remote.store import StoreError
+from tracker._remote.views import fetch_view, local_run
 from tracker._run.arguments import integer
 from tracker._run.config import write_config_file
-from tracker._shared.files import inside, run_path
+from tracker._shared.files import inside
 from tracker._shared.text import encodable
+from tracker._shared.urls import url_of
 from tracker.errors import LogError, ResumeError
 from tracker.events import Checkpoint, End, Parent, Start
 
 
 def rewind(run_dir: Path, step: int) -> Checkpoint:
-    History(run_dir)  # refuses a folder that is no run before the lock file is made in it
+    if not (url := url_of(run_dir)):
+        History(run_dir)  # refuses a folder that is no run before the lock file is made in it
     lock = RunLock(run_dir)
     try:
+        if url:
+            takeover.take_over(url, run_dir, lambda: _intact_checkpoint(History(run_dir), step))
         history = History(run_dir)
         checkpoint = _intact_checkpoint(history, step)
         _write_rewind(history, run_dir.name, checkpoint, None)
+        if url:
+            takeover.send_rest(url, run_dir)
     finally:
         lock.release()
     return checkpoint
@@ -41,17 +51,23 @@ def fork(
 
     The default is the latest checkpoint. Open the fork with ``tracker.start(dir)``, where the config
     may differ. If ``dir`` is that fork already nothing happens, so a script can be run again.
+    Either may be a URL. The fork's local folder is returned, which ``start`` takes for its URL.
     """
-    history = History(run_path(source).resolve())
-    target = run_path(dir).resolve()
+    history = History(local_run(source).resolve())
+    target = takeover.writable_folder(dir)
     first = read_metadata(history).start
     parent_id = first.run_id if first else ""
-    if attempt_numbers(target):
-        parent = read_metadata(History(target)).parent
-        if parent and parent.run_id == parent_id and step in (None, parent.step):
-            return target
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ResumeError(f"{target} is in use; fork into a new or empty folder")
+    if url := url_of(target):
+        in_use = fetch_view(url)
+        there = url.folder("views") if in_use else None
+    else:
+        in_use = target.exists() and (not target.is_dir() or any(target.iterdir()))
+        there = target if attempt_numbers(target) else None
+    parent = read_metadata(History(there)).parent if there else None
+    if parent and parent.run_id == parent_id and step in (None, parent.step):
+        return target
+    if in_use:
+        raise ResumeError(f"{url or target} is in use; fork into a new or empty folder")
 
     checkpoint = _intact_checkpoint(history, None if step is None else integer("step", step, 0))
     parent = Parent(run_id=parent_id, name=encodable(history.dir.name), step=checkpoint.step)
@@ -59,7 +75,12 @@ def fork(
     try:
         _copy(history, checkpoint, draft)
         _write_rewind(History(draft), target.name, checkpoint, parent)
-        draft.replace(target)
+        if url:
+            takeover.publish(url, draft)
+        else:
+            draft.replace(target)
+    except StoreError:
+        raise
     except OSError as error:
         raise LogError(f"cannot make the fork {target}: {error}; check the folder") from None
     finally:
@@ -88,11 +109,15 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
     inherited = History(draft)
     for event in inherited.events(metrics=False):
         with suppress(LogError):  # an event's path is data, and may lead out of the folder
-            if (path := file_of(event)) and inside(history.dir, path).is_file():
+            if (path := file_of(with_file(history.dir, event))) and inside(
+                history.dir, path
+            ).is_file():
                 _copy_file(history.dir, path, draft)
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
     best = index.best_of([*inherited.surviving(earlier), checkpoint])
     kept = [checkpoint] if best is None or best == checkpoint else [best, checkpoint]
+    if url_of(history.dir):
+        storage.require_intact(history.dir, kept[0])  # which fetches the best one
     for stored in (stored for each in kept for stored in storage.files_of(each)):
         _copy_file(history.dir, stored.path, draft)
     index.write_index(draft, kept)

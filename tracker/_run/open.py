@@ -12,6 +12,7 @@ from typing import Any
 from tracker._bus import Dispatcher, hooks_of, is_sink
 from tracker._checkpoints import loading
 from tracker._checkpoints.manager import CheckpointManager
+from tracker._delivery.takeover import give_up, take_over, writable_folder
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.writer import LogWriter
 from tracker._run.arguments import integer
@@ -27,10 +28,10 @@ from tracker._run.recording.rerun import Rerun
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import SECRET_KEYS, mask_command, normalise
-from tracker._shared.files import run_path
 from tracker._shared.plugins import Plugin
 from tracker._shared.resume_policy import Resume, check_resume_argument
 from tracker._shared.text import encodable, warn
+from tracker._shared.urls import url_of
 from tracker.errors import LogError, UsageError
 from tracker.events import Start
 
@@ -72,6 +73,7 @@ def start(
     """Opens the run in ``dir``, or a new one under ``runs/``. Use it in ``with``, or call ``finish``.
 
     Args:
+        dir: A folder, or a URL such as ``s3://bucket/runs/a`` that a local folder is mirrored to.
         config: A mapping, dataclass, pydantic model or argparse namespace.
         plugins: Entry-point names, ``{name: options}`` mappings and plugin objects. None means
             console, tensorboard, stats and checkpoint. ``TRACKER_PLUGINS=+a,-b`` edits the list.
@@ -80,7 +82,7 @@ def start(
         rewind_to: Go back to the checkpoint at this step.
         step: Go on after this step, if you keep your own checkpoints.
         distributed: False where only this rank tracks. By default torchrun is detected.
-        deadline: Seconds that the end of the run waits for sinks.
+        deadline: Seconds that the end of the run waits for sinks, and for the URL.
         signals: Whether SIGTERM, SIGUSR1 and Ctrl-C save a checkpoint before they end the run.
         secret_keys: More config keys and flags whose text is masked.
         decide_every: Steps between routine decision points: 100, or 20 across ranks.
@@ -93,7 +95,7 @@ def start(
             raise UsageError(f"{name} is {seconds!r}; give a number of seconds")
     secrets = (*SECRET_KEYS, *([secret_keys] if isinstance(secret_keys, str) else secret_keys))
     options = Options(
-        dir=None if dir is None else run_path(dir).resolve(),
+        dir=None if dir is None else writable_folder(dir),
         config=None if config is None else normalise(config, secrets),
         resume=check_resume_argument(resume),
         rewind_to=None if rewind_to is None else integer("rewind_to", rewind_to, 0),
@@ -121,11 +123,15 @@ def open_run(options: Options) -> Run:
         def take_folder(_: object) -> Path:
             nonlocal lock
             run_dir = options.dir or _new_folder()
-            if options.rewind_to is not None and not run_dir.is_dir():
+            if options.rewind_to is not None and not (run_dir.is_dir() or url_of(run_dir)):
                 raise nothing_to_rewind(run_dir)
             open_runs.abandon(run_dir)
             lock = RunLock(run_dir)
             on_failure.callback(lock.release)
+            if url := url_of(run_dir):
+                choice = (options.resume, options.rewind_to, options.step)
+                take_over(url, run_dir, lambda: make_plan(run_dir, options.config, *choice, ()))
+                on_failure.callback(give_up, url, run_dir)
             return run_dir
 
         taken = ranks.agree_or_raise("tracker.start", None, take_folder)

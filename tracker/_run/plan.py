@@ -16,6 +16,7 @@ from tracker._log.reader import attempt_numbers
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
 from tracker._shared.resume_policy import Resume, config_changes, refusal, refuse_changes
+from tracker._shared.urls import location_of, url_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
 
@@ -90,7 +91,9 @@ def make_plan(
 
 
 def nothing_to_rewind(run_dir: Path) -> CheckpointError:
-    return CheckpointError(f"{run_dir} holds no run to rewind; check the folder's name")
+    return CheckpointError(
+        f"{location_of(run_dir)} holds no run to rewind; check the folder's name"
+    )
 
 
 def _check_reopening(
@@ -134,6 +137,11 @@ def _going_on(plan: Plan, surviving: list[Checkpoint], damaged: Container[str]) 
             # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
             position = max(checkpoint.position, finished_at or checkpoint.position)
             return _going_on_from(plan, checkpoint, position)
+    if usable and (url := url_of(plan.dir)):
+        raise CheckpointError(
+            f"every checkpoint of {url} is damaged or missing; restore one from a copy, or use "
+            "another URL to train from the beginning"
+        )
     if usable:
         raise CheckpointError(
             f"every checkpoint of {plan.dir} is damaged; restore one from a copy, or remove "

@@ -26,7 +26,8 @@ SECRET_KEYS = (
     *("hf_token", "hub_token", "github_token", "tracking_token", "=token"),
 )
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]{1,2048}@")
+# An S3 secret may have a slash in it.
+_USERINFO = re.compile(r"(?<=://)[^/\s]{1,2048}@|(?<=s3://)[^/\s:]{1,128}:[^\s@]{1,2048}@")
 _QUERY_SECRET = re.compile(
     r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|key|sig|signature|credential)=)[^&;\s]+", re.I
 )

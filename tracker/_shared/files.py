@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import re
 import stat
 import threading
 import time
@@ -11,18 +10,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tracker.errors import LogError, UsageError
+from tracker._shared.urls import parse_url
+from tracker.errors import LogError
 
 PARTIAL = ".partial"
 
 
 def run_path(dir: str | os.PathLike[str]) -> Path:
-    """Returns the absolute path of a run folder that the user named."""
-    # pathlib has turned the two slashes into one if the caller wrapped a URL in a Path.
-    if match := re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", os.fspath(dir)):
-        raise UsageError(
-            f"{match[1]}:// is a URL, and a run is kept in a folder; give a path on a mounted disk"
-        )
+    """Returns the absolute path of a run folder that the user named, or of a URL's local folder."""
+    if url := parse_url(dir):
+        return url.folder()
     return Path(dir).expanduser().absolute()
 
 

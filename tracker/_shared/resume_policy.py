@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tracker._shared.config import flatten
+from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
 Resume = bool | Literal["auto"]
@@ -61,12 +62,13 @@ def refusal(
 ) -> ResumeError:
     """Builds the error for a run that may not be opened. ``holder`` is for ``in_use``."""
     force, forbid, folder, config = wording
+    run = location_of(run_dir)
     messages = {
-        "exists": f"{run_dir} holds a run; use {folder}, or leave out {forbid}",
-        "finished": f"the run in {run_dir} is finished; use {folder}, or {force} to go on with it",
-        "in_use": f"{run_dir} is open in {holder}; stop that, or use {folder}",
+        "exists": f"{run} holds a run; use {folder}, or leave out {forbid}",
+        "finished": f"the run in {run} is finished; use {folder}, or {force} to go on with it",
+        "in_use": f"{run} is open in {holder}; stop that, or use {folder}",
         "config_changed": (
-            f"{config} differs from that of the run in {run_dir} ({list_changes(changes or {})}); "
+            f"{config} differs from that of the run in {run} ({list_changes(changes or {})}); "
             f"pass {force} to go on with the new one, or use {folder}"
         ),
     }

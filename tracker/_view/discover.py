@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
+from tracker._remote.views import local_runs
 from tracker._shared.files import PARTIAL
 from tracker._shared.text import encodable, warn
+from tracker._shared.urls import parse_url
 from tracker.errors import LogError
 
 _NEVER_RUNS = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})
@@ -25,7 +27,8 @@ def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
     """
     found: dict[str, str] = {}
     for path in paths:
-        top = os.path.abspath(os.path.expanduser(path))
+        url = parse_url(path)
+        top = os.path.abspath(local_runs(url) if url else os.path.expanduser(path))
         if os.path.isdir(top):
             folders = list(_runs_under(top, on_problem))
         elif len(paths) > 1 and os.path.exists(top):

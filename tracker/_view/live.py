@@ -12,6 +12,8 @@ from tracker._log.history import UNLIMITED
 from tracker._log.liveness import is_open
 from tracker._record.readable import readable_history
 from tracker._record.summary import Target, goal_of, summary_of
+from tracker._remote.views import Refresher
+from tracker._shared.text import warn
 from tracker._view.fields import matches
 from tracker._view.thin import thin
 from tracker.errors import LogError
@@ -76,6 +78,7 @@ class LiveRun:
         self._patterns = patterns
         self._alive = is_open(run_dir)
         self._history = readable_history(run_dir)
+        self._refresher = Refresher(run_dir)
         self._load()
 
     def _load(self) -> None:
@@ -120,6 +123,8 @@ class LiveRun:
 
     def poll(self) -> None:
         history = self._history
+        if not self._refresher.refresh(warn):
+            return  # an old heartbeat says nothing about the run while the store is out of reach
         self._alive = is_open(history.dir)
         if not history.attempts[history.end.attempt].path.exists():
             raise LogError(f"the log of {history.dir} has gone; was the run moved or deleted?")

@@ -9,6 +9,7 @@ from pathlib import Path
 from tracker._delivery.follower import Follower
 from tracker._log.liveness import HEARTBEAT_SECONDS, RunLock
 from tracker._record.summary import leave_summary
+from tracker._run.process.slow_disk import SlowDiskWatch
 from tracker._shared.plugins import Plugin
 from tracker.events import Position
 
@@ -35,13 +36,14 @@ class Resources:
 
     def _run(self, tasks: Sequence[Callable[[], None]]) -> None:
         next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
+        disk = SlowDiskWatch(self._dir)
         while not self._stop.wait(_TICK_SECONDS):
             for task in tasks:
                 with suppress(Exception):  # whatever goes wrong, the heartbeat must go on
                     task()
             if self._lock and time.monotonic() >= next_heartbeat:
                 next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
-                self._lock.write_heartbeat()
+                disk.time(self._lock.write_heartbeat)
 
     def stop_thread(self) -> None:
         self._stop.set()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 import tracker
+from tracker._shared.urls import location_of, url_of
 from tracker.errors import UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import check_blocks
@@ -52,7 +53,7 @@ _INHERITED = ("size", "grayscale", "range", "classes")
 class Experiment:
     """Holds a checked config. ``train`` does everything, and the other methods are its steps."""
 
-    #: The run's folder.
+    #: The run's folder. For a URL it is the local one, which ``tracker.start`` takes for the URL.
     dir: Path
     recipe: Recipe
     federated: Federation | None
@@ -192,7 +193,10 @@ class Experiment:
         """
         config: dict[str, Any] = {}
         if self._search_path.used:
-            config["root"] = os.path.relpath(self._search_path.root.resolve(), self.dir.resolve())
+            root = self._search_path.root.resolve()
+            # The cache is in another place on each machine, so no path may be relative to it.
+            at_url = url_of(self.dir)
+            config["root"] = str(root) if at_url else os.path.relpath(root, self.dir.resolve())
         calls = {"data": self._data, "model": self._model, "augment": self._augment}
         config |= {key: call.record() for key, call in calls.items() if call}
         config["recipe"] = self.recipe
@@ -210,7 +214,7 @@ class Experiment:
         if found := _one_line(identity, data, clients or {}):
             config["data_found"] = found
         if options.get("resume") is not False:
-            refuse_other_classes(self.dir, config)
+            refuse_other_classes(location_of(self.dir), config)
         if check_config:
             check_config(config)
         run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)

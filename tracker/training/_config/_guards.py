@@ -40,7 +40,7 @@ def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> Non
         batches.check_all_labels(result.output.shape, batch, valid=data.valid, test=data.test)
 
 
-def refuse_other_classes(folder: Path, config: Mapping[str, Any]) -> None:
+def refuse_other_classes(folder: str, config: Mapping[str, Any]) -> None:
     """Refuses a resume with other classes, which would change the meaning of each output."""
     try:
         earlier = tracker.load(folder).config if tracker.checkpoints.kept(folder) else {}

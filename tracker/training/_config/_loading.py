@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from tracker._shared.config import MASK, MAX_DEPTH
+from tracker._shared.urls import parse_url
 from tracker.errors import UsageError
 from tracker.training._config import _plugins, _yaml
 from tracker.training._config._calls import (
@@ -98,7 +99,7 @@ def load(
     if settings.augment is not None:
         augment = call_of(sections["augment"], "augment", AUGMENTATIONS)
     return Experiment(
-        dir=expanded(settings.run) if settings.run else _default_folder(file),
+        dir=_folder(settings.run) if settings.run else _default_folder(file),
         recipe=settings.recipe,
         federated=federated,
         aggregate=rule,
@@ -128,6 +129,10 @@ def overridden(file: Path, overrides: Iterable[str]) -> Node:
         _expand(tree)
     _refuse_masked(tree, "")
     return tree
+
+
+def _folder(run: str) -> Path:
+    return url.folder() if (url := parse_url(run)) else expanded(run)
 
 
 def _default_folder(file: Path) -> Path:

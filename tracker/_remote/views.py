@@ -1,0 +1,108 @@
+"""Readers' copies of the runs at or under a URL. They hold the log, the index and the status."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from tracker._log.liveness import copy_heartbeat
+from tracker._remote import fetching, layout
+from tracker._remote.store import Store, StoreError, in_parallel, open_store
+from tracker._shared.files import FileLock, run_path
+from tracker._shared.urls import Url, parse_url, url_of
+from tracker.errors import LogError
+
+_REFRESH_SECONDS = 2.0
+_LOCK_SECONDS = 600.0
+
+
+def local_run(given: str | os.PathLike[str]) -> Path:
+    """Returns the folder to read one run from. For a URL, that is a fresh copy."""
+    if not (url := parse_url(given)):
+        return run_path(given)
+    if not fetch_view(url):
+        raise _no_run(url)
+    return url.folder("views")
+
+
+def local_runs(url: Url) -> Path:
+    """Copies every run at or under the URL, and returns the folder that holds the copies."""
+    found, level = set(), [url]
+    while level:
+        listed = dict(zip(level, in_parallel(_folders_in, level), strict=True))
+        runs = [each for each, names in listed.items() if layout.CLAIMS in names]
+        fetched = zip(runs, in_parallel(fetch_view, runs), strict=True)
+        found |= {each.folder("views") for each, is_run in fetched if is_run}
+        level = [e.below(n) for e, names in listed.items() if e not in runs for n in names]
+    for folder, names, _ in os.walk(url.folder("views")):
+        if layout.NOTES in names:
+            names.clear()
+            if Path(folder) not in found:  # it was deleted at the URL
+                fetching.remove(Path(folder))
+    if not found:
+        raise _no_run(url)
+    return url.folder("views")
+
+
+class Refresher:
+    """Keeps copies up to date for a command that follows them, and leaves any other folder alone.
+
+    It owns the time of the next fetch, and the failure of the last.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        #: Why the last fetch failed, or an empty string.
+        self.problem = ""
+        self._url = url_of(folder, "views")
+        self._due = time.monotonic() + _REFRESH_SECONDS
+
+    def refresh(self, on_outage: Callable[[str], None] = lambda problem: None) -> bool:
+        """Returns False while the store is out of reach. ``on_outage`` hears once of each outage."""
+        if self._url and time.monotonic() >= self._due:
+            try:
+                local_runs(self._url)
+                self.problem = ""
+            except StoreError as error:
+                if not self.problem:
+                    on_outage(str(error))
+                self.problem = str(error)
+            self._due = time.monotonic() + _REFRESH_SECONDS
+        return not self.problem
+
+
+def _folders_in(url: Url) -> list[str]:
+    return [name for name, is_folder in open_store(url).children().items() if is_folder]
+
+
+def _no_run(url: Url) -> LogError:
+    return LogError(f"{url} is not a run and holds none; check the path and the bucket's name")
+
+
+def fetch_view(url: Url) -> bool:
+    """Returns whether the URL holds a run."""
+    store, folder = open_store(url), url.folder("views")
+    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
+    if not lock.acquire(_LOCK_SECONDS):
+        raise StoreError(f"another process is still fetching {url}; stop it, or try again later")
+    try:
+        return _fetch(store, folder)
+    finally:
+        lock.release()
+
+
+def _fetch(store: Store, folder: Path) -> bool:
+    if not (claim := layout.current_claim(store)):
+        layout.segments(store)  # which says so if a plain run folder is there
+        return False
+    # The log comes last, or a run that ends meanwhile would seem killed.
+    beat = layout.read_heartbeat(store, claim.attempt)
+    checkpoints = layout.stored_checkpoints(store, claim.attempt)
+    earlier = layout.noted_claim(folder)
+    if earlier and not claim.follows(earlier):
+        fetching.remove(folder)
+    if earlier != claim:
+        layout.note_claim(folder, claim, own=False)
+    fetching.fetch_log(store, folder, claim)
+    fetching.adopt_index(folder, checkpoints)
+    copy_heartbeat(folder, beat.time if beat and beat.is_fresh() else None)
+    return True
