@@ -107,7 +107,7 @@ def run(kills: int = 200, seed: int = 0, endpoint: str = "") -> dict[str, Any]:
         stack.enter_context(
             mock.patch.dict(os.environ, s3.environment(endpoint, folder / "reader"))
         )
-        local, record = cache / "runs/s3" / bucket / "runs/a", tracker.load(url)
+        local, record = cache / "mirrored/s3" / bucket / "runs/a", tracker.load(url)
         stored = s3.client(endpoint).list_objects_v2(Bucket=bucket, Prefix="runs/a/checkpoints/")
         checks = {
             "finished": record.status == "finished",

@@ -52,7 +52,7 @@ def test_every_command_takes_a_url_and_none_fetches_a_checkpoint_for_a_curve(
         "deeper/fork": "killed",
     }
     assert len(json.loads(command("compare", prefix, "--json"))["runs"]) == 2
-    assert len(json.loads(command("show", s3_url, "--json"))["checkpoints"]) == 4
+    assert len(json.loads(command("show", s3_url, "--json"))["checkpoints"]) == 5
     assert "finished" in command("watch", s3_url)
     assert len(tracker.load_runs(prefix)) == 2
     assert "valid/loss" in command("export", s3_url)
@@ -143,7 +143,8 @@ def test_bytes_sent_grow_with_the_log_and_the_objects_stay_few(url, store, run_d
         remote, "write", lambda key, data: write(key, data) or sent.append(len(data))
     )
     (run_dir / "log").mkdir(parents=True)
-    upload, claim = LogUpload(remote, run_dir, 1, 0), layout.Claim(attempt=1, token="a", time=0)
+    upload = LogUpload(remote, run_dir, 1, 0)
+    claim = layout.Claim(attempt=1, token="a", host="here", pid=1, time=0)
     with upload.path.open("wb", buffering=0) as log:
         for number in range(1100):
             log.write(b'{"line": %d}\n' % number)
@@ -161,13 +162,14 @@ def test_bytes_sent_grow_with_the_log_and_the_objects_stay_few(url, store, run_d
 def test_an_attempt_deletes_nothing_once_there_is_a_newer_claim(url, store, run_dir):
     remote = open_store(parse_url(url))
     remote.write(layout.claim_key(1), b"{}")
-    remote.write(key := "checkpoints/0001/abc/unlisted.pt", b"weights")
+    remote.write(key := "checkpoints/0001/0123456789ab/unlisted.pt", b"weights")
+    remote.write("checkpoints/mine.pt", b"not the run's")
     assert remote.create(layout.claim_key(2), b"mine")
     assert not remote.create(layout.claim_key(2), b"theirs")
     CheckpointUpload(remote, run_dir, 1).prune([])
     assert (store / key).exists()
     CheckpointUpload(remote, run_dir, 2).prune([])
-    assert list((store / "checkpoints").iterdir()) == []
+    assert os.listdir(store / "checkpoints") == ["mine.pt"]
 
 
 def test_of_two_claims_one_wins_even_if_a_reply_is_lost(s3_url, proxy):

@@ -76,7 +76,7 @@ def test_sigterm_sends_the_last_checkpoint_first_and_another_machine_fetches_onl
     assert weights == jobs.train(tmp_path / "whole", plugins=plugins)
     assert len(fetched(proxy)) == 1
     assert jobs.points(s3_url) == jobs.points(tmp_path / "whole")
-    (local,) = Path(os.environ["TRACKER_CACHE"]).glob("runs/s3/*/runs/*")
+    (local,) = Path(os.environ["TRACKER_CACHE"]).glob("mirrored/s3/*/runs/*")
     assert tensorboard.scalars(local) == tensorboard.logged_scalars(tmp_path / "whole")
 
 

@@ -34,7 +34,7 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
             folders.append(_held_or_fetched(run))
     for run in runs_in(folders, failures):
         with failures:
-            _send_to_url(run.resolve(), timeout)
+            run = _send_to_url(run, timeout)
         with failures:
             recorded[run] = sinks_of(readable_history(run))
     names = {sink.name for sinks in recorded.values() for sink in sinks}
@@ -54,7 +54,7 @@ def _held_or_fetched(folder: Path) -> Path:
     from tracker._remote.views import local_runs
     from tracker._view.discover import find_runs
 
-    url = url_of(folder, "runs")
+    url = url_of(folder, "mirrored")
     if not url or (folder.is_dir() and find_runs([folder])):
         return folder
     copies = local_runs(url)
@@ -62,26 +62,30 @@ def _held_or_fetched(folder: Path) -> Path:
     return copies
 
 
-def _send_to_url(run: Path, timeout: float) -> None:
+def _send_to_url(run: Path, timeout: float) -> Path:
+    """Returns the folder to feed the sinks from: a fresh copy, if another machine has gone on."""
     from tracker._delivery.takeover import send_rest
     from tracker._log.liveness import is_open
-    from tracker._remote.store import StoreError
+    from tracker._remote.layout import current_claim, noted_claim
+    from tracker._remote.store import StoreError, open_store
+    from tracker._remote.views import local_run
 
-    if not (url := url_of(run, "runs")):
-        return
+    if not (url := url_of(run.resolve(), "mirrored")):
+        return run
     if is_open(run):
         say(f"{url} is open, and its own process is sending it")
-        return
+        return run
     deadline = time.monotonic() + timeout
     while True:
         try:
-            send_rest(url, run)
+            send_rest(url, run.resolve())
             break
         except StoreError:
             if time.monotonic() >= deadline:
                 raise
             time.sleep(1.0)
     say(f"{run} -> {url}: up to date")
+    return run if current_claim(open_store(url)) == noted_claim(run) else local_run(str(url))
 
 
 def _rebuild(run: Path, recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":

@@ -33,7 +33,7 @@ class Follower:
     def __init__(self, run_dir: Path, sinks: Sequence[Plugin]) -> None:
         self._dir = run_dir
         self._cwd = os.getcwd()
-        self._url = urls.url_of(run_dir, "runs")
+        self._url = urls.url_of(run_dir, "mirrored")
         claim = own_claim(run_dir) if self._url else None
         self._remote = claim and (self._url, claim.model_dump_json(), urls.credentials)
         self._named = [sink for sink in sinks if sink.given is not None]

@@ -15,7 +15,7 @@ from typing import Literal
 
 from tracker._checkpoints import index
 from tracker._delivery.uploads import CheckpointUpload, FileUpload, LogUpload
-from tracker._log.liveness import HEARTBEAT_SECONDS, hostname
+from tracker._log.liveness import HEARTBEAT_SECONDS
 from tracker._remote import layout
 from tracker._remote.fetching import whole_lines
 from tracker._remote.layout import NOTES, Claim, Heartbeat
@@ -52,9 +52,10 @@ def _note(run_dir: Path, claim: Claim, outcome: _Outcome) -> None:
     write_atomically(inside(run_dir, f"{NOTES}/{outcome}"), claim.token.encode())
 
 
-def send_heartbeat(store: Store, attempt: int, state: Literal["open", "ending", "closed"]) -> None:
-    beat = Heartbeat(host=hostname(), pid=os.getpid(), time=time.time(), state=state)
-    store.write(layout.heartbeat_key(attempt), layout.dump(beat))
+def send_heartbeat(store: Store, claim: Claim, state: Literal["open", "ending", "closed"]) -> None:
+    pid = claim.pid if state == "open" else os.getpid()  # the follower may outlive the trainer
+    beat = Heartbeat(host=claim.host, pid=pid, time=time.time(), state=state)
+    store.write(layout.heartbeat_key(claim.attempt), layout.dump(beat))
 
 
 class Mirror:
@@ -157,7 +158,7 @@ class Mirror:
         self.send_log(finishing=True)
 
     def close(self) -> None:
-        send_heartbeat(self.store, self.claim.attempt, "closed")
+        send_heartbeat(self.store, self.claim, "closed")
         _note(self._dir, self.claim, "sent")
 
 
@@ -200,7 +201,7 @@ class MirrorThreads:
             if self._sent.is_set():
                 mirror.close()
                 return False
-            send_heartbeat(mirror.store, self._claim.attempt, "ending" if ending else "open")
+            send_heartbeat(mirror.store, self._claim, "ending" if ending else "open")
             mirror.send_log()
             if not ending:
                 mirror.merge_log()

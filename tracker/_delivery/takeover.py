@@ -15,7 +15,7 @@ from tracker._checkpoints.index import INDEX
 from tracker._delivery.mirror import Mirror, is_noted, mirror_lock, send_heartbeat
 from tracker._delivery.uploads import LogUpload
 from tracker._log.format import MEDIA_DIR
-from tracker._log.liveness import HEARTBEAT_SECONDS
+from tracker._log.liveness import HEARTBEAT_SECONDS, hostname
 from tracker._log.reader import attempt_files, attempt_numbers
 from tracker._remote import fetching, layout
 from tracker._remote.layout import Claim, Index, Seal
@@ -63,7 +63,8 @@ def take_over(url: Url, run_dir: Path, check: Callable[[], object]) -> None:
     """
     store = open_store(url)
     with _locked(run_dir):
-        if before := layout.current_claim(store):
+        before = layout.current_claim(store)
+        if before and before != layout.own_claim(run_dir):  # the locks answer for this folder's own
             _refuse_if_live(store, run_dir, before.attempt)
         _send_own_log(store, run_dir, before)
         _reconcile(store, run_dir, before)
@@ -79,7 +80,7 @@ def take_over(url: Url, run_dir: Path, check: Callable[[], object]) -> None:
             seals |= current.seals or {}
             seals[current.attempt] = Seal(token=current.token, size=sizes[current.attempt])
         store.write(layout.index_key(claim.attempt), layout.dump(Index(checkpoints=checkpoints)))
-        send_heartbeat(store, claim.attempt, "open")
+        send_heartbeat(store, claim, "open")
         claim = claim.model_copy(update={"seals": seals})
         store.write(layout.claim_key(claim.attempt), layout.dump(claim))
         _fill_gaps(run_dir, claim.attempt - 1)
@@ -90,7 +91,7 @@ def give_up(url: Url, run_dir: Path) -> None:
     """Tells the next start not to wait for an attempt that could not begin."""
     if claim := layout.own_claim(run_dir):
         with suppress(StoreError):
-            send_heartbeat(open_store(url), claim.attempt, "closed")
+            send_heartbeat(open_store(url), claim, "closed")
 
 
 def _refuse_if_live(store: Store, run_dir: Path, attempt: int) -> None:
@@ -159,7 +160,8 @@ def _set_aside(run_dir: Path, url: Url) -> None:
 
 def _claim(store: Store, run_dir: Path, least: int) -> Claim:
     number = max([least, *(taken + 1 for taken in layout.claimed(store))])
-    claim = Claim(attempt=number, token=os.urandom(8).hex(), time=time.time())
+    token = os.urandom(8).hex()
+    claim = Claim(attempt=number, token=token, host=hostname(), pid=os.getpid(), time=time.time())
     if not store.create(layout.claim_key(number), layout.dump(claim)):
         raise refusal(run_dir, "in_use", holder="a process that has just opened it")
     return claim

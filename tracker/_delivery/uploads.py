@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tracker._checkpoints import index, storage
 from tracker._log.format import MEDIA_DIR
+from tracker._log.stamps import Stamp, stamp_of
 from tracker._remote import layout
 from tracker._remote.fetching import HISTORY, log_path, stored_files
 from tracker._remote.layout import Claim, Index, Segment
@@ -21,6 +22,7 @@ _MERGED = 32
 #: The built-in sinks make these again from the log.
 _REBUILT = ("tensorboard", "Stats")
 _FIRST_RESEND_SECONDS = 10.0
+_FILES_AT_ONCE = 4
 
 
 class LogUpload:
@@ -122,10 +124,15 @@ class CheckpointUpload:
         self._published = layout.stored_checkpoints(store, attempt)
         self._stored = {_identity(each): each for each in self._published}
         self._pruned = False
+        self._local: list[Checkpoint] = []
+        self._local_stamp: Stamp | None = None
 
     def local(self) -> list[Checkpoint]:
         """Returns the folder's index. A cache that is deleted must not take the URL's with it."""
-        return index.listed_in(self._dir) or self._published
+        with suppress(FileNotFoundError):
+            if (stamp := stamp_of(self._dir / index.INDEX)) != self._local_stamp:
+                self._local, self._local_stamp = index.listed_in(self._dir), stamp
+        return self._local or self._published
 
     def missing(self, local: list[Checkpoint]) -> list[Checkpoint]:
         """Returns those that the URL lacks and that this folder can supply, newest first."""
@@ -151,7 +158,9 @@ class CheckpointUpload:
                 }
             except FileNotFoundError:
                 return  # it was pruned just now
-            in_parallel(lambda key: self._store.upload(key, files[key], go_on), files)
+            in_parallel(
+                lambda key: self._store.upload(key, files[key], go_on), files, _FILES_AT_ONCE
+            )
         if go_on():
             self._stored = self._stored | {_identity(checkpoint): checkpoint}
 
@@ -183,7 +192,8 @@ class CheckpointUpload:
             for each in (*self._published, *local)
             for file in storage.files_of(each)
         }
-        unwanted = self._store.sizes(layout.CHECKPOINTS).keys() - wanted
+        there = filter(layout.CHECKPOINT_KEY.fullmatch, self._store.sizes(layout.CHECKPOINTS))
+        unwanted = set(there) - wanted
         # An attempt that claims the run after this check reads the index that is there by now.
         if unwanted and layout.claimed(self._store)[-1:] == [self._attempt]:
             self._store.delete(unwanted)

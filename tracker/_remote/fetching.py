@@ -9,7 +9,7 @@ from tracker._log.format import LOG_DIR, MAX_LINE, MEDIA_DIR, file_name, file_of
 from tracker._remote import layout
 from tracker._remote.layout import CHECKPOINTS, FILES, NOTES, Claim, Index, Segment
 from tracker._remote.store import Store, StoreError, in_parallel, open_store
-from tracker._shared.files import inside, replacing, write_atomically
+from tracker._shared.files import PARTIAL, inside, replacing, write_atomically
 from tracker._shared.urls import url_of
 from tracker.errors import LogError
 from tracker.events import Checkpoint, Event, StoredFile
@@ -108,7 +108,7 @@ def stored_files(store: Store) -> dict[str, tuple[str, int]]:
 
 def _is_file(parts: list[str]) -> bool:
     """A key is data, and must not stand in for the log or for the folder's own notes."""
-    if len(parts) < 3 or not parts[1].isdecimal():
+    if len(parts) < 3 or not parts[1].isdecimal() or parts[2].endswith(PARTIAL):
         return False
     return not parts[2].startswith((".", "/")) and parts[2].partition("/")[0] not in HISTORY
 

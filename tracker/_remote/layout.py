@@ -3,7 +3,6 @@
 Each is immutable or belongs to one attempt, so an attempt that was replaced overwrites nothing.
 """
 
-import os
 import re
 import time
 from pathlib import Path
@@ -22,6 +21,8 @@ CLAIMS, CHECKPOINTS, FILES = "attempts", "checkpoints", "files"
 #: The local folder's notes on how it relates to the URL.
 NOTES = ".remote"
 _CLAIM = re.compile(r"([0-9]{4,9})\.json")
+#: The user may keep files of their own under ``checkpoints/``, and those are never deleted.
+CHECKPOINT_KEY = re.compile(rf"{CHECKPOINTS}/[0-9]{{4,9}}/[0-9a-f]{{12}}/.+")
 _SEGMENT = re.compile(r"([0-9]{4,9})-([0-9]+)-([0-9]+)\.jsonl")
 
 
@@ -39,6 +40,8 @@ class Claim(Model):
     attempt: int
     #: Tells this attempt from another of the same number, in a run that was deleted and made again.
     token: str
+    host: str
+    pid: int
     time: float
     #: It is None until the attempt has taken the run over, and readers pass such a claim by.
     seals: dict[int, Seal] | None = None
@@ -65,7 +68,7 @@ def _is_running(pid: int) -> bool:
     import psutil
 
     try:
-        return pid == os.getpid() or psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except (psutil.NoSuchProcess, ValueError):
         return False
 

@@ -17,20 +17,22 @@ from tracker.errors import TrackerError, UsageError
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
-_THREADS = 8
+_PARTS_AT_ONCE = 4
 
 
 class StoreError(TrackerError, ConnectionError):
     """A store failed or refused. It is no ``LogError``, which callers take to mean "no run here"."""
 
 
-def in_parallel(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def in_parallel(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], threads: int = 8
+) -> list[_Result]:
     """Makes several requests at once, since each one mostly waits."""
     from concurrent.futures import ThreadPoolExecutor
 
     if len(items := list(items)) < 2:
         return [function(item) for item in items]
-    pool = ThreadPoolExecutor(_THREADS)
+    pool = ThreadPoolExecutor(threads)
     try:
         return list(pool.map(function, items))
     finally:
@@ -78,7 +80,9 @@ class Store:
         with self._asking("list"), suppress(FileNotFoundError, NotADirectoryError):
             entries = self._fs.ls(self._path(key), detail=True)
         prefix = self._path(key) + "/"
-        names = {e["name"].rstrip("/"): e["type"] == "directory" for e in entries}
+        names = {
+            e["name"].rstrip("/"): e["type"] == "directory" for e in entries if not e.get("islink")
+        }
         below = {n.removeprefix(prefix): f for n, f in names.items() if n.startswith(prefix)}
         return {name: is_folder for name, is_folder in below.items() if name not in (".", "..")}
 
@@ -90,7 +94,7 @@ class Store:
         return {
             name.removeprefix(self._root + "/"): entry["size"]
             for name, entry in found.items()
-            if not name.endswith(("/", PARTIAL))
+            if not name.endswith("/")
         }
 
     def read(self, key: str) -> bytes | None:
@@ -179,14 +183,10 @@ class _FolderStore(Store):
     def _delete(self, path: str) -> None:
         os.unlink(path)
         folder = Path(path).parent
-        # What a killed upload left behind would keep the folder for ever.
-        if folder.is_relative_to(self._path("checkpoints")):
-            for leftover in folder.glob(f".*{PARTIAL}"):
-                leftover.unlink()
-            with suppress(OSError):
-                while folder != Path(self._path("checkpoints")):
-                    folder.rmdir()
-                    folder = folder.parent
+        with suppress(OSError):  # which ends this at the first folder that is not empty
+            while folder.parent != Path(self._root):
+                folder.rmdir()
+                folder = folder.parent
 
 
 @lru_cache(8)
@@ -213,7 +213,10 @@ def _connect(server: str, login: str, query: str, environment: object) -> Any:
         options["key"], options["secret"] = map(unquote, login.split(":", 1))
     # Both s3fs and botocore retry, and by default they take six minutes to give up on a hung store.
     own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-    options["config_kwargs"] = {"retries": {"mode": "standard", "total_max_attempts": 3}} | own
+    retries = {"mode": "standard", "total_max_attempts": 3}
+    # The parts of large files must neither fill the memory nor take the log's connection.
+    options["config_kwargs"] = {"retries": retries, "max_pool_connections": 64} | own
+    options["max_concurrency"] = _PARTS_AT_ONCE
     filesystem = fsspec.filesystem("s3", **options)
     filesystem.retries = 2
     return filesystem

@@ -22,7 +22,7 @@ def local_run(given: str | os.PathLike[str]) -> Path:
         return run_path(given)
     if not fetch_view(url):
         raise _no_run(url)
-    return url.folder("views")
+    return url.folder("fetched")
 
 
 def local_runs(url: Url) -> Path:
@@ -32,16 +32,16 @@ def local_runs(url: Url) -> Path:
         listed = dict(zip(level, in_parallel(_folders_in, level), strict=True))
         runs = [each for each, names in listed.items() if layout.CLAIMS in names]
         fetched = zip(runs, in_parallel(fetch_view, runs), strict=True)
-        found |= {each.folder("views") for each, is_run in fetched if is_run}
+        found |= {each.folder("fetched") for each, is_run in fetched if is_run}
         level = [e.below(n) for e, names in listed.items() if e not in runs for n in names]
-    for folder, names, _ in os.walk(url.folder("views")):
+    for folder, names, _ in os.walk(url.folder("fetched")):
         if layout.NOTES in names:
             names.clear()
             if Path(folder) not in found:  # it was deleted at the URL
                 fetching.remove(Path(folder))
     if not found:
         raise _no_run(url)
-    return url.folder("views")
+    return url.folder("fetched")
 
 
 class Refresher:
@@ -53,7 +53,7 @@ class Refresher:
     def __init__(self, folder: Path) -> None:
         #: Why the last fetch failed, or an empty string.
         self.problem = ""
-        self._url = url_of(folder, "views")
+        self._url = url_of(folder, "fetched")
         self._due = time.monotonic() + _REFRESH_SECONDS
 
     def refresh(self, on_outage: Callable[[str], None] = lambda problem: None) -> bool:
@@ -80,7 +80,7 @@ def _no_run(url: Url) -> LogError:
 
 def fetch_view(url: Url) -> bool:
     """Returns whether the URL holds a run."""
-    store, folder = open_store(url), url.folder("views")
+    store, folder = open_store(url), url.folder("fetched")
     lock = FileLock(folder.with_name(f".{folder.name}.lock"))
     if not lock.acquire(_LOCK_SECONDS):
         raise StoreError(f"another process is still fetching {url}; stop it, or try again later")

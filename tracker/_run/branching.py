@@ -59,7 +59,7 @@ def fork(
     parent_id = first.run_id if first else ""
     if url := url_of(target):
         in_use = fetch_view(url)
-        there = url.folder("views") if in_use else None
+        there = url.folder("fetched") if in_use else None
     else:
         in_use = target.exists() and (not target.is_dir() or any(target.iterdir()))
         there = target if attempt_numbers(target) else None

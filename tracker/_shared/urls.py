@@ -1,19 +1,20 @@
 """Maps a run's URL to its folders in the cache, and back.
 
 A folder's URL follows from its place in the cache alone, so no file in it can supply an address.
-Training writes under ``runs/``. Readers keep their own copies under ``views/``, where they cannot
-disturb a trainer.
+Training writes under ``mirrored/``. Readers keep their own copies under ``fetched/``, where they
+cannot disturb a trainer.
 """
 
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from tracker.errors import UsageError
 
-Tree = Literal["runs", "views"]
+Tree = Literal["mirrored", "fetched"]
 
 # One slash is enough, because pathlib turns the two into one if the caller wrapped a URL in a Path.
 _URL = re.compile(r"((?:[A-Za-z][A-Za-z0-9+.-]+::?)+)(?<!::)//?(.*)", re.S)
@@ -42,13 +43,19 @@ class Url(NamedTuple):
     def below(self, name: str) -> "Url":
         return Url(self.scheme, f"{self.path}/{name}")
 
-    def folder(self, tree: Tree = "runs") -> Path:
+    def folder(self, tree: Tree = "mirrored") -> Path:
         return cache_folder() / tree / self.scheme / self.path
 
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tracker")
-    return Path(os.path.realpath(os.path.expanduser(os.environ.get("TRACKER_CACHE") or usual)))
+    return _resolved(os.path.expanduser(os.environ.get("TRACKER_CACHE") or usual))
+
+
+@cache
+def _resolved(path: str) -> Path:
+    """A relative path stays the same folder if the script changes its directory."""
+    return Path(os.path.realpath(path))
 
 
 def parse_url(given: str | os.PathLike[str]) -> Url | None:
@@ -80,11 +87,11 @@ def parse_url(given: str | os.PathLike[str]) -> Url | None:
 
 def url_of(folder: Path, tree: Tree | None = None) -> Url | None:
     """Returns the URL that an absolute folder is the local copy of, if it is in the cache."""
-    cache = cache_folder().parts
-    if folder.parts[: len(cache)] != cache:
+    top = cache_folder().parts
+    if folder.parts[: len(top)] != top:
         return None
-    match folder.parts[len(cache) :]:
-        case ("runs" | "views" as found, scheme, *parts) if parts and ".." not in parts:
+    match folder.parts[len(top) :]:
+        case ("mirrored" | "fetched" as found, scheme, *parts) if parts and ".." not in parts:
             return Url(scheme, "/".join(parts)) if tree in (None, found) else None
     return None
 

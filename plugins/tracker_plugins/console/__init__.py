@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from tracker import Run, events, hookimpl
+from tracker._shared.urls import location_of
 from tracker.plugin import Progress, printable
 from tracker_plugins.console import _text
 from tracker_plugins.console._display import Background, Display, Lines, Notebook, is_terminal
@@ -75,7 +76,7 @@ class Console:
         self._started = self._clock()
         self._due = self._started + self._interval
         resumed = f", resumed at step {run.step}" if run.resumed else ""
-        self._print_line(printable(f"run {run.dir}{resumed}"))
+        self._print_line(printable(f"run {location_of(run.dir)}{resumed}"))
 
     @hookimpl
     def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
