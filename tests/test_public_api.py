@@ -16,6 +16,7 @@ LISTED = Path(__file__).parent / "golden" / "api.txt"
 MODULES = [
     "tracker",
     "tracker.checkpoints",
+    "tracker.data",
     "tracker.errors",
     "tracker.events",
     "tracker.hooks",
@@ -65,7 +66,7 @@ def python_names():
             yield path, arguments(item) if inspect.isfunction(item) else []
             if inspect.isclass(item):
                 yield path, [f".{member}" for member in members(item)]
-                if module.__name__.startswith("tracker_integrations"):
+                if module.__name__.startswith(("tracker_integrations", "tracker.data")):
                     yield path, arguments(item)
                 for member in members(item):
                     if inspect.isfunction(method := getattr(item, member, None)):

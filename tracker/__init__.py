@@ -6,7 +6,7 @@ from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
     # `training` is left out because it imports this module. It loads on first use all the same.
-    from tracker import checkpoints, errors, events, hooks, plugin, testing
+    from tracker import checkpoints, data, errors, events, hooks, plugin, testing
     from tracker._record.record import Record, Series, load
     from tracker._run.branching import fork
     from tracker._run.open import start
@@ -21,6 +21,7 @@ __all__ = [
     "Series",
     "TrackerError",
     "checkpoints",
+    "data",
     "errors",
     "events",
     "fork",

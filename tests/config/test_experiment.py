@@ -42,7 +42,7 @@ def site(labels):
     return TensorDataset(torch.ones(len(labels), 2), torch.tensor(labels, dtype=torch.long))
 
 def loader():
-    return torch.utils.data.DataLoader([1])
+    return torch.utils.data.DataLoader([])
 
 def broken():
     return 1 / 0
@@ -122,7 +122,7 @@ def test_augmentation_is_for_training_only():
         ("data.sise=3", "did you mean 'size'?"),
         ("data.size=big", "data.size is 'big'"),
         ("data=mine:broken", "mine:broken raised ZeroDivisionError: division by zero at "),
-        ("data=mine:loader", "is a DataLoader; give its .dataset"),
+        ("data=mine:loader", "has no samples"),
         ("data=./absent", "neither beside the config nor in the working folder"),
         ("data={path: mine.py, name: npz}", "is not an .npz file"),
         ("model=mine:data", "gave a list; return an nn.Module"),

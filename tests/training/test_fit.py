@@ -95,7 +95,7 @@ def test_ranks_and_pieces_divide_each_batch_exactly(size, batch_size, world, acc
             assert {micro_batch.total for micro_batch in pieces} == {len(pending)}
             found, pending = [*found, pending], []
     assert found == expected
-    assert [i for rank in ranks for (part,) in rank.evaluation()[0] for i in part.tolist()] == list(
+    assert [i for rank in ranks for (part,) in rank.evaluation() for i in part.tolist()] == list(
         range(size)
     )
 
@@ -422,8 +422,9 @@ def test_a_range_of_steps_is_traced(run_dir, steps, traced):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"train": DataLoader(blobs(4))}, "train is a DataLoader; give its .dataset"),
-        ({"train": ChainDataset([])}, "in your own loop"),
+        ({"train": DataLoader(blobs(4), 8, drop_last=True)}, "the train loader has no batch"),
+        ({"train": ChainDataset([])}, "train gave no batch in pass 1"),
+        ({"valid": ChainDataset([])}, "valid gave no batch"),
         ({"train": blobs(4).tensors}, "give TensorDataset"),
         ({"train": None}, "train is a NoneType"),
         ({"valid": Recipe()}, "valid is a Recipe"),

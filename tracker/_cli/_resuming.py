@@ -18,7 +18,14 @@ if TYPE_CHECKING:
 
 _OPTIONAL_SECTIONS = ("data", "augment", "federated")
 #: A run that has done all its steps but has not finished may need these changed in order to finish.
-_NEEDED_TO_FINISH = {"root", "recipe.device", "recipe.workers", "recipe.epochs", "federated.rounds"}
+_NEEDED_TO_FINISH = {
+    "root",
+    "recipe.device",
+    "recipe.workers",
+    "recipe.epochs",
+    "recipe.steps",
+    "federated.rounds",
+}
 _FLAGS = Wording(force="--resume", forbid="--no-resume", folder="another folder (run=FOLDER)")
 
 
@@ -63,11 +70,13 @@ def _affects_training(key: str) -> bool:
 def _how_to_train_more(
     experiment: "Experiment", record: tracker.Record, rewind_to: int | None
 ) -> str:
-    """Returns advice if the run has done all its epochs, or else an empty string."""
+    """Returns advice if the run has done all its epochs or steps, or else an empty string."""
     try:
         last = tracker.checkpoints.find(record.dir, "last" if rewind_to is None else rewind_to)
     except CheckpointError:
         return ""  # it trains from the beginning
+    if steps := experiment.recipe.steps:
+        return f"raise recipe.steps above {last.step}" if last.step >= steps else ""
     key, epochs = "recipe.epochs", experiment.recipe.epochs
     if experiment.federated and experiment.federated.rounds is not None:
         key, epochs = "federated.rounds", experiment.federated.rounds

@@ -43,6 +43,12 @@ class Hints:
     def no_epochs_left(self, n: int, done: int) -> None:
         self.once(f"run.epochs({n}) is empty: n is the run's total, and {done} epochs are done")
 
+    def uneven_streams(self) -> None:
+        self.once(
+            "one rank's stream ended first, so the training pass left out the rest of the others'; "
+            "to use it all, make the stream's files about equally long"
+        )
+
     def own_counter(self) -> None:
         self.once(
             "step= is behind the step that the run resumed at; a counter of your own starts again "

@@ -64,6 +64,6 @@ class Parts:
             decide_every, state, recorder, ranks, manager, saving, self.signals
         )
         self.steps = steps = StepLoop(
-            state, resume, boundaries, saving, counter, recorder, ranks, self.signals
+            state, resume, boundaries, saving, counter, recorder, ranks, self.signals, hints
         )
         self.epochs = EpochLoop(state, resume, boundaries, steps, counter, recorder, ranks, hints)

@@ -140,7 +140,8 @@ class Run:
             sync,
         )
         self._parts.hints.phase(phase, self.goal.name)
-        return self._attempt.guard(self._parts.steps.run(Source(iterable), options))
+        source = Source(iterable, alone=not sync)
+        return self._attempt.guard(self._parts.steps.run(source, options))
 
     # Recording
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tracker._shared.models import unwrap
+from tracker.training._sharding import local
 
 
 class MovingAverage:
@@ -23,8 +24,8 @@ class MovingAverage:
 
     @torch.no_grad()
     def update(self) -> None:
-        means: list[Tensor] = list(self.model.parameters())
-        latest: list[Tensor] = list(self._source.parameters())
+        means: list[Tensor] = local(self.model.parameters())
+        latest: list[Tensor] = local(self._source.parameters())
         for (name, mean), buffer in zip(
             self.model.named_buffers(), self._source.buffers(), strict=True
         ):

@@ -35,14 +35,14 @@ def frozen(model: nn.Module, blocks: Sequence[str]) -> Iterator[None]:
     model = unwrap(model)
     check_blocks(model, blocks, "freeze")
     named = model.named_parameters(remove_duplicate=False)
-    chosen = [each for name, each in named if each.requires_grad and within(name, blocks)]
-    for each in chosen:
+    chosen = {name: each for name, each in named if each.requires_grad and within(name, blocks)}
+    for each in chosen.values():
         each.requires_grad, each.grad = False, None
     try:
         yield
     finally:
-        for each in chosen:
-            each.requires_grad = True
+        for name in chosen:  # by name, since sharding replaces the parameters
+            model.get_parameter(name).requires_grad = True
 
 
 def train_mode(model: nn.Module, frozen_blocks: Sequence[str]) -> None:

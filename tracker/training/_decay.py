@@ -5,6 +5,7 @@ from torch import nn
 
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import batch_scale
+from tracker.training._sharding import local
 
 
 class Decay:
@@ -19,7 +20,7 @@ class Decay:
 
     @torch.no_grad()
     def apply(self, multiplier: float) -> None:
-        recipe, weights = self._recipe, self._weights
+        recipe, weights = self._recipe, local(self._weights)
         if not weights:
             return
         amount = recipe.decay * batch_scale(recipe) * (multiplier if recipe.decay_scheduled else 1)

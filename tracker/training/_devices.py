@@ -1,15 +1,14 @@
 """Chooses a device, moves batches to it, and seeds the random generators."""
 
 import os
-import random
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tracker.data._seeding import seed_host
 from tracker.errors import UsageError
 from tracker.training._recipe import Recipe
 
@@ -65,12 +64,6 @@ def autocast(recipe: Recipe, device: torch.device) -> AbstractContextManager[Any
     return torch.autocast(device.type, _HALVES[recipe.precision])
 
 
-def seed_all(*keys: int, devices: bool = True) -> None:
-    """Seeds Python's, NumPy's and torch's global generators. Other keys give unrelated draws."""
-    python, numpy, own = map(int, np.random.SeedSequence(keys).generate_state(3))
-    random.seed(python)
-    np.random.seed(numpy)
-    if devices:
-        torch.manual_seed(own)
-    else:
-        torch.default_generator.manual_seed(own)
+def seed_all(*keys: int) -> None:
+    """Seeds the global generators of the host and the devices. Other keys give unrelated draws."""
+    torch.manual_seed(seed_host(*keys))

@@ -60,7 +60,7 @@ def parallel(
     # DDP regroups its buckets after its first backward pass. From three ranks on, that changes the
     # order of the sums, so a resumed run's first step would round differently. Spend that pass now,
     # or where it would need sparse gradients, search for unused parameters: that fixes the buckets.
-    sparse = any(map(_is_sparse, model.modules()))
+    sparse = any(map(is_sparse, model.modules()))
     search = recipe.find_unused_parameters or (sparse and dist.get_world_size() > 2)
     ddp = DistributedDataParallel(wrapped, find_unused_parameters=search)
     if not search and not sparse:
@@ -71,5 +71,5 @@ def parallel(
     return ddp
 
 
-def _is_sparse(module: nn.Module) -> bool:
+def is_sparse(module: nn.Module) -> bool:
     return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse

@@ -4,6 +4,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,9 @@ from tracker._shared.text import choices
 from tracker.errors import UsageError
 from tracker.events import Metrics
 from tracker.training._blocks import keeps_statistics
-from tracker.training._data import Batches
 from tracker.training._devices import autocast, to_device
 from tracker.training._distributed import gathered, share_buffers
+from tracker.training._loaders import AnyBatches, LoaderBatches
 from tracker.training._recipe import Recipe
 from tracker.training._task import Result, as_result, classify
 
@@ -34,7 +35,7 @@ def set_goal(run: Run, recipe: Recipe) -> None:
 def evaluate(
     run: Run,
     model: nn.Module,
-    dataset: Any,
+    batches: AnyBatches,
     recipe: Recipe,
     device: torch.device,
     phase: str = "valid",
@@ -43,7 +44,6 @@ def evaluate(
     model = unwrap(model).eval()
     if run.world_size > 1:
         share_buffers(model)
-    batches, sizes = Batches(dataset, recipe, run.rank, run.world_size).evaluation()
     step = recipe.step or classify
     collects = recipe.save_predictions or callable(recipe.score)
     columns: dict[str, list[Tensor]] = defaultdict(list)
@@ -52,19 +52,24 @@ def evaluate(
         _monte_carlo(model, recipe.mc_dropout, spreads) if recipe.mc_dropout else nullcontext()
     )
     with torch.no_grad(), sampling:
-        for index, batch in enumerate(run.steps(batches, phase)):
+        for batch in run.steps(loader := batches.evaluation(), phase):
             spreads.clear()
             with autocast(recipe, device):
                 result = as_result(step(model, to_device(batch, device)))
+            if not (samples := loader.samples_in(batch)):
+                continue  # a dummy, which only keeps this rank in step with the others
             if spreads:
                 result.values["spread"] = spreads[-1].mean()
-            run.log(result.values, n=sizes[index] if result.n is None else result.n)
+            run.log(result.values, n=samples if result.n is None else result.n)
             if collects:
                 _collect(columns, result, spreads)
     assert run.last_pass is not None
+    if not run.last_pass.steps:
+        raise UsageError(f"{phase} gave no batch; check where it is read from, and any drop_last")
     means = {f"{phase}/{name}": mean for name, mean in run.last_pass.means.items()}
     if collects:
-        means |= _use_predictions(run, _joined(columns, run.world_size), recipe, phase)
+        joined = _joined(columns, run.world_size, dealt=isinstance(batches, LoaderBatches))
+        means |= _use_predictions(run, joined, recipe, phase)
     if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
         advice = choices(recipe.score, run.last_pass.means)
         raise UsageError(
@@ -116,13 +121,17 @@ def _collect(columns: dict[str, list[Tensor]], result: Result, spreads: list[Ten
             )
 
 
-def _joined(columns: dict[str, list[Tensor]], world_size: int) -> dict[str, Tensor]:
-    """Joins all ranks' predictions in the dataset's order."""
+def _joined(columns: dict[str, list[Tensor]], world_size: int, *, dealt: bool) -> dict[str, Tensor]:
+    """Joins all ranks' predictions in the dataset's order. ``dealt`` batches went to them in turn."""
     ranks = gathered(dict(columns), world_size)
+
+    def in_order(name: str) -> list[Tensor]:
+        parts = [each.get(name, ()) for each in ranks]
+        rows = zip_longest(*parts) if dealt else parts
+        return [tensor for row in rows for tensor in row if tensor is not None]
+
     try:
-        return {
-            name: torch.cat([t for each in ranks for t in each.get(name, ())]) for name in ranks[0]
-        }
+        return {name: torch.cat(in_order(name)) for name in ranks[0]}
     except RuntimeError as error:
         raise UsageError(
             f"the batches' predictions cannot be joined ({error}); "

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_serializer, model_validator
 
 from tracker.training._fields import (
     AS_TEXT,
@@ -30,6 +30,11 @@ _Compile = Annotated[
     with_message(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
 ]
 _Which = Annotated[Count | str, with_message("give last, best, final, a file's name or a step")]
+
+
+def _is_recorded(name: str, value: object) -> bool:
+    """Older runs lack these keys, and a resume would take their defaults for a changed config."""
+    return name not in ("steps", "warmup_steps", "shard") or bool(value)
 
 
 class Transfer(Settings):
@@ -69,6 +74,9 @@ class Recipe(Settings):
     """
 
     epochs: Count = Field(default=10, ge=0, description="Train until this epoch of the run.")
+    steps: Count | None = Field(
+        default=None, ge=1, description="Train until this step of the run, in place of epochs."
+    )
     batch_size: Count = Field(default=64, ge=1, description="Samples per update, over all ranks.")
     lr: Real = Field(default=1e-3, ge=0, description="Learning rate.")
     optimizer: Annotated[_Choice, function_or(*_OPTIMIZERS), AS_TEXT] = Field(
@@ -108,6 +116,7 @@ class Recipe(Settings):
         description="constant, step, exponential, polynomial, cosine, or a function of (optimizer).",
     )
     warmup_epochs: Real = Field(default=0.0, ge=0, description="Epochs of linear warm-up.")
+    warmup_steps: Count = Field(default=0, ge=0, description="Or steps of it.")
     linear_scaling: bool = Field(default=False, description="Scale lr and decay by batch_size/256.")
     milestones: Annotated[tuple[_Positive, ...], ONE_OR_MANY] = Field(
         default=(), description="step: the rate drops after each of these epochs."
@@ -175,6 +184,9 @@ class Recipe(Settings):
     compile: _Compile = Field(
         default=False, description="Use torch.compile: true, or a mode such as reduce-overhead."
     )
+    shard: bool = Field(
+        default=False, description="Across ranks: shard the model with FSDP, and do not copy it."
+    )
     find_unused_parameters: bool = Field(
         default=False, description="Across ranks: allow parameters that a step does not use."
     )
@@ -185,14 +197,34 @@ class Recipe(Settings):
         default=None, description="The first and last step to record in a Chrome trace."
     )
 
+    def __iter__(self) -> Any:
+        return (item for item in super().__iter__() if _is_recorded(*item))
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, handler: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return dict(item for item in handler(self).items() if _is_recorded(*item))
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.schedule == "step" and not self.milestones:
             raise ValueError("the step schedule needs milestones, such as [30, 60]")
         if self.milestones and self.schedule != "step":
             raise ValueError("milestones belong to the step schedule; set schedule to step")
-        if callable(self.schedule) and self.warmup_epochs:
-            raise ValueError("warmup_epochs is for the built-in schedules; put it in your own")
+        if self.warmup_epochs and self.warmup_steps:
+            raise ValueError("give warmup_epochs or warmup_steps, not both")
+        if callable(self.schedule) and (self.warmup_epochs or self.warmup_steps):
+            name = "warmup_steps" if self.warmup_steps else "warmup_epochs"
+            raise ValueError(f"{name} is for the built-in schedules; put it in your own")
+        if self.steps and self.valid_every_epochs != 1:
+            raise ValueError("with steps there are no epochs to count; give valid_every_steps")
+        if self.steps and self.transfer and self.transfer.start_epoch > 1:
+            raise ValueError("with steps there are no epochs; leave transfer.start_epoch out")
+        if self.shard and self.compile:
+            raise ValueError("shard cannot compile the whole step; call .compile() on each block")
+        if self.shard and self.find_unused_parameters:
+            raise ValueError(
+                "with shard all ranks must use the same parameters; leave find_unused_parameters out"
+            )
         if self.score not in (None, "accuracy", "loss") and self.score_mode is None:
             raise ValueError("score needs a direction; set score_mode to min or max")
         if self.score is None and self.score_mode is not None:

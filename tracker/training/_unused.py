@@ -19,7 +19,13 @@ _OF_SCHEDULE = {
 }
 
 
-def warn_of_unused(recipe: Recipe, optimizer: object = None, scheduler: object = None) -> None:
+def warn_of_unused(
+    recipe: Recipe,
+    optimizer: object = None,
+    scheduler: object = None,
+    *,
+    only_loaders: bool = False,
+) -> None:
     """These are warnings, not errors, because a sweep over optimizers shares the other settings."""
     reasons: dict[str, str] = {}
     for key, own, used_by in (
@@ -38,6 +44,12 @@ def warn_of_unused(recipe: Recipe, optimizer: object = None, scheduler: object =
         reasons |= dict.fromkeys(names, "without decay")
     elif recipe.decay_kind != "pseudo_huber":
         reasons["huber_delta"] = f"with decay_kind {recipe.decay_kind}"
+    if recipe.steps:
+        reasons["epochs"] = "with steps"
+    if only_loaders:
+        of_data = ["shuffle", "drop_last", "workers", "collate"]
+        of_data += [] if recipe.linear_scaling else ["batch_size"]
+        reasons |= dict.fromkeys(of_data, "with a DataLoader, which has its own")
     if not recipe.ema:
         reasons["evaluate_ema"] = "without ema"
 

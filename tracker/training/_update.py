@@ -12,13 +12,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from tracker.errors import UsageError
-from tracker.training._blocks import using_running_statistics
+from tracker.training._blocks import keeps_statistics, using_running_statistics
 from tracker.training._data import MicroBatch
 from tracker.training._decay import Decay
 from tracker.training._devices import autocast
-from tracker.training._distributed import parallel
+from tracker.training._distributed import parallel, share_buffers
 from tracker.training._optimizers import make_optimizer
 from tracker.training._recipe import Recipe
+from tracker.training._sharding import local
 from tracker.training._task import Result, as_result, classify
 
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
@@ -61,13 +62,18 @@ class Update:
         if recipe.compile:
             step = torch.compile(step, mode=None if recipe.compile is True else recipe.compile)
         self._step: Any = partial(step, model)
-        if world_size > 1:
+        # FSDP sums each micro-batch's gradient at once, or every rank would hold all of it.
+        self._ddp = world_size > 1 and not recipe.shard
+        if self._ddp:
             self._step = parallel(model, self._step, recipe)
+        # DDP shares the running statistics itself.
+        sharded = world_size > 1 and recipe.shard
+        self._shares_buffers = sharded and any(map(keeps_statistics, model.modules()))
         self._graphs = device.type == "cuda" and recipe.compile in _CUDA_GRAPH_MODES
 
         #: The means of this update's micro-batches so far, each with its weight.
         self._micro_batches: list[tuple[dict[str, Any], Any]] = []
-        #: The update's samples, if the step function counts something else, such as tokens.
+        #: The update's samples, if they are an estimate or the step function counts something else.
         self._samples_to_rescale = 0
 
     def backward(self, batch: Any, micro_batch: MicroBatch) -> Result:
@@ -77,10 +83,10 @@ class Update:
             self._clear_gradients(accumulating=not micro_batch.last)
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        if micro_batch.samples > 1 and (micro_batch.last or self._world_size == 1):
+        if micro_batch.samples > 1 and (micro_batch.last or not self._ddp):
             return self._backward(batch, micro_batch, alone=first and micro_batch.last)
         with ExitStack() as stack:
-            if self._world_size > 1 and not micro_batch.last:
+            if self._ddp and not micro_batch.last:
                 stack.enter_context(self._step.no_sync())
             if micro_batch.samples <= 1:
                 stack.enter_context(
@@ -102,7 +108,8 @@ class Update:
         if not alone or self._world_size > 1:
             # DDP takes the plain mean over ranks; this makes it the mean over the whole batch.
             loss = loss.float() * (n * (self._world_size / micro_batch.total))
-            self._samples_to_rescale = 0 if result.n is None else micro_batch.total
+            known = result.n is None and not micro_batch.estimated
+            self._samples_to_rescale = 0 if known else micro_batch.total
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         if alone:
             self._micro_batches.append((result.values, n))
@@ -142,6 +149,8 @@ class Update:
             optimizer.step()
         if self._decay:
             self._decay.apply(multiplier)
+        if self._shares_buffers:
+            share_buffers(self._model)
         self.advance_scheduler("step")
         return values, n
 
@@ -162,7 +171,7 @@ class Update:
         count = torch.zeros((), device=self._device) + n
         if self._world_size > 1:
             dist.all_reduce(count)
-        gradients = [each.grad for each in self._trainable if each.grad is not None]
+        gradients = local(each.grad for each in self._trainable if each.grad is not None)
         torch._foreach_mul_(gradients, self._samples_to_rescale / _nonzero(count))
         self._samples_to_rescale = 0
 

@@ -13,6 +13,7 @@ from tracker._run.loop.state import LoopState, OpenEpoch
 from tracker._run.loop.steps import StepLoop
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.recorder import Recorder
+from tracker._shared.resumable import within_epoch
 from tracker.events import EpochEnd
 
 
@@ -50,7 +51,8 @@ class EpochLoop:
             self._has_begun_an_epoch = True
             self.resume.enter_loops()
             try:
-                yield state.epoch
+                with within_epoch(state.epoch):
+                    yield state.epoch
             except GeneratorExit:
                 epoch.left_at = perf_counter()
                 raise

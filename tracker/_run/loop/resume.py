@@ -13,7 +13,7 @@ from tracker._run.hints import Hints
 from tracker._run.loop import rng
 from tracker._run.loop.attached import Attached, rebuckets_gradients
 from tracker._run.loop.passes import SavedPass
-from tracker._run.loop.source import Source
+from tracker._run.loop.source import PassNumbers, Source
 from tracker._run.loop.state import LoopState, SavedLoop
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.recorder import Recorder
@@ -54,6 +54,7 @@ class Resume:
         #: The saved position in the data, until the first training pass has taken it.
         self.saved_source = saved.source if saved else None
         self.generators = rng.Generators(saved.generators if saved else ())
+        self.pass_numbers = PassNumbers(saved.pass_numbers if saved else {})
         self._objects = dict(contents["objects"]) if contents else {}
         self._sharded_gradients = contents.get("gradients", {}) if contents else {}
         self._saved_ranks = len(contents["ranks"]) if contents else None
@@ -139,7 +140,7 @@ class Resume:
                 self._go_live(target)
             source.mark_start()
         applies = saved_source and (open_pass or not saved_source["done"])
-        if saved_source and applies and (reason := source.seek(saved_source)):
+        if saved_source and applies and (reason := source.seek(saved_source, self._hints.once)):
             self.report_inexact(reason)
         if target and open_pass:
             self._go_live(target)  # only now, because seeking draws random numbers
@@ -160,6 +161,7 @@ class Resume:
             self.report_inexact(f"the checkpoint's {missing} is not attached")
         self._attached.gradients.restore(target.gradients | self._sharded_gradients)
         self.generators.restore()
+        self.pass_numbers.restore(target.pass_numbers)
         rng.restore(target.rng)
         self.enter_loops()
         self._state.reach_checkpoint(target)

@@ -102,4 +102,5 @@ class Saving:
             epoch_rng=epoch.rng if epoch else None,
             epoch_seconds=time.perf_counter() - epoch.began if epoch else 0.0,
             total_seconds=state.total_seconds,
+            pass_numbers=self.resume.pass_numbers.saved(),
         )

@@ -1,20 +1,23 @@
 """The batches of one pass, and getting back to the middle of them after a resume.
 
-There are two ways back. Replay makes the iterator under the random state of the pass's start and
-discards the batches already done: exact for any map-style dataset, at the price of loading them.
-An iterable with ``state_dict`` is told where it was instead.
+Replay makes the iterator under the random state of the pass's start and discards the batches
+already done: exact for any map-style dataset, at the price of loading them. An iterable with
+``state_dict`` is told where it was instead, and a ``Resumable`` plans the rest of the pass itself.
 """
 
 import sys
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import nullcontext
+from time import monotonic
 from typing import Any, TypedDict
 
 from tracker._run.loop import rng
 from tracker._run.process import signals
+from tracker._shared.resumable import PlannedPass, Resumable
 from tracker.errors import UsageError
 
 END: Any = object()
+_FIRST_REPORT_SECONDS, _REPORT_SECONDS = 3.0, 15.0
 
 
 class SavedSource(TypedDict):
@@ -25,14 +28,35 @@ class SavedSource(TypedDict):
     exhausted: bool
     #: The random state when the pass began: the global one, and that of the loader's generators.
     start: dict[str, Any] | None
-    #: The result of the data's own ``state_dict``.
+    #: The result of the data's own ``state_dict``, or a ``Resumable``'s position.
     own: Any
+
+
+class PassNumbers:
+    """Owns the count of passes over each ``Resumable``, by its phase and its identity.
+
+    The run counts, because the loader's own count would end with the process or with the loader.
+    """
+
+    def __init__(self, saved: Mapping[str, int]) -> None:
+        self.restore(saved)
+
+    def restore(self, saved: Mapping[str, int]) -> None:
+        self._counts = dict(saved)
+
+    def take(self, name: str) -> int:
+        self._counts[name] = self._counts.get(name, 0) + 1
+        return self._counts[name]
+
+    def saved(self) -> dict[str, int]:
+        return dict(self._counts)
 
 
 class Source:
     """Owns the iterator of one pass and the count of batches taken from it."""
 
-    def __init__(self, iterable: Iterable[Any]) -> None:
+    def __init__(self, iterable: Iterable[Any], *, alone: bool = False) -> None:
+        """``alone`` says that no other rank makes this pass."""
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise UsageError(f"run.steps needs batches to iterate over, not {iterable!r}")
         self._iterable = iterable
@@ -48,7 +72,11 @@ class Source:
         # Workers' random state is not in a stateful loader's state, so those are replayed.
         self._stateful = hasattr(self.data, "state_dict") and hasattr(self.data, "load_state_dict")
         self._stateful &= self.is_stream or not self._workers
-        self.length = _length(iterable)
+        self.is_resumable = isinstance(self.data, Resumable)
+        self._alone = alone
+        self._planned: PlannedPass | None = None
+        self._all_have: Callable[[bool], bool] | None = None
+        self.length = None if self.is_resumable else _length(iterable)
         self.generators = _generators(self.data) if self.is_loader else []
         self.done = 0
         self.exhausted = False
@@ -59,7 +87,27 @@ class Source:
     def mark_start(self) -> None:
         self._start = {"rng": rng.capture(), "own": [g.get_state() for g in self.generators]}
 
+    def begin(self, numbers: PassNumbers, phase: str) -> None:
+        """Has a ``Resumable`` plan a new pass, unless ``seek`` has gone back into an old one."""
+        if self.is_resumable and self._planned is None:
+            self._plan(numbers.take(f"{phase}/{self.data._identity()}"))
+
+    def _plan(self, number: int, done: int = 0, position: Any = None) -> PlannedPass:
+        planned: PlannedPass = self.data._plan(number, self._alone, done, position)
+        self._planned, self.length = planned, planned.length
+        if self.is_stream:
+            self.length = _length(self.data)
+        return planned
+
+    def end_with_others(self, all_have: Callable[[bool], bool]) -> None:
+        """From now on a batch counts only if ``all_have``, told whether there is one, agrees."""
+        self._all_have = all_have
+
     def _fetch(self) -> Any:
+        batch = self._fetch_own()
+        return batch if self._all_have is None or self._all_have(batch is not END) else END
+
+    def _fetch_own(self) -> Any:
         if self._iterator is not None:
             return next(self._iterator, END)
         with self._shield():
@@ -77,8 +125,10 @@ class Source:
     def next(self) -> Any:
         if self._ahead:
             batch = self._ahead.pop()
+        elif self._iterator is None or self._all_have:
+            batch = self._fetch()
         else:
-            batch = self._fetch() if self._iterator is None else next(self._iterator, END)
+            batch = next(self._iterator, END)
         if batch is END:
             self.exhausted = True
         else:
@@ -100,38 +150,66 @@ class Source:
     def saved(self, *, mid_pass: bool) -> SavedSource:
         """Between passes, only a stream that is not begun afresh has anything to keep."""
         keeps = self._stateful and (mid_pass or not self.is_loader)
+        own = self.data.state_dict() if keeps else None
+        if self._planned and mid_pass:
+            own = self._planned.position(self.done)
         return {
             "kind": type(self.data).__name__,
             "length": self.length,
             "done": self.done if mid_pass else 0,
             "exhausted": self.exhausted,
             "start": self._start if mid_pass else None,
-            "own": self.data.state_dict() if keeps else None,
+            "own": own,
         }
 
-    def seek(self, saved: SavedSource) -> str | None:
-        """Goes to the saved batch. If the batches that follow may differ, it returns the reason."""
-        reason = self._why_inexact(saved)
+    def seek(self, saved: SavedSource, say: Callable[[str], object]) -> str | None:
+        """Goes to the saved batch. If the batches that follow may differ, it returns the reason.
+
+        ``say`` is told of the progress if that takes long.
+        """
         if saved["start"]:
             self._start = saved["start"]
             rng.restore(self._start["rng"])
             for generator, state in zip(self.generators, self._start["own"], strict=False):
                 generator.set_state(state)
-        if (
-            self._stateful
-            and saved["own"] is not None
-            and saved["kind"] == type(self.data).__name__
-        ):
-            self.data.load_state_dict(saved["own"])
+        own = saved["own"] if saved["kind"] == type(self.data).__name__ else None
+        if self.is_resumable:
+            if not saved["start"]:
+                return None  # between passes it has no place to go back to
+            planned = self._plan(1, saved["done"], own)
+            self._discard(planned.replayed, say)
+            self.done = saved["done"]
+            # A pass that keeps no position is found by the count of its batches alone.
+            counted = planned.position(self.done) is None
+            return self._why_inexact(saved) if counted else planned.inexact
+        reason = self._why_inexact(saved)
+        if self._stateful and own is not None:
+            self.data.load_state_dict(own)
             self.done = saved["done"]
             if self.done:  # now, since making an iterator draws from the global generator
                 with self._shield():
                     self._iterator = iter(self._iterable)
                 if self.is_loader and not self.is_stream and self.done == self.length:
                     self._ahead.append(END)  # a finished stateful loader would begin again
-        while self.done < saved["done"] and self.next() is not END:
-            pass
+        self._discard(saved["done"] - self.done, say)
         return reason
+
+    def _discard(self, batches: int, say: Callable[[str], object]) -> None:
+        began = monotonic()
+        due = began + _FIRST_REPORT_SECONDS
+        cure = "; to resume at once, use tracker.data.DataLoader"
+        if self.is_stream:
+            cure += " on a stream that has state_dict, with as many ranks and workers each time"
+        for count in range(1, batches + 1):
+            if self.next() is END:
+                return
+            if (now := monotonic()) >= due:
+                left = (now - began) / count * (batches - count)
+                say(
+                    f"catching up: {count:,} of {batches:,} finished batches are loaded again, "
+                    f"with about {left:,.0f} s to go{cure}"
+                )
+                due, cure = now + _REPORT_SECONDS, ""
 
     def _why_inexact(self, saved: SavedSource) -> str | None:
         goes_on = saved["done"] > 0

@@ -45,6 +45,7 @@ class SavedLoop:
     epoch_rng: RandomState | None
     epoch_seconds: float
     total_seconds: float
+    pass_numbers: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from tracker._run.distributed.ranks import Ranks
+from tracker._run.hints import Hints
 from tracker._run.loop.boundaries import Boundaries
 from tracker._run.loop.passes import Pass, combine, restore_progress
 from tracker._run.loop.resume import Resume
@@ -45,6 +46,7 @@ class StepLoop:
     recorder: Recorder
     ranks: Ranks
     signals: SignalListener
+    hints: Hints
 
     #: Whether the current training batch is the last of its step.
     update_due: bool = False
@@ -92,6 +94,10 @@ class StepLoop:
         saved = self.resume.begin_training_pass(source) if main else None
         if saved:
             restore_progress(progress, saved)
+        source.begin(self.resume.pass_numbers, options.phase)
+        streamed = source.is_resumable and source.is_stream
+        if streamed and training and options.sync and self.ranks.size > 1:
+            source.end_with_others(self._all_have_a_batch)
         bounds = [options.limit]
         if source.length is not None:
             bounds.append(-(-source.length // options.accumulate))
@@ -108,6 +114,13 @@ class StepLoop:
         if main:
             self._record_horizon(progress, options.until)
         return current
+
+    def _all_have_a_batch(self, own: bool) -> bool:
+        """A rank that trained on after another's stream had ended would wait for it for ever."""
+        answers = self.ranks.agree("the next batch of a stream", own, set)
+        if len(answers) > 1:
+            self.hints.uneven_streams()
+        return False not in answers
 
     def _record_horizon(self, progress: Progress, until: int | None) -> None:
         ends = [] if until is None else [until]

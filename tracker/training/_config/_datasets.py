@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
+from tracker.data._stream import fresh_state
 from tracker.errors import UsageError
-from tracker.training._data import check_dataset
+from tracker.training._loaders import check_data
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -61,23 +62,41 @@ def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
         dataset = getattr(data, split)
         allowed_empty = may_be_empty and isinstance(dataset, Sized) and not len(dataset)
         if not allowed_empty and (dataset is not None or split == "train"):
-            check_dataset(f"the {split} data of {maker}", dataset)
+            check_data(f"the {split} data of {maker}", dataset)
     return data
 
 
 def _is_dataset(item: Any) -> bool:
     if isinstance(item, DataLoader | IterableDataset):
-        return True  # meant as one, and refused with the reason
+        return True
     return isinstance(item, Sized) and not isinstance(item, tuple) and not hasattr(item, "dtype")
 
 
 def _datasets(data: Data) -> list[Any]:
-    return [each for each in data[:3] if each is not None and len(each)]
+    datasets = [_unloaded(each) for each in data[:3] if each is not None]
+    return [each for each in datasets if isinstance(each, IterableDataset) or len(each)]
+
+
+def _unloaded(given: Any) -> Any:
+    return given.dataset if isinstance(given, DataLoader) else given
+
+
+def _size(dataset: Any) -> int | str:
+    return "streamed" if isinstance(dataset, IterableDataset) else len(dataset)
+
+
+def _first(dataset: Any) -> Any:
+    if not isinstance(dataset, IterableDataset):
+        return dataset[0]
+    fresh, sample = fresh_state(dataset), next(iter(dataset), None)
+    if fresh is not None:
+        dataset.load_state_dict(fresh)  # type: ignore[attr-defined]
+    return sample
 
 
 def _counts(data: Data) -> list[str]:
     splits = zip(("train", "valid", "test"), data[:3], strict=True)
-    return [f"{len(dataset)} {split}" for split, dataset in splits if dataset is not None]
+    return [f"{_size(_unloaded(each))} {split}" for split, each in splits if each is not None]
 
 
 def summary(data: Data) -> str:
@@ -92,7 +111,7 @@ def identity(data: Data) -> str:
 
 def _example(data: Data, part: int) -> torch.Tensor | None:
     """Returns the input (0) or the target (1) of the first sample, if that is a pair of arrays."""
-    sample = next((dataset[0] for dataset in _datasets(data)), None)
+    sample = next(map(_first, _datasets(data)), None)
     if not isinstance(sample, tuple | list) or len(sample) != 2:
         return None
     value = sample[part]
@@ -111,7 +130,8 @@ def output_count(data: Data) -> int | None:
         return data.classes
     if target.is_floating_point() or target.numel() > 1:
         return target.numel()
-    return max(2, *map(_class_count, _datasets(data)))
+    counts = [count for count in map(_class_count, _datasets(data)) if count is not None]
+    return max(2, *counts) if counts else None
 
 
 def own_class_names(dataset: Any) -> list[str] | None:
@@ -122,13 +142,15 @@ def own_class_names(dataset: Any) -> list[str] | None:
 
 
 def _underlying(dataset: Any) -> Any:
-    return _underlying(dataset.dataset) if isinstance(dataset, Subset) else dataset
+    return _underlying(dataset.dataset) if isinstance(dataset, Subset | DataLoader) else dataset
 
 
-def _class_count(dataset: Any) -> int:
+def _class_count(dataset: Any) -> int | None:
     dataset = _underlying(dataset)
     if isinstance(classes := getattr(dataset, "classes", None), Sized):
         return len(classes)
+    if isinstance(dataset, IterableDataset):
+        return None
     if isinstance(dataset, TensorDataset):
         return int(dataset.tensors[1].max()) + 1
     return max(int(dataset[index][1]) for index in range(len(dataset))) + 1

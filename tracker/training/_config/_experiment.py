@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 import tracker
 from tracker._shared.urls import location_of, url_of
@@ -33,6 +34,7 @@ from tracker.training._config._guards import (
 )
 from tracker.training._config._steps import regression
 from tracker.training._config._yaml import Node
+from tracker.training._data import check_dataset
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._fit import fit
 from tracker.training._recipe import Recipe
@@ -135,6 +137,9 @@ class Experiment:
         made = call(**supplied)
         with reported_at(call.node, call.name):
             data = as_data(made, call.name, may_be_empty=client is not None)
+            for dataset in data[:3] if self.federated else ():
+                if isinstance(dataset, DataLoader | IterableDataset):
+                    check_dataset("the data of a federated run", dataset)
         if client is None and not call.built_in:
             data = data._replace(class_names=own_class_names(data.train))
         if call.built_in and data.classes is None and self.recipe.step is None:

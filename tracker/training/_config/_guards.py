@@ -13,9 +13,10 @@ from tracker.errors import LogError, ResumeError, UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import frozen, train_mode
 from tracker.training._config._datasets import Data
-from tracker.training._data import Batches
 from tracker.training._devices import choose_device, to_device
+from tracker.training._loaders import batches_of, check_all_labels
 from tracker.training._recipe import Recipe
+from tracker.training._schedule import check_without_epochs
 from tracker.training._update import Update
 
 
@@ -28,16 +29,20 @@ def check_freeze(model: nn.Module, recipe: Recipe) -> None:
 def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> None:
     """Runs the first batch forwards and backwards. Do not use the model afterwards."""
     recipe = recipe.model_copy(update={"compile": False, "workers": 0})
-    batches, device = Batches(train, recipe), choose_device(recipe, model)
+    batches, device = batches_of(train, recipe), choose_device(recipe, model)
     batches.check_updates()
-    batch = next(iter(batches.training(1)))
+    if batches.updates is None:
+        check_without_epochs(recipe)
+    if (batch := next(iter(batches.training(1)), None)) is None:
+        raise UsageError("the train data gave no batch; check where it is read from")
+    micro_batch = batches.micro_batch(0, batch)
     with frozen(model.to(device), recipe.freeze):
         train_mode(model, recipe.freeze)
-        result = Update(model, recipe, device).backward(
-            to_device(batch, device), batches.micro_batch(0)
-        )
+        result = Update(model, recipe, device).backward(to_device(batch, device), micro_batch)
     if recipe.step is None:
-        batches.check_all_labels(result.output.shape, batch, valid=data.valid, test=data.test)
+        splits = {"valid": data.valid, "test": data.test}
+        others = {k: batches_of(each, recipe) for k, each in splits.items() if each is not None}
+        check_all_labels(result.output.shape, batch, train=batches, **others)
 
 
 def refuse_other_classes(folder: str, config: Mapping[str, Any]) -> None:

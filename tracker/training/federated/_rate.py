@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from tracker.errors import UsageError
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import batch_scale, check_warmup, multiplier
 
@@ -12,6 +13,11 @@ class LearningRate:
     """Owns the server's learning rate, and the user's scheduler if there is one."""
 
     def __init__(self, model: nn.Module, recipe: Recipe, rounds: int) -> None:
+        if recipe.steps or recipe.warmup_steps:
+            raise UsageError(
+                "a federated run counts rounds; give rounds and warmup_epochs in place of steps "
+                "and warmup_steps"
+            )
         check_warmup(recipe, rounds, "rounds")
         self._recipe, self._rounds = recipe, rounds
         self._base = recipe.lr * batch_scale(recipe)

@@ -14,6 +14,7 @@ from tracker.errors import ClientError, UsageError
 from tracker.events import Costs, RoundEnd
 from tracker.training._average import MovingAverage
 from tracker.training._blocks import frozen
+from tracker.training._data import Batches
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._evaluation import evaluate, set_goal
 from tracker.training._recipe import Recipe
@@ -209,7 +210,9 @@ class _Server:
         seed_all(self._recipe.seed, 0, self._run.epoch, 2)
         average = self._average if self._recipe.evaluate_ema else None
         model = average.model if average else self._model
-        return evaluate(self._run, model, dataset, self._recipe, self._device, phase)
+        return evaluate(
+            self._run, model, Batches(dataset, self._recipe), self._recipe, self._device, phase
+        )
 
     def test(self, dataset: Any) -> None:
         with best_weights(self._run):
