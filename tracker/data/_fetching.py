@@ -22,7 +22,7 @@ class Fetcher(Dataset[Loaded]):
 
     def __init__(self, dataset: Any, collate: Callable[..., Any], *, batched: bool = True) -> None:
         self._dataset, self._collate, self._batched = dataset, collate, batched
-        inner = dataset.dataset if type(dataset) is Subset else dataset
+        inner: Any = dataset.dataset if type(dataset) is Subset else dataset
         self.sliced = (
             batched
             and collate is default_collate

@@ -58,7 +58,7 @@ class Sampling:
         if getattr(sampler, "data_source", None) is not self._dataset:
             return None
         if kind is data.RandomSampler and not sampler.replacement:
-            return True if len(sampler) == len(self._dataset) else None
+            return True if len(sampler) == len(sampler.data_source) else None
         return False if kind is data.SequentialSampler else None
 
     def draw(self, keys: tuple[int, ...], number: int) -> tuple[Any, NDArray[np.int64] | None]:
@@ -116,7 +116,8 @@ class IndexedPass(JobPass):
         self._order, sizes = sampling.draw(keys, number)
         self._layout = [share.size, sampling.batch_size, len(self._order)]
         # The dealing began at this sample and round. Both are 0 until the layout changes.
-        self._sample, self._round = saved["origin"] if saved else (0, 0)
+        self._sample: int = saved["origin"][0] if saved else 0
+        self._round: int = saved["origin"][1] if saved else 0
         if saved and saved["layout"] != self._layout:
             self._sample, self._round = min(saved["used"], len(self._order)), done
             if (before := saved["layout"][2]) != len(self._order):

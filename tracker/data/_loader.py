@@ -115,7 +115,7 @@ class DataLoader(data.DataLoader[_Sample], Resumable):
                     self, self._fresh, self._seed, share, split=self._split
                 )
             return StreamPass(self._streams[share], self, numbers, done, saved)
-        keys = (self._seed, *numbers)
+        keys: tuple[int, ...] = (self._seed, *numbers)
         if not self._split:
             keys, share = (*keys, share.rank), Share()
         planned = IndexedPass(self._sampling, keys, numbers[0], share, done, saved, pad=self._pad)

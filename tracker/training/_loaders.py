@@ -77,7 +77,7 @@ def _padded(loaded: Iterator[Loaded], world_size: int) -> Iterator[Loaded]:
 
 
 def _rebuilt(loader: data.DataLoader[Any], seed: int) -> _PaddedLoader:
-    options = worker_options(loader) | {
+    options: dict[str, Any] = worker_options(loader) | {
         "collate_fn": loader.collate_fn,
         "generator": loader.generator,
         "seed": seed,

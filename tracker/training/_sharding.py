@@ -79,7 +79,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         listed = isinstance(module, nn.ModuleList | nn.Sequential)
         callable_ = not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if listed and callable_ and list(child.children()) and list(child.parameters()):
+        if listed and callable_ and _uses(child) and list(child.children()):
             yield child
         else:
             yield from _blocks(child)
