@@ -52,6 +52,16 @@ def saved(run_dir, step):
     return run_dir / "lightning" / "checkpoints" / f"step={step}.ckpt"
 
 
+def test_a_run_at_a_url_goes_on_from_another_machine(tmp_path, monkeypatch):
+    url, checkpoint = f"file://{tmp_path}/run", saved(tmp_path / "run", 8)
+    monkeypatch.setenv("TRACKER_CACHE", str(tmp_path / "first"))
+    crash(logger(url), callbacks=keeper())
+    monkeypatch.setenv("TRACKER_CACHE", str(tmp_path / "second"))
+    fit(logger(url), checkpoint=checkpoint, callbacks=keeper())
+    assert tracker.load(url).status == "finished"
+    assert steps(url, "loss") == list(range(12))
+
+
 def test_it_records_what_lightnings_own_logger_does(run_dir, tmp_path):
     peer = CSVLogger(tmp_path)
     callbacks = [LearningRateMonitor("step"), ModelCheckpoint(monitor="val_loss")]

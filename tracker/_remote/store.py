@@ -115,9 +115,13 @@ class Store:
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes an object unless it exists. Returns whether it now holds this data."""
-        with self._asking("write to"), suppress(FileExistsError):
-            self._create(self._path(key), data)
-        # A request whose reply was lost is repeated, and then finds its own object in the way.
+        try:
+            with self._asking("write to"):
+                self._create(self._path(key), data)
+        except StoreError:  # stores have no common error for an object that is in the way
+            if (there := self.read(key)) is None:
+                raise
+            return there == data  # a request whose reply was lost is repeated, and meets itself
         return self.read(key) == data
 
     def upload(self, key: str, file: BinaryIO, go_on: Callable[[], bool] = lambda: True) -> None:
