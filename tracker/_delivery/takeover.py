@@ -38,9 +38,7 @@ def writable_folder(given: str | os.PathLike[str]) -> Path:
     folder = run_path(given).resolve()
     if url := url_of(folder):
         return url.folder()
-    if os.path.exists(folder / layout.index_key(1)) and os.path.exists(
-        folder / layout.claim_key(1)
-    ):
+    if os.path.isdir(folder / layout.CLAIMS) and any(folder.glob("heartbeat/[0-9]*.json")):
         raise UsageError(f"{folder} holds a run that was written to a URL; give file://{folder}")
     return folder
 

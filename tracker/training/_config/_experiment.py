@@ -28,6 +28,7 @@ from tracker.training._config._datasets import (
 )
 from tracker.training._config._guards import (
     check_freeze,
+    has_begun,
     refuse_other_classes,
     try_a_batch,
     warn_if_diverged,
@@ -99,7 +100,7 @@ class Experiment:
         datasets = self._client_datasets(data, clients)
         if not quiet:
             warn_of_unused(self.recipe)
-            if (transfer := self.recipe.transfer) and not self.dir.exists():
+            if (transfer := self.recipe.transfer) and not has_begun(self.dir):
                 with self._reported_at("recipe", "transfer"):
                     load_what_fits(model, transfer)
             train = max(datasets.values(), key=len, default=data.train)
@@ -248,7 +249,7 @@ class Experiment:
         if transfer := self.recipe.transfer:
             with self._reported_at("recipe", "transfer"):
                 check_blocks(model, transfer.blocks, "transfer.blocks")
-                needed = not self.dir.exists() and os.environ.get("RANK", "0") == "0"
+                needed = os.environ.get("RANK", "0") == "0" and not has_begun(self.dir)
                 if needed and not source_of(transfer).exists():
                     raise UsageError(f"there is no {transfer.source}; name a run or a weights file")
         return data, clients, model

@@ -3,12 +3,14 @@
 import math
 import reprlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 import tracker
+from tracker._shared.urls import url_of
 from tracker.errors import LogError, ResumeError, UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import frozen, train_mode
@@ -43,6 +45,14 @@ def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> Non
         splits = {"valid": data.valid, "test": data.test}
         others = {k: batches_of(each, recipe) for k, each in splits.items() if each is not None}
         check_all_labels(result.output.shape, batch, train=batches, **others)
+
+
+def has_begun(folder: Path) -> bool:
+    """A run at a URL may have begun on another machine, and then has no folder on this one."""
+    if url := url_of(folder):
+        with suppress(LogError):
+            return bool(tracker.load(str(url)))
+    return folder.exists()
 
 
 def refuse_other_classes(folder: str, config: Mapping[str, Any]) -> None:
