@@ -176,15 +176,14 @@ def test_every_kind_of_number(run_dir):
     ("value", "advice"),
     [
         ("0.5", "log_text"),
-        (None, "leave it out"),
         (torch.zeros(3), "mean"),
         (np.zeros(2), "mean"),
-        ([1.0], "one number"),
+        ([1.0, 2.0], "one number"),
         ({"a": 1}, "flatten"),
         (1j, "one number"),
     ],
 )
-def test_what_is_not_a_number_is_an_error_at_the_call(run_dir, value, advice):
+def test_what_is_not_a_number_is_an_error_at_the_first_call(run_dir, value, advice):
     with start(run_dir) as run:
         with pytest.raises(errors.MetricError, match=f"'odd'.*{advice}"):
             run.log(good=1.0, odd=value)
@@ -196,7 +195,7 @@ def test_what_is_not_a_number_is_an_error_at_the_call(run_dir, value, advice):
     "call",
     [
         lambda run: run.log(0.5),
-        lambda run: run.log({1: 0.5}),
+        lambda run: run.log({1.5: 0.5}),
         lambda run: run.log({"\ud800": 0.5}),
         lambda run: run.log(a=1, n=-1),
         lambda run: run.log(a=1, n=math.nan),

@@ -1,10 +1,11 @@
 """Checking the arguments of ``Run``'s methods, without reading anything from a device."""
 
+import enum
 import math
 import numbers
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tracker._shared.text import encodable
@@ -13,25 +14,42 @@ from tracker.errors import MetricError, UsageError
 _LARGEST_STEP = 2**63 - 1
 
 
-def merged(metrics: Mapping[str, Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(metrics, Mapping):
+def merged(metrics: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    if not hasattr(metrics, "items"):  # a pandas Series is no Mapping, but has items
         raise MetricError(
             f"run.log takes a mapping or keywords, as in run.log(loss=0.5), "
             f"not {type(metrics).__name__}"
         )
-    return {**metrics, **keywords}
+    return dict(metrics.items()) | keywords
 
 
-def check_names(values: Mapping[Any, Any]) -> None:
-    try:
-        "".join(values).encode()
-    except (TypeError, UnicodeError):
-        name = next(k for k in values if not isinstance(k, str) or not k.isprintable())
-        raise MetricError(f"the metric name {name!r} is not valid text; use a str") from None
+def numbers_in(
+    values: Mapping[Any, Any], reject: Callable[[object, UsageError], None]
+) -> dict[str, Any]:
+    """Returns a call's values under checked names, without those that are missing or unusable."""
+    usable = {}
+    for key, value in values.items():
+        try:
+            name = key if type(key) is str and key.isascii() else _metric_name(key)
+            if (result := value if type(value) is float else number(name, value)) is not None:
+                usable[name] = result
+        except UsageError as error:
+            reject(key, error)
+    return usable
+
+
+def _metric_name(key: object) -> str:
+    key = key.value if isinstance(key, enum.Enum) else key
+    # An integer is taken too, such as the index of a class.
+    if not isinstance(key, str | numbers.Integral) or encodable(str(key)) != str(key):
+        raise MetricError(f"the metric name {key!r} is not valid text; use a str")
+    return str(key)
 
 
 def number(name: str, value: Any) -> Any:
-    """Returns a float, or the tensor itself if it is on a device."""
+    """Returns a float, or the tensor itself if it is on a device, or None for a missing value."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.numel() != 1:
@@ -44,18 +62,26 @@ def number(name: str, value: Any) -> Any:
             )  # a replicated DTensor needs no collective for this
             value = value.wait() if hasattr(value, "wait") else value
         if not value.is_cpu:
-            return value
+            return value.to_dense()
+        value = value.to_dense() if value.is_sparse else value
         return float((value.reshape(()) if value.ndim else value).tolist())
     if not isinstance(value, numbers.Real) and hasattr(value, "dtype") and hasattr(value, "item"):
         if math.prod(value.shape) != 1:
             raise _not_a_scalar(name, tuple(value.shape))
-        value = value.item()
+        value = None if _is_masked(value) else value.item()
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return None
     if isinstance(value, numbers.Real) or type(value).__name__ == "Decimal":
         try:
             return float(value)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
     raise MetricError(f"{name!r} is {_explain(value)}")
+
+
+def _is_masked(value: Any) -> bool:
+    masked_arrays = sys.modules.get("numpy.ma")
+    return masked_arrays is not None and bool(masked_arrays.is_masked(value))
 
 
 def _not_a_scalar(name: str, shape: tuple[int, ...]) -> MetricError:
@@ -66,8 +92,6 @@ def _not_a_scalar(name: str, shape: tuple[int, ...]) -> MetricError:
 
 
 def _explain(value: object) -> str:
-    if value is None:
-        return "None and a metric is a number; leave it out, or log float('nan')"
     if isinstance(value, str | bytes):
         return "text and a metric is a number; use float() on it, or run.log_text or run.tag"
     if isinstance(value, Mapping):
@@ -80,6 +104,7 @@ def _explain(value: object) -> str:
 
 def weight(n: Any) -> Any:
     n = number("n", n)
+    n = 1.0 if n is None else n
     if type(n) is float and not 0 <= n < math.inf:
         raise MetricError(f"n is {n}; it weighs the values in means, so give a count of 0 or more")
     return n
@@ -87,10 +112,11 @@ def weight(n: Any) -> Any:
 
 def integer(name: str, value: Any, least: int = -_LARGEST_STEP) -> int:
     try:
+        plain = value.item() if hasattr(value, "item") else value
         result = operator.index(
-            int(value) if type(value) is float and value.is_integer() else value
+            int(plain) if type(plain) is float and plain.is_integer() else plain
         )
-    except TypeError:
+    except (TypeError, ValueError, RuntimeError):
         raise UsageError(f"{name} is {value!r}; give a integer number") from None
     if not least <= result <= _LARGEST_STEP:
         raise UsageError(f"{name} is {result}; give a integer number from {least} to 2**63 - 1")

@@ -181,6 +181,7 @@ class Attempt:
                     warn(str(error))  # another exception is ending the run, and must stay as it is
                 parts.recorder.drain()
                 parts.recorder.report_losses()
+                parts.skipped.report()
             parts.recorder.notify("on_run_end", self._stamped(end))
 
     def _stamped(self, end: End) -> End:

@@ -22,6 +22,7 @@ from tracker._run.recording.counter import StepCounter, StepSource
 from tracker._run.recording.device import Cuda
 from tracker._run.recording.recorder import Recorder
 from tracker._run.recording.rerun import Rerun
+from tracker._run.recording.skipped import SkippedValues
 
 
 class Parts:
@@ -53,6 +54,7 @@ class Parts:
         self.hints = hints = Hints(ranks.rank)
         self.counter = counter = StepCounter(plan.step, plan.loops_start, source)
         self.recorder = recorder = Recorder(writer, counter, dispatcher, hints, rerun, cuda)
+        self.skipped = SkippedValues(recorder, counter, hints, plan.reopened)
         self.config = RunConfig(recorder, counter, secret_keys, plan.may_change_config)
         self.attached = attached = Attached(counter)
         self.state = state = LoopState.before_resuming(saved) if saved else LoopState()

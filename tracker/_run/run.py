@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType, TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
 from tracker._run import objects as loading
-from tracker._run.arguments import integer, merged, number, weight
+from tracker._run.arguments import integer, merged, numbers_in, weight
 from tracker._run.arguments import text as checked_text
 from tracker._run.attempt import Attempt
 from tracker._run.loop.source import Source
@@ -157,21 +158,28 @@ class Run:
         """Records floats, NumPy scalars or one-element tensors, without waiting for any device.
 
         They go under their own names at ``step``, or at the current step. ``n`` weighs them in the
-        means of the pass.
+        means of the pass. A missing value, such as None, is left out.
         """
-        if metrics is not None:
-            values = metrics if type(metrics) is dict and not values else merged(metrics, values)
-        on_device = False
-        if not _FLOAT.issuperset(map(type, values.values())):
-            values = {k: v if type(v) is float else number(k, v) for k, v in values.items()}
-            on_device = not _FLOAT.issuperset(map(type, values.values()))
-        if type(n) is not int or not 0 <= n < 2**63:
-            n = weight(n)
-            on_device |= type(n) is not float
-        if step is not None and (type(step) is not int or not 0 <= step < 2**63):
-            step = integer("step", step)
+        try:
+            if metrics is not None:
+                values = (
+                    metrics if type(metrics) is dict and not values else merged(metrics, values)
+                )
+            on_device = False
+            known = self._recorder.filter.known_metrics.issuperset(values)
+            if not (known and _FLOAT.issuperset(map(type, values.values()))):
+                values = numbers_in(values, self._parts.skipped.reject)
+                on_device = not _FLOAT.issuperset(map(type, values.values()))
+            if type(n) is not int or not 0 <= n < 2**63:
+                n = weight(n)
+                on_device |= type(n) is not float
+            if step is not None and (type(step) is not int or not 0 <= step < 2**63):
+                step = integer("step", step)
+        except UsageError as error:
+            self._parts.skipped.reject("run.log", error)
+            return
         if values or step is not None:
-            self._recorder.log(values, n, step, on_device)
+            self._recorder.log(values, n, step, on_device, known)
 
     def emit(self, event: Event) -> None:
         """Records any event, with the current step and time unless it has its own.
@@ -194,29 +202,41 @@ class Run:
             self._recorder.emit(event)
 
     def log_text(self, name: str, text: str, *, step: int | None = None) -> None:
-        self._emit_at(step, Text(name=checked_text("name", name), text=encodable(str(text))))
+        with self._skipping_errors(name):
+            self._emit_at(step, Text(name=checked_text("name", name), text=encodable(str(text))))
 
     def log_histogram(
         self, name: str, values: Any, *, step: int | None = None, bins: int = 64
     ) -> None:
         """Bins a tensor or array where it is. This waits for the device."""
-        self._emit_at(
-            step, media.histogram(checked_text("name", name), values, integer("bins", bins, 1))
-        )
+        with self._skipping_errors(name):
+            if values is not None:
+                name, bins = checked_text("name", name), integer("bins", bins, 1)
+                self._emit_at(step, media.histogram(name, values, bins))
 
     def log_image(self, name: str, image: Any, *, step: int | None = None) -> None:
         """Records a tensor or array (floats from 0 to 1, or bytes), a PIL image or a figure."""
-        store = partial(media.image, self.dir, checked_text("name", name), image)
-        self._recorder.emit_with_file(store, _step(step))
+        with self._skipping_errors(name):
+            if image is not None:
+                warn = partial(self._parts.hints.once, topic=f"image {name}")
+                store = partial(media.image, self.dir, checked_text("name", name), image, warn)
+                self._recorder.emit_with_file(store, _step(step))
 
     def log_artifact(
         self, path: str | os.PathLike[str], name: str | None = None, *, step: int | None = None
     ) -> None:
         """Copies a file, or a folder's files, into the run."""
-        for file, kept_as in media.files_of(path, name and checked_text("name", name)):
-            self._recorder.emit_with_file(
-                partial(media.artifact, self.dir, file, kept_as), _step(step)
-            )
+        with self._skipping_errors(name or path):
+            for file, kept_as in media.files_of(path, name and checked_text("name", name)):
+                store = partial(media.artifact, self.dir, file, kept_as)
+                self._recorder.emit_with_file(store, _step(step))
+
+    @contextmanager
+    def _skipping_errors(self, name: object) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            self._parts.skipped.reject(name, error)
 
     def _emit_at(self, step: int | None, event: Event) -> None:
         update = {} if step is None else {"step": integer("step", step)}

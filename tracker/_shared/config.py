@@ -1,24 +1,29 @@
 """Turning a user's config into plain, masked JSON."""
 
-import argparse
-import dataclasses
 import enum
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from pydantic import BaseModel
-
+from tracker._shared.config_objects import (
+    TYPE_KEY,
+    UNSET,
+    declared_fields,
+    plain_fields,
+    public_attributes,
+)
 from tracker._shared.text import encodable
 from tracker.errors import UsageError
 
 MASK = "***"
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
+_MOST_NESTED_OBJECTS = 3
+_MOST_ITEMS_IN_OBJECT = 100
 SECRET_KEYS = (
     *("password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization"),
     *("api_key", "apikey", "access_key", "private_key", "webhook", "webhook_url"),
@@ -31,6 +36,7 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]{1,2048}@|(?<=s3://)[^/\s:]{1,128}:[^\s@]
 _QUERY_SECRET = re.compile(
     r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|key|sig|signature|credential)=)[^&;\s]+", re.I
 )
+_ARGUMENT = re.compile(r"""(\w{1,60})(['"]?: ?|=)('[^']*'|"[^"]*")""")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -56,6 +62,13 @@ def is_secret(key: str, secret_keys: Iterable[str] = SECRET_KEYS) -> bool:
     )
 
 
+def mask_arguments(text: str, secret_keys: Sequence[str] = SECRET_KEYS) -> str:
+    """Masks ``api_key='…'`` in the text of an object, such as a ``functools.partial``."""
+    return _ARGUMENT.sub(
+        lambda m: f"{m[1]}{m[2]}'{MASK}'" if is_secret(m[1], secret_keys) else m[0], text
+    )
+
+
 def mask_command(command: Sequence[str], secret_keys: Sequence[str]) -> list[str]:
     """Masks ``--api-key VALUE``, ``--api-key=VALUE``, ``api_key=VALUE`` and URIs."""
     masked = []
@@ -70,24 +83,14 @@ def mask_command(command: Sequence[str], secret_keys: Sequence[str]) -> list[str
     return masked
 
 
-def _as_mapping(value: object) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if isinstance(value, BaseModel):
-        return dict(value)
-    if isinstance(value, argparse.Namespace) or type(value).__name__ == "SimpleNamespace":
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
 class _Normaliser:
     """Walks one config. It owns the size that is left of the limit."""
 
     def __init__(self, secret_keys: Sequence[str]) -> None:
         self._secret_keys = secret_keys
         self._budget = MAX_BYTES  # spent as we go, so that shared references cannot blow up
+        #: The plain objects that the walk is inside. They may hold data, or each other.
+        self._objects: list[object] = []
 
     def _spend(self, size: int) -> None:
         self._budget -= size
@@ -106,18 +109,44 @@ class _Normaliser:
             return value
         if isinstance(value, int | float):
             return self._number(value)
-        if (mapping := _as_mapping(value)) is not None:
-            return dict(self._entry(key, item, depth, secret) for key, item in mapping.items())
+        if self._objects and _size(value) > _MOST_ITEMS_IN_OBJECT:
+            return f"<{type(value).__name__} of {_size(value)}>"
+        if (fields := plain_fields(value)) is not None:
+            return self.entries(fields, depth, secret)
+        if (fields := declared_fields(value)) is not None:
+            return {TYPE_KEY: type(value).__name__, **self.entries(fields, depth, secret)}
         if isinstance(value, set | frozenset):
             value = sorted(value, key=repr)
         if isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
-            return [self.visit(item, depth + 1, secret) for item in value]
+            return [self.visit(item, depth + 1, secret) for item in _items(value)]
         if hasattr(value, "tolist") and hasattr(value, "shape") and not isinstance(value, type):
             self._spend(math.prod(value.shape))
             return self.visit(value.tolist(), depth + 1, secret)
+        if fields := self._attributes_to_keep(value):
+            self._objects.append(value)
+            entries = self.entries(fields, depth, secret)
+            return {TYPE_KEY: type(self._objects.pop()).__name__, **entries}
         text = _text(value)
         self._spend(len(text))
+        if not isinstance(value, str):
+            text = mask_arguments(text, self._secret_keys)
         return MASK if secret and text else encodable(mask_text(text))
+
+    def entries(self, fields: Mapping[Any, Any], depth: int, secret: bool) -> dict[str, Any]:
+        return dict(self._entry(key, item, depth, secret) for key, item in fields.items())
+
+    def _attributes_to_keep(self, value: object) -> dict[str, Any]:
+        """An object is stored by its attributes if its text would hide them, or show a secret."""
+        too_deep = len(self._objects) >= _MOST_NESTED_OBJECTS
+        if (
+            isinstance(value, str | type)
+            or too_deep
+            or any(value is each for each in self._objects)
+        ):
+            return {}
+        fields, kind = public_attributes(value), type(value)
+        has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
+        return fields if has_no_text or any(is_secret(k, self._secret_keys) for k in fields) else {}
 
     def _entry(self, key: object, item: object, depth: int, secret: bool) -> tuple[str, Any]:
         name = encodable(_text(key))
@@ -131,24 +160,42 @@ class _Normaliser:
         return float(value) if math.isfinite(value) else json.dumps(value)
 
 
+def _size(value: Any) -> int:
+    if isinstance(getattr(value, "shape", None), tuple):
+        return int(math.prod(value.shape))
+    return len(value) if isinstance(value, list | tuple | dict | set) else 0
+
+
+def _items(values: Sequence[Any]) -> Iterator[Any]:
+    for index in range(len(values)):
+        try:
+            yield values[index]
+        except Exception:  # OmegaConf raises for an item that is not set
+            yield UNSET
+
+
 def _text(value: Any) -> str:
     """Returns the same text in every process. Otherwise each resume would see a changed config."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if callable(value) and hasattr(value, "__qualname__"):
-        return f"{value.__module__}:{value.__qualname__}"
+        owner = getattr(value, "__objclass__", value)  # a method written in C has no module
+        return f"{getattr(owner, '__module__', None)}:{value.__qualname__}"
     return str(value) if isinstance(value, str) else _ADDRESS.sub("", str(value))
 
 
 def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[str, Any]:
     """Turns a config of any supported kind into masked JSON data."""
-    if _as_mapping(config) is None:
+    fields = plain_fields(config)
+    fields = declared_fields(config) if fields is None else fields
+    if fields is None and not isinstance(config, Iterable | os.PathLike | int | float):
+        fields = public_attributes(config) or None
+    if fields is None:
         raise UsageError(
-            "config must be a mapping, a dataclass, a pydantic model or an argparse namespace, "
-            f"not {type(config).__name__}"
+            "config must be a mapping or an object with settings as attributes, such as a dataclass "
+            f"or an argparse namespace, not {type(config).__name__}"
         )
-    result: dict[str, Any] = _Normaliser(secret_keys).visit(config, 0, False)
-    return result
+    return _Normaliser(secret_keys).entries(fields, 0, False)
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:

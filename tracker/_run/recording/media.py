@@ -5,7 +5,7 @@ import io
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,10 @@ from tracker.errors import UsageError
 from tracker.events import Artifact, FileEvent, Histogram, Image
 
 
-def image(run_dir: Path, name: str, picture: Any) -> Image:
-    import PIL.Image
+def image(run_dir: Path, name: str, picture: Any, warn: Callable[[str], object]) -> Image:
+    from tracker._run.recording.images import to_pil
 
-    if not isinstance(picture, PIL.Image.Image):
-        picture = PIL.Image.fromarray(_pixels(name, picture))
-    if picture.mode not in ("L", "RGB", "RGBA"):
-        picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+    picture = to_pil(name, picture, warn)
     png = io.BytesIO()
     picture.save(png, "PNG")
     path = f"{MEDIA_DIR}/{hashlib.sha256(png.getvalue()).hexdigest()}.png"
@@ -30,34 +27,30 @@ def image(run_dir: Path, name: str, picture: Any) -> Image:
     return Image(name=name, path=path, width=picture.width, height=picture.height)
 
 
-def _pixels(name: str, picture: Any) -> Any:
+def _flat_tensor(values: Any) -> Any:
     import numpy as np
+    import torch
 
-    is_tensor = hasattr(picture, "detach")
-    if is_tensor:
-        picture = picture.detach().cpu()
-        picture = (picture.float() if picture.is_floating_point() else picture).numpy()
-    elif hasattr(picture, "savefig"):
-        import PIL.Image
-
-        picture.savefig(png := io.BytesIO(), format="png")
-        picture = PIL.Image.open(png)
-    array = np.asarray(picture)
-    if array.ndim == 3:
-        first, last = (array.shape[axis] in (1, 3, 4) for axis in (0, 2))
-        if first and (is_tensor or not last):
-            array = array.transpose(1, 2, 0)
-        if array.shape[2] == 1:
-            array = array[..., 0]
-    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
-    if not shaped or not array.size or array.dtype.kind not in "biuf":
-        raise UsageError(
-            f"image {name!r} has shape {array.shape} and type {array.dtype}; give one picture as "
-            "HxW, CxHxW or HxWxC with 1, 3 or 4 channels, a PIL image or a matplotlib figure"
-        )
-    if array.dtype.kind in "fb":
-        array = np.rint(np.nan_to_num(array.astype(np.float32)).clip(0, 1) * 255)
-    return array.clip(0, 255).astype(np.uint8)
+    if isinstance(values, torch.Tensor):
+        values = values.full_tensor() if hasattr(values, "full_tensor") else values
+        values = values.detach().dequantize() if values.is_quantized else values.detach()
+        if values.is_complex():
+            raise TypeError("they are complex")
+        return values.to_dense().flatten()
+    if (
+        isinstance(values, list | tuple)
+        and values
+        and not np.isscalar(values[0])
+        and values[0] is not None
+    ):
+        return torch.cat([_flat_tensor(each).double().cpu() for each in values])
+    if hasattr(values, "to_numpy"):  # pandas has missing values of its own
+        values = values.to_numpy(dtype=np.float64, na_value=np.nan)
+    elif np.ma.isMaskedArray(values):
+        values = values.compressed()
+    elif isinstance(values, Iterable) and not hasattr(values, "__getitem__"):
+        return _flat_tensor(list(values))
+    return torch.from_numpy(np.array(values, dtype=np.float64).ravel())
 
 
 def histogram(name: str, values: Any, bins: int) -> Histogram:
@@ -65,8 +58,7 @@ def histogram(name: str, values: Any, bins: int) -> Histogram:
     import torch
 
     try:
-        values = values.full_tensor() if hasattr(values, "full_tensor") else values
-        flat = torch.as_tensor(values).detach().flatten()
+        flat = _flat_tensor(values)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"histogram {name!r} needs an array of numbers: {error}") from None
     flat = flat.to(torch.float32 if flat.is_mps else torch.float64)

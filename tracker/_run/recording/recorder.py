@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from tracker._bus import Dispatcher
 from tracker._log.format import encode
 from tracker._log.writer import LogWriter
-from tracker._run.arguments import check_names
 from tracker._run.hints import Hints
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.device import Cuda
@@ -81,13 +80,14 @@ class Recorder:
         self._in_background = False
         self._last_flush = 0.0
 
-    def log(self, values: dict[str, Any], n: Any, step: int | None, on_device: bool) -> None:
+    def log(
+        self, values: dict[str, Any], n: Any, step: int | None, on_device: bool, known: bool
+    ) -> None:
+        """``known`` says that all the names are among the filter's ``known_metrics``."""
         with self.lock:
             if self.closed:
                 raise self._closed_error()
-            known = self.filter.known_metrics.issuperset(values)
             if not known:
-                check_names(values)
                 self._hints.names(values)
                 self.has_metrics = True
             scope = self.scope
