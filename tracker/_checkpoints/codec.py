@@ -9,6 +9,7 @@ import datetime
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from copy import copy as shallow_copy
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -42,6 +43,17 @@ def _array(data: torch.Tensor, dtype: str, shape: list[int]) -> Any:
 
 def tagged(kind: str, *arguments: Any) -> dict[str, Any]:
     return {_TAG: kind, "arguments": list(arguments)}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A sharded tensor of a checkpoint that has been opened. Its values are still on disk."""
+
+    read_into: Callable[[torch.Tensor], None]
+    shape: torch.Size
+    dtype: torch.dtype
+    #: For each dimension of the device mesh, the tensor's dimension that it split, or None.
+    sharded_dims: list[int | None]
 
 
 def tag_of(value: object) -> str | None:

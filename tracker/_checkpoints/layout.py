@@ -10,19 +10,17 @@ import torch
 from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from tracker._checkpoints.shards import StoredTensor
+from tracker._checkpoints.codec import StoredTensor
 
 
 def fit_tensor(saved: Any, current: object = None, parameter: object = None) -> Any:
-    """Returns ``saved`` as a tensor in the right layout, or unchanged if it is no tensor.
+    """Returns ``saved`` as a tensor in the right layout, given that one side is sharded.
 
     ``current`` is what the object holds in that place now. If that is sharded it is filled in place,
     so that loading needs no second copy. State that an optimizer has yet to make, and a gradient,
     is laid out like its ``parameter``.
     """
     stored = isinstance(saved, StoredTensor)
-    if not stored and not isinstance(saved, torch.Tensor):
-        return saved
     if isinstance(current, DTensor):
         if current.shape != saved.shape:
             raise ValueError(f"a tensor had shape {list(saved.shape)}, not {list(current.shape)}")
@@ -35,7 +33,7 @@ def fit_tensor(saved: Any, current: object = None, parameter: object = None) -> 
         return saved
     with torch.no_grad():
         if stored:
-            saved.reader.read_into(saved.key, target)
+            saved.read_into(target)
         else:
             _copy_own_part(saved, target)
     return target

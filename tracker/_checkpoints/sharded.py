@@ -5,6 +5,7 @@ it last, once every rank's shards are on disk.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tracker._checkpoints import shards, storage
-from tracker._checkpoints.codec import TreePath, map_leaves, tag_of, tagged
+from tracker._checkpoints.codec import StoredTensor, TreePath, map_leaves, tag_of, tagged
 from tracker._checkpoints.contents import GRADIENTS, SHARDED_FORMAT, Contents
 from tracker._shared.files import inside
 from tracker.errors import CheckpointError
@@ -91,8 +92,10 @@ def open_shards(run_dir: Path, checkpoint: Checkpoint, contents: Contents) -> No
     reader = shards.ShardReader(inside(run_dir, storage.shard_folder(checkpoint.path)))
 
     def bind(_: TreePath, value: Any) -> Any:
-        is_placeholder = tag_of(value) == "sharded"
-        return shards.StoredTensor(reader, *value["arguments"]) if is_placeholder else value
+        if tag_of(value) != "sharded":
+            return value
+        key, *layout = value["arguments"]
+        return StoredTensor(partial(reader.read_into, key), *layout)
 
     contents["objects"] = map_leaves(contents["objects"], bind)
     contents["gradients"] = map_leaves(contents["gradients"], bind)

@@ -7,7 +7,6 @@ because ``dcp.save`` and ``dcp.load`` use collectives, which a background thread
 import os
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -132,15 +131,3 @@ class ShardReader:
         reader = FileSystemReader(self._folder)
         reader.set_up_storage_reader(self._metadata, False)
         reader.read_data(planner.create_local_plan(), planner).wait()
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A sharded tensor of a checkpoint that has been opened. Its values are still on disk."""
-
-    reader: ShardReader
-    key: str
-    shape: torch.Size
-    dtype: torch.dtype
-    #: For each dimension of the device mesh, the tensor's dimension that it split, or None.
-    sharded_dims: list[int | None]

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from tracker._checkpoints.codec import TreePath, map_leaves, unpack, unsupported_sharding
+from tracker._checkpoints.codec import (
+    StoredTensor,
+    TreePath,
+    map_leaves,
+    unpack,
+    unsupported_sharding,
+)
 from tracker._shared.models import is_dtensor, plain_keys, unwrap
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
@@ -56,6 +62,9 @@ def restore(name: str, target: Any, packed: Any) -> None:
             if not isinstance(target, DataLoader):  # asking one for its state would start it
                 state = laid_out(state, target.state_dict, _parameters(target))
             target.load_state_dict(state)
+            for parameter in _parameters(target):
+                moments = target.state.get(parameter, {})
+                moments.update({key: _strided_like(parameter, v) for key, v in moments.items()})
     except Exception as error:
         raise CheckpointError(
             f"the checkpoint does not fit {name!r} ({describe(error)}); "
@@ -67,9 +76,6 @@ def laid_out(state: Any, current: Callable[[], Any] = dict, parameters: Sequence
     """Reads the sharded tensors of a state, and shards or joins each like its place in ``current``."""
     if "torch.distributed.tensor" not in sys.modules:
         return state  # neither this process nor the checkpoint has a sharded tensor
-    from tracker._checkpoints.layout import fit_tensor
-    from tracker._checkpoints.shards import StoredTensor
-
     now = cache(current)
 
     def fit(path: TreePath, saved: Any) -> Any:
@@ -77,7 +83,12 @@ def laid_out(state: Any, current: Callable[[], Any] = dict, parameters: Sequence
             return saved
         index = path[1] if len(path) > 2 and path[0] == "state" else None
         known = isinstance(index, int) and index < len(parameters)
-        return fit_tensor(saved, _at(now(), path), parameters[index or 0] if known else None)
+        places = _at(now(), path), parameters[index or 0] if known else None
+        if isinstance(saved, Tensor) and not any(map(is_dtensor, places)):
+            return saved
+        from tracker._checkpoints.layout import fit_tensor
+
+        return fit_tensor(saved, *places)
 
     return map_leaves(state, fit)
 
@@ -85,7 +96,15 @@ def laid_out(state: Any, current: Callable[[], Any] = dict, parameters: Sequence
 def gradient_for(parameter: Any, saved: Any) -> Any:
     """Lays a saved gradient out like its parameter, as is done for an optimizer's state."""
     state = laid_out({"state": [{"grad": saved}]}, parameters=[parameter])
-    return state["state"][0]["grad"].to(parameter.device)
+    return _strided_like(parameter, state["state"][0]["grad"].to(parameter.device))
+
+
+def _strided_like(parameter: Any, value: Any) -> Any:
+    """A snapshot is contiguous, but fused optimizers need the strides of a channels_last weight."""
+    plain = type(value) is Tensor and value.layout == parameter.layout == torch.strided
+    if not plain or value.shape != parameter.shape or value.stride() == parameter.stride():
+        return value
+    return torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _at(state: Any, path: TreePath) -> Any:

@@ -18,7 +18,7 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
             parts.manager.use_shards()
         for name, item in objects.items():
             parts.resume.restore_object(name, item)
-            parts.attached.add(name, item)
+            parts.attached.add(name, item, parts.state.epoch if parts.state.open_epoch else 0)
     except CheckpointError:
         # The saved weights still belong to the earlier config, and not to one that does not fit.
         if plan.reopened and parts.counter.value == plan.step:

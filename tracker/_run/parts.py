@@ -12,6 +12,7 @@ from tracker._run.hints import Hints
 from tracker._run.loop.attached import Attached
 from tracker._run.loop.boundaries import Boundaries
 from tracker._run.loop.epochs import EpochLoop
+from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.resume import Resume
 from tracker._run.loop.saving import Saving
 from tracker._run.loop.state import LoopState, SavedLoop
@@ -59,13 +60,25 @@ class Parts:
         self.attached = attached = Attached(counter)
         self.state = state = LoopState.before_resuming(saved) if saved else LoopState()
         self.resume = resume = Resume(saved, contents, state, attached, counter, recorder, hints)
+        exactness = Exactness(attached, resume.generators, counter, recorder, dispatcher, hints)
         self.saving = saving = Saving(
-            state, resume, attached, counter, recorder, dispatcher, manager
+            state, resume, attached, counter, recorder, dispatcher, manager, exactness
         )
         self.boundaries = boundaries = Boundaries(
             decide_every, state, recorder, ranks, manager, saving, self.signals
         )
         self.steps = steps = StepLoop(
-            state, resume, boundaries, saving, counter, recorder, ranks, self.signals, hints
+            state,
+            resume,
+            boundaries,
+            saving,
+            exactness,
+            counter,
+            recorder,
+            ranks,
+            self.signals,
+            hints,
         )
-        self.epochs = EpochLoop(state, resume, boundaries, steps, counter, recorder, ranks, hints)
+        self.epochs = EpochLoop(
+            state, resume, boundaries, steps, exactness, counter, recorder, ranks, hints
+        )

@@ -112,7 +112,8 @@ def resolve(requested: Iterable[object] | None) -> list[Plugin]:
             name = _free_name(item, entries)
             entries[name] = Plugin(name, item)
     edits = os.environ.get(ENVIRONMENT, "")
-    points = installed() if entries or edits else {}
+    named = edits or not all(isinstance(entry, Plugin) for entry in entries.values())
+    points = installed() if named else {}
     _edit(entries, edits, points)
     return [e if isinstance(e, Plugin) else build(name, e, points) for name, e in entries.items()]
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tracker._shared.urls import location_of
 from tracker._shared.config import flatten, mask_arguments
 from tracker._shared.config_objects import TYPE_KEY
+from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
 Resume = bool | Literal["auto"]

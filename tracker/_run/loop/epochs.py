@@ -8,6 +8,7 @@ from tracker._run.distributed.ranks import Ranks
 from tracker._run.hints import Hints
 from tracker._run.loop import rng
 from tracker._run.loop.boundaries import Boundaries
+from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.resume import Resume
 from tracker._run.loop.state import LoopState, OpenEpoch
 from tracker._run.loop.steps import StepLoop
@@ -25,6 +26,7 @@ class EpochLoop:
     resume: Resume
     boundaries: Boundaries
     steps: StepLoop
+    exactness: Exactness
     counter: StepCounter
     recorder: Recorder
     ranks: Ranks
@@ -41,6 +43,7 @@ class EpochLoop:
             if first_step is not None:
                 self.counter.start_loops_after(first_step - 1)
         self.resume.begin_epochs(total)
+        self.exactness.begin_loops()
         if self._has_begun_an_epoch and 0 < total <= state.epochs_done:
             self.hints.no_epochs_left(total, state.epochs_done)
         while state.epochs_done < total and (self.resume.target or not state.stopped):
@@ -64,6 +67,7 @@ class EpochLoop:
         if state.open_epoch is None:
             return
         self.resume.end_epoch()
+        self.exactness.end_epoch()
         seconds = state.complete_epoch()
         try:
             end = EpochEnd(epoch=state.epoch, seconds=seconds, total_seconds=state.total_seconds)

@@ -20,13 +20,17 @@ class Gradients:
     """Owns the record of when each attached optimizer last made an update."""
 
     def __init__(self, counter: StepCounter) -> None:
+        #: Whether an optimizer has let a step go by without an update.
+        self.accumulated_by_hand = False
         self._counter = counter
         self._optimizers: dict[str, Any] = {}
         self._updated_at: dict[str, int] = {}
 
     def follow(self, name: str, optimizer: Any) -> None:
         def note(*_: object) -> None:
-            self._updated_at[name] = self._counter.value
+            step = self._counter.value
+            self.accumulated_by_hand |= step > self._updated_at.get(name, step) + 1
+            self._updated_at[name] = step
 
         # A wrapper that never called Optimizer.__init__, as Accelerate's, cannot take hooks.
         if "_optimizer_step_post_hooks" in vars(optimizer):

@@ -11,12 +11,14 @@ from typing import Any
 from tracker._checkpoints.contents import Contents
 from tracker._run.hints import Hints
 from tracker._run.loop import rng
-from tracker._run.loop.attached import Attached, rebuckets_gradients
+from tracker._run.loop.attached import REBUCKETING, Attached, rebuckets_gradients
+from tracker._run.loop.generators import Generators
 from tracker._run.loop.passes import SavedPass
 from tracker._run.loop.source import PassNumbers, Source
 from tracker._run.loop.state import LoopState, SavedLoop
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.recorder import Recorder
+from tracker.errors import CheckpointError
 from tracker.events import Alert
 
 
@@ -53,8 +55,8 @@ class Resume:
         self.target = saved
         #: The saved position in the data, until the first training pass has taken it.
         self.saved_source = saved.source if saved else None
-        self.generators = rng.Generators(saved.generators if saved else ())
         self.pass_numbers = PassNumbers(saved.pass_numbers if saved else {})
+        self.generators = Generators(saved.generators, saved.carried) if saved else Generators()
         self._objects = dict(contents["objects"]) if contents else {}
         self._sharded_gradients = contents.get("gradients", {}) if contents else {}
         self._saved_ranks = len(contents["ranks"]) if contents else None
@@ -82,12 +84,19 @@ class Resume:
     def restore_object(self, name: str, item: Any) -> None:
         """Gives an object that is being attached its saved state, if there is any."""
         if name in self._objects:
-            _restore(name, item, self._objects[name] if self.target else self._objects.pop(name))
-            if rebuckets_gradients(item):
-                self.report_inexact(
-                    "DDP regroups its buckets after its first step, which changes the rounding "
-                    "on three or more ranks; find_unused_parameters=True keeps them fixed"
+            stage = self.target.stages.get(name) if self.target else None
+            replacing = self._attached.objects.get(name) is not item
+            earlier = stage and self._attached.generation(name) + replacing < stage["generation"]
+            try:
+                _restore(
+                    name, item, self._objects[name] if self.target else self._objects.pop(name)
                 )
+            except CheckpointError:
+                # The script is yet to reach the stage that was saved. Going live tries again.
+                if not (earlier or (stage and stage["groups"])):
+                    raise
+            if rebuckets_gradients(item):
+                self.report_inexact(REBUCKETING)
         elif self.target:
             self.report_inexact(f"the checkpoint holds no {name!r}")
 
@@ -155,13 +164,18 @@ class Resume:
         self.stage, self.target = Stage.LIVE, None
         self._counter.move_to(target.step)
         for name, item in self._attached.objects.items():
+            if stage := target.stages.get(name):
+                self._attached.restore_stage(name, stage)
             _restore(name, item, self._objects.pop(name, None))
+        self._attached.restore_settings(target.settings)
+        for risk in target.risks:
+            self.report_inexact(risk)
         if self._objects:
             missing = ", ".join(map(repr, self._objects))
             self.report_inexact(f"the checkpoint's {missing} is not attached")
         self._attached.gradients.restore(target.gradients | self._sharded_gradients)
-        self.generators.restore()
         self.pass_numbers.restore(target.pass_numbers)
+        self.generators.go_live()
         rng.restore(target.rng)
         self.enter_loops()
         self._state.reach_checkpoint(target)

@@ -10,6 +10,7 @@ from tracker._checkpoints.contents import GRADIENTS
 from tracker._checkpoints.manager import CheckpointManager, SaveRequest
 from tracker._run.loop import rng
 from tracker._run.loop.attached import Attached
+from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.resume import Resume
 from tracker._run.loop.state import BoundaryKind, LoopPosition, LoopState, SavedLoop
 from tracker._run.recording.counter import StepCounter
@@ -28,6 +29,7 @@ class Saving:
     recorder: Recorder
     dispatcher: Dispatcher
     manager: CheckpointManager
+    exactness: Exactness
 
     @property
     def has_objects(self) -> bool:
@@ -85,6 +87,12 @@ class Saving:
             place = place._replace(passes_done=place.passes_done - 1)
             open_pass = main.saved(sums=False)
         source = main.source.saved(mid_pass=bool(open_pass)) if main else self.resume.saved_source
+        risks = []
+        if kind != "end":  # by then the script may have undone its settings, as `fit` does
+            risks = self.exactness.at_checkpoint(
+                main.source if main else None, state.epochs_done + 1
+            )
+        generators, carried = self.resume.generators.saved()
         return SavedLoop(
             kind=kind,
             place=place,
@@ -98,7 +106,11 @@ class Saving:
             source=source,
             gradients={} if kind == "end" else self.attached.gradients.pending(sharded=False),
             rng=rng.capture(),
-            generators=self.resume.generators.saved(),
+            generators=generators,
+            carried=carried,
+            settings=self.attached.saved_settings(),
+            stages=self.attached.saved_stages(),
+            risks=risks,
             epoch_rng=epoch.rng if epoch else None,
             epoch_seconds=time.perf_counter() - epoch.began if epoch else 0.0,
             total_seconds=state.total_seconds,

@@ -9,9 +9,10 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import nullcontext
 from time import monotonic
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tracker._run.loop import rng
+from tracker._run.loop.digest import digest
 from tracker._run.process import signals
 from tracker._shared.resumable import PlannedPass, Resumable
 from tracker.errors import UsageError
@@ -30,6 +31,8 @@ class SavedSource(TypedDict):
     start: dict[str, Any] | None
     #: The result of the data's own ``state_dict``, or a ``Resumable``'s position.
     own: Any
+    #: A digest of the pass's first batch.
+    first: NotRequired[int | None]
 
 
 class PassNumbers:
@@ -80,6 +83,7 @@ class Source:
         self.generators = _generators(self.data) if self.is_loader else []
         self.done = 0
         self.exhausted = False
+        self._first: int | None = None
         self._iterator: Iterator[Any] | None = None
         self._ahead: list[Any] = []
         self._start: dict[str, Any] = {}
@@ -133,6 +137,8 @@ class Source:
             self.exhausted = True
         else:
             self.done += 1
+            if self.done == 1:
+                self._first = digest(batch)
         return batch
 
     def has_more(self) -> bool:
@@ -158,6 +164,7 @@ class Source:
             "length": self.length,
             "done": self.done if mid_pass else 0,
             "exhausted": self.exhausted,
+            "first": self._first,
             "start": self._start if mid_pass else None,
             "own": own,
         }
@@ -192,7 +199,34 @@ class Source:
                 if self.is_loader and not self.is_stream and self.done == self.length:
                     self._ahead.append(END)  # a finished stateful loader would begin again
         self._discard(saved["done"] - self.done, say)
-        return reason
+        return reason or self._check_replay(saved)
+
+    def _check_replay(self, saved: SavedSource) -> str | None:
+        """The first batch is made under the saved random state, so it must come out the same."""
+        before = saved.get("first") if saved["done"] else None
+        if None not in (before, self._first) and before != self._first:
+            return "the data's first batch is not the one that this pass began with"
+        self._first = before if self._first is None else self._first
+        return None
+
+    @property
+    def keeps_its_state(self) -> bool:
+        return self._stateful or self.is_resumable
+
+    def risk(self) -> str | None:
+        """Says why a resume in the middle of such a pass may not be exact, and what to do."""
+        if self._planned and self._planned.position(self.done) is not None:
+            return None
+        if self._workers and self.data.persistent_workers:
+            return "persistent workers keep a random state; use tracker.data.DataLoader"
+        if self.is_stream and not self._stateful:
+            return (
+                "the data is an iterator or a stream with no state_dict; give run.steps the "
+                "loader itself, or a stream that has state_dict"
+            )
+        if self.is_stream and self._workers:
+            return "a stateful loader loses its workers' random state; use tracker.data.DataLoader"
+        return None
 
     def _discard(self, batches: int, say: Callable[[str], object]) -> None:
         began = monotonic()

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple, Self
 
 from tracker._run.loop.passes import Pass, SavedPass
 from tracker._run.loop.rng import RandomState
+from tracker._run.loop.settings import Settings
 from tracker._run.loop.source import SavedSource
+from tracker._run.loop.stages import SavedStage
 from tracker._run.recording.sums import Sums
 from tracker.events import PassEnd
 
@@ -46,6 +48,12 @@ class SavedLoop:
     epoch_seconds: float
     total_seconds: float
     pass_numbers: dict[str, int] = field(default_factory=dict)
+    #: For each of ``generators``, whether it was seen to go on from one pass to the next.
+    carried: list[bool] = field(default_factory=list)
+    settings: Settings = field(default_factory=dict)
+    stages: dict[str, SavedStage] = field(default_factory=dict)
+    #: The known reasons why a resume from here may not be exact.
+    risks: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         stored = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -9,6 +9,7 @@ from typing import Any
 from tracker._run.distributed.ranks import Ranks
 from tracker._run.hints import Hints
 from tracker._run.loop.boundaries import Boundaries
+from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.passes import Pass, combine, restore_progress
 from tracker._run.loop.resume import Resume
 from tracker._run.loop.saving import Saving
@@ -42,6 +43,7 @@ class StepLoop:
     resume: Resume
     boundaries: Boundaries
     saving: Saving
+    exactness: Exactness
     counter: StepCounter
     recorder: Recorder
     ranks: Ranks
@@ -84,6 +86,8 @@ class StepLoop:
         finally:
             self._leave(current)
             source.release()
+        if main:
+            self.exactness.end_pass(source, in_epoch=state.open_epoch is not None)
         # Other ranks may need this one in DDP's join before they can get here.
         if not (training and self.ranks.size > 1):
             self.close_passes(keep=state.passes.index(current))
@@ -113,6 +117,7 @@ class StepLoop:
         self.state.open_pass(current, main=main)
         if main:
             self._record_horizon(progress, options.until)
+            self.exactness.begin_pass(source, in_epoch=epoch is not None)
         return current
 
     def _all_have_a_batch(self, own: bool) -> bool:
