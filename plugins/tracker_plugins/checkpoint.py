@@ -22,6 +22,7 @@ class Checkpointer:
         )
         mode: Mode | None = Field(None, description="Which way is better: min or max.")
         keep_best: int = Field(1, ge=0, description="How many best checkpoints stay.")
+        keep_last: int = Field(2, ge=1, description="Resume points that stay; one may be damaged.")
         last_every_epochs: int | None = Field(1, ge=1, description="Epochs between resume points.")
         last_every_steps: int | None = Field(None, ge=1, description="Steps between resume points.")
         last_every_minutes: float | None = Field(
@@ -86,7 +87,7 @@ class Checkpointer:
             self._periodic_step, self._periodic_due = run.step, _deadline_in(options.every_minutes)
         last = reached(options.last_every_epochs, options.last_every_steps) or now >= self._last_due
         if last or periodic or boundary.checkpoint_requested:
-            boundary.save("last", score=score)
+            boundary.save("last", keep=options.keep_last, score=score)
             self._last_due = _deadline_in(options.last_every_minutes)
 
     def _is_among_best(self, score: Score, boundary: Boundary) -> bool:

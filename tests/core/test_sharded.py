@@ -52,7 +52,14 @@ def saved(run_dir, which):
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two")
     shutil.copytree(GOLDEN, folder / "resharded-golden")
-    first = ("uninterrupted", "stopped_at_seven", "hybrid", "tensor_parallel", "summaries")
+    first = (
+        "uninterrupted",
+        "stopped_at_seven",
+        "hybrid",
+        "tensor_parallel",
+        "summaries",
+        "slow_steps",
+    )
     launch(folder, 2, *first, *EXACT, fails=True)
     shutil.copytree(folder / "killed_in_mid_save", folder / "after the kill", ignore=_pipes)
     errors = ("separate_disks", "one_rank_tracks", "unwritable_shard")
@@ -89,8 +96,12 @@ def test_a_sharded_run_resumes_bit_for_bit(two, scenario):
         assert_equal([found["last"], found["best"]], [expected["last"], expected["best"]])
     assert points(two / scenario) == points(two / "uninterrupted")
     assert not events(two / scenario, "alert")
-    resumed_at = {"crashed": 8, "signalled": 7, "damaged": 5, "rewound": 5, "forked": 10}
+    resumed_at = {"crashed": 8, "signalled": 7, "damaged": 6, "rewound": 5, "forked": 10}
     assert events(two / scenario, "start")[-1].step == resumed_at.get(scenario, 6)
+
+
+def test_ranks_with_slow_steps_save_at_the_step_of_a_signal(two):
+    assert [each.step for each in checkpoints.kept(two / "slow_steps")] == [2]
 
 
 def test_three_ranks_resume_bit_for_bit(three):

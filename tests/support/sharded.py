@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -124,6 +125,18 @@ def signalled(folder):
         train(folder, during=at(6, send), plugins=["checkpoint"], decide_every=7)
     dist.barrier()
     return train(folder, plugins=["checkpoint"])
+
+
+def slow_steps(folder):
+    """Twenty such steps would outlast a short grace period."""
+
+    def during(run):
+        time.sleep(1.1 if run.step < 3 else 0)
+        if (RANK, run.step) == (1, 2):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with suppress(SystemExit):
+        train(folder, during=during, plugins=["checkpoint"])
 
 
 def damaged(folder):

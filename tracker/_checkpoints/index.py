@@ -40,13 +40,32 @@ def missing_files(history: History) -> list[str]:
     return [entry.path for entry in listed_in(history.dir) if entry not in there]
 
 
+def recorded(history: History, index_only: bool) -> list[Checkpoint]:
+    """Returns the surviving history's checkpoints that were saved, even if their files have gone.
+
+    The index tells, unless it has gone too. Then the log is searched, unless ``index_only``.
+    """
+    try:
+        listed = listed_in(history.dir)
+    except (OSError, ValueError):
+        listed = []
+    if not (listed or index_only):
+        # A file that is there and not listed comes from a save that was killed at its very end.
+        listed = [c for c in _from_log(history) if not (history.dir / c.path).exists()]
+    return history.surviving(listed)
+
+
 def listed_in(run_dir: Path) -> list[Checkpoint]:
     """Returns the index as it is written. Raises ``ValueError`` if it is damaged."""
     return _listed(run_dir) if inside(run_dir, INDEX).exists() else []
 
 
 def _listed(run_dir: Path) -> list[Checkpoint]:
-    return _Index.model_validate_json(read_small(inside(run_dir, INDEX))).checkpoints
+    return parse(inside(run_dir, INDEX))
+
+
+def parse(path: Path) -> list[Checkpoint]:
+    return _Index.model_validate_json(read_small(path)).checkpoints
 
 
 def _from_log(history: History) -> list[Checkpoint]:

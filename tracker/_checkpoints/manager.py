@@ -55,7 +55,7 @@ class CheckpointManager:
         self.kept = list(kept)
         #: The failure of the last save, until ``wait`` has raised it.
         self.error: CheckpointError | None = None
-        self.sharded = False
+        self.sharded = self._swept = False
         self._dir, self._ranks = run_dir, ranks
         self._abandoned, self._stale = abandoned, stale
         self._thread: threading.Thread | None = None
@@ -196,6 +196,8 @@ class CheckpointManager:
         announce: Callable[[Checkpoint], None],
     ) -> None:
         try:
+            if not log.is_in_place:
+                raise FileNotFoundError("the run's folder was moved or deleted while it was open")
             written = write()
             # The event goes first. If the index never follows, the resume abandons it again.
             log.write(written)
@@ -211,11 +213,14 @@ class CheckpointManager:
             self.error.__cause__ = error
             return
         self.kept, stale, self._stale = kept, self._stale, ()
+        if not self._swept:
+            self._swept = True
+            storage.delete_unlisted(self._dir, {each.path for each in (*self._abandoned, *kept)})
         announce(written)
         staying = {each.path for each in kept}
         for each in (*stale, *before, written):
             if each.path not in staying:
-                storage.delete(self._dir, each)
+                storage.delete(self._dir, each.path)
 
     def wait(self) -> None:
         """Returns once this rank has no save in flight, or raises the error of one that failed."""

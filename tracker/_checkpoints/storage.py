@@ -23,6 +23,9 @@ from tracker.events import Checkpoint, Score, StoredFile
 
 FOLDER = "checkpoints"
 _SHARDS = ".shards"
+_OWN_NAME = re.compile(
+    r"epoch=\d+-step=\d+(-\w+=(-?[\d.]+(e[-+]\d+)?|-?inf|nan))?(-final)?(-v\d+)?\.pt"
+)
 
 
 def new_path(epoch: int, step: int, score: Score | None, final: bool, taken: Container[str]) -> str:
@@ -113,11 +116,18 @@ def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Co
     return contents
 
 
-def delete(run_dir: Path, checkpoint: Checkpoint) -> None:
-    if Path(checkpoint.path).parent == Path(FOLDER):  # the index is data, and may name any file
+def delete(run_dir: Path, path: str) -> None:
+    if Path(path).parent == Path(FOLDER):  # the index is data, and may name any file
         with suppress(OSError):
-            (run_dir / checkpoint.path).unlink()
-        shutil.rmtree(run_dir / shard_folder(checkpoint.path), ignore_errors=True)
+            (run_dir / path).unlink()
+        shutil.rmtree(run_dir / shard_folder(path), ignore_errors=True)
+
+
+def delete_unlisted(run_dir: Path, listed: Container[str]) -> None:
+    """Removes checkpoints that a kill left outside the index. A renamed copy is the user's."""
+    for file in (run_dir / FOLDER).glob("*.pt"):
+        if _OWN_NAME.fullmatch(file.name) and f"{FOLDER}/{file.name}" not in listed:
+            delete(run_dir, f"{FOLDER}/{file.name}")
 
 
 def delete_partial_files(run_dir: Path) -> None:

@@ -164,6 +164,11 @@ class History:
                 attempt.start, self._rules = read_start(attempt.path, self.damage), None
         self.end = Position(grown[-1].number, grown[-1].size)
 
+    def reaches(self, position: Position) -> bool:
+        """Whether the log has all its bytes up to there."""
+        attempt = self.attempts.get(position.attempt)
+        return attempt is not None and position.offset <= attempt.size
+
     def rules(self) -> Mapping[int, Rule]:
         """Returns the rule of each attempt, by its number."""
         found = [self._find_supersedes(attempt) for attempt in self.attempts.values()]
@@ -230,7 +235,10 @@ class History:
                 last_step = min(last_step, start.from_step)
             wanted = Position(attempt.number - 1, UNLIMITED)
             length = view.offset if attempt.number == view.attempt else UNLIMITED
-            wanted = min(wanted, attempt.rewind_at(length) or wanted)
+            if rewound_to := attempt.rewind_at(length):
+                wanted = min(wanted, rewound_to)
+                if not self.reaches(rewound_to):
+                    self.damage.report_gap(self._folder / file_name(rewound_to.attempt))
         return rules
 
     def batches(

@@ -1,4 +1,4 @@
-"""Who has a run open: a lock, and a heartbeat for hosts that cannot see each other's locks."""
+"""Who has a run open: a lock, and a heartbeat for where locks do not work or cannot be seen."""
 
 import os
 import time
@@ -34,12 +34,25 @@ def _last_heartbeat(run_dir: Path) -> _Heartbeat | None:
         return None
 
 
-def _is_fresh_and_remote(beat: _Heartbeat | None) -> bool:
-    return bool(beat and beat.host != hostname() and abs(time.time() - beat.time) < STALE_SECONDS)
+def _shows_life(beat: _Heartbeat | None, has_locks: bool) -> bool:
+    """On this host the lock tells, if the file system has any, and otherwise the process's id."""
+    if beat is None or abs(time.time() - beat.time) >= STALE_SECONDS:
+        return False
+    return beat.host != hostname() or (not has_locks and _is_running(beat.pid))
+
+
+def _is_running(pid: int) -> bool:
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except (psutil.Error, ValueError, OverflowError):
+        return False
 
 
 def is_open(run_dir: Path) -> bool:
-    return FileLock(run_dir / _LOCK).is_held() or _is_fresh_and_remote(_last_heartbeat(run_dir))
+    held = FileLock(run_dir / _LOCK).is_held()
+    return held or _shows_life(_last_heartbeat(run_dir), has_locks=held is not None)
 
 
 def copy_heartbeat(run_dir: Path, beat_time: float | None) -> None:
@@ -64,22 +77,24 @@ class RunLock:
             raise LogError(
                 f"cannot write to {run_dir}: {error.strerror}; give a folder that can be written to"
             ) from None
-        if not free or self._is_held_by_another_host(sleep):
+        if not free or self._heartbeat_goes_on(sleep):
             self._lock.release()
             beat = _last_heartbeat(run_dir)
             holder = f"process {beat.pid} on {beat.host}" if beat else "another process"
             raise refusal(run_dir, "in_use", holder=holder)
         self.write_heartbeat()
 
-    def _is_held_by_another_host(self, sleep: Callable[[float], None]) -> bool:
+    def _heartbeat_goes_on(self, sleep: Callable[[float], None]) -> bool:
         # A job that was just moved to this host leaves a fresh heartbeat too, so wait for the next.
         first = _last_heartbeat(self._dir)
-        if not _is_fresh_and_remote(first):
+        if not _shows_life(first, self._lock.is_supported):
             return False
         sleep(HEARTBEAT_SECONDS * 1.5)
         return _last_heartbeat(self._dir) not in (first, None)
 
     def write_heartbeat(self) -> None:
+        if not self._lock.is_in_place:
+            return  # it would make a new folder at the old path
         beat = _Heartbeat(host=hostname(), pid=os.getpid(), time=time.time())
         with suppress(OSError):
             write_atomically(self._dir / _HEARTBEAT, beat.model_dump_json().encode())

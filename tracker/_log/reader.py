@@ -38,6 +38,13 @@ class Damage:
     def messages(self) -> list[str]:
         return list(self._found.values())
 
+    def report_gap(self, path: Path) -> None:
+        """Names a file that is shorter than it was when a later attempt went on from it."""
+        if (path, -1) not in self._found:
+            self._found[path, -1] = f"{path} has lost its end, so the curves have a gap there"
+            if not self._quiet:
+                warn(self._found[path, -1])
+
     def report(self, path: Path, offset: int, problem: str) -> None:
         if (path, offset) in self._found or len(self._found) >= _MOST_REPORTS:
             return

@@ -2,23 +2,27 @@
 
 import errno
 import os
+import threading
 import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from tracker._log.format import LOG_DIR, Header, encode, file_name
 from tracker._log.metadata import RunMetadata
-from tracker._shared.files import fsync_path, inside
+from tracker._shared.files import fsync_path, inside, is_same_file
 from tracker._shared.text import warn
 from tracker.errors import LogError
 from tracker.events import Alert, Event, Position, Start
+
+_MOST_BACKLOG = 100_000
 
 
 class LogWriter:
     """Owns one attempt's open file, the count of lost events, and the run's current metadata.
 
-    It has no lock. Each write is one append, so threads cannot mix their lines, but they must take
+    An ordinary write takes no lock. Each is one append, so threads cannot mix their lines, but they must take
     turns with persistent events, which change ``metadata``.
     """
 
@@ -29,6 +33,8 @@ class LogWriter:
         #: Events that could not be written.
         self.lost = 0
         self._unsynced: deque[str] = deque(maxlen=10_000)
+        self._backlog: deque[bytes] = deque()
+        self._backlog_lock = threading.Lock()
         self._reported = 0
         self._metadata_offset = 0
         self.dir = run_dir
@@ -53,29 +59,68 @@ class LogWriter:
 
     @property
     def position(self) -> Position:
-        return Position(self._attempt, os.fstat(self._descriptor).st_size)
+        try:
+            return Position(self._attempt, os.fstat(self._descriptor).st_size)
+        except OSError as error:
+            if error.errno != errno.ESTALE or not self._reopen():
+                raise
+            return self.position
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the run's folder still has the name that it was opened under."""
+        return is_same_file(self._descriptor, self.path)
 
     def write(self, event: Event) -> bool:
         """Returns False if the disk refused the event, which is then counted as lost."""
         line = encode(event)
         try:
-            written = os.write(self._descriptor, line)
+            if self._backlog:
+                raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+            if (written := os.write(self._descriptor, line)) < len(line):
+                self._undo(written)
         except OSError as error:
-            return self._lose(error.strerror)
-        if written < len(line):
-            with suppress(OSError):  # or the next line would be glued to this partial one
-                os.ftruncate(self._descriptor, self.position.offset - written)
-            return self._lose(os.strerror(errno.ENOSPC))
+            if error.errno != errno.ESTALE or len(self._backlog) >= _MOST_BACKLOG:
+                return self._lose(error)
+            self._backlog.append(line)
+            self.write_backlog()
         if event._persistent:
-            self.metadata.apply(event, self.position)
+            with suppress(OSError):
+                self.metadata.apply(event, self.position)
         return True
 
-    def _lose(self, cause: str | None) -> bool:
+    def _undo(self, written: int) -> NoReturn:
+        with suppress(OSError):  # or the next line would be glued to this partial one
+            os.ftruncate(self._descriptor, self.position.offset - written)
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def write_backlog(self) -> None:
+        """Writes the lines that met a stale file handle, as NFS gives for a while after a failover."""
+        with self._backlog_lock, suppress(OSError):
+            if self._backlog and self._reopen():
+                while self._backlog:
+                    if (written := os.write(self._descriptor, line := self._backlog[0])) < len(
+                        line
+                    ):
+                        self._undo(written)
+                    self._backlog.popleft()
+
+    def _reopen(self) -> bool:
+        try:
+            fresh = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        except OSError:
+            return False
+        os.dup2(fresh, self._descriptor, inheritable=False)  # other threads may hold the number
+        os.close(fresh)
+        return True
+
+    def _lose(self, error: OSError) -> bool:
         self.lost += 1
         if self.lost == 1:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             warn(
-                f"cannot write to {self.path}: {cause}. Training goes on, and events are lost "
-                "until there is room again."
+                f"cannot write to {self.path}: {error.strerror}. Training goes on, and events are "
+                f"lost until {'there is room' if full else 'the disk works'} again."
             )
         return False
 
@@ -85,6 +130,7 @@ class LogWriter:
 
     def report_losses(self, step: int) -> Alert | None:
         """Records the gap in the log itself once the disk takes events again, and returns that."""
+        self.write_backlog()
         if not (gap := self.lost - self._reported):
             return None
         message = f"{gap} events could not be written"
@@ -102,11 +148,15 @@ class LogWriter:
     def save_metadata(self, after_bytes: int = 0) -> None:
         """Updates the cache of metadata, if the log has grown that much since the last time."""
         position = self.position
-        if self.rank == 0 and position.offset - self._metadata_offset >= after_bytes:
+        due = position.offset - self._metadata_offset >= after_bytes
+        if due and self.rank == 0 and self.is_in_place:
             self.metadata.position, self._metadata_offset = position, position.offset
             self.metadata.save(self.dir)
 
     def sync(self) -> None:
+        self.write_backlog()
+        if self._backlog:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         while self._unsynced:
             with suppress(OSError):
                 fsync_path(self.dir / self._unsynced.popleft())
@@ -117,6 +167,8 @@ class LogWriter:
     def close(self) -> None:
         with suppress(OSError):
             self.sync()
-        self.save_metadata()
+        with suppress(OSError):
+            self.save_metadata()
+        self.lost += len(self._backlog)
         os.close(self._descriptor)
         self._descriptor = -1

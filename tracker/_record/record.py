@@ -155,6 +155,7 @@ class Record:
     @property
     def damage(self) -> list[str]:
         """The unreadable lines found so far, each named by file and line."""
+        self._history.rules()  # which notices a file that has lost its end
         return self._history.damage.messages
 
     @cached_property

@@ -11,6 +11,8 @@ from tracker.errors import CheckpointError, UsageError
 
 def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     parts, plan = attempt.parts, attempt.plan
+    if plan.lost:
+        raise plan.lost
     rates_given = _learning_rates(objects)
     try:
         if check_attachable(objects):

@@ -11,6 +11,7 @@ from typing import Any
 
 from tracker._bus import Dispatcher, hooks_of, is_sink
 from tracker._checkpoints import loading
+from tracker._checkpoints.linked import adopt_linked_folder
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._delivery.takeover import give_up, take_over, writable_folder
 from tracker._log.liveness import RunLock, hostname
@@ -128,6 +129,7 @@ def open_run(options: Options) -> Run:
             open_runs.abandon(run_dir)
             lock = RunLock(run_dir)
             on_failure.callback(lock.release)
+            adopt_linked_folder(run_dir)
             if url := url_of(run_dir):
                 choice = (options.resume, options.rewind_to, options.step)
                 take_over(url, run_dir, lambda: make_plan(run_dir, options.config, *choice, ()))
@@ -176,6 +178,8 @@ def _verified_plan(run_dir: Path, options: Options, ranks: Ranks) -> Plan:
     while True:
         plan = ranks.agree_or_raise("tracker.start", None, propose)
         if not plan.checkpoint or loading.verify_on_ranks(run_dir, plan.checkpoint, ranks):
+            if plan.warning and ranks.rank == 0:
+                warn(f"{run_dir}: {plan.warning}")
             return replace(plan, dir=run_dir)
         damaged.add(plan.checkpoint.path)
         if ranks.rank == 0 and options.rewind_to is None:

@@ -1,6 +1,5 @@
 """Deciding from a folder how the next attempt begins, or refusing. Nothing is written here."""
 
-import os
 import uuid
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
@@ -9,14 +8,14 @@ from typing import Any
 
 from tracker._checkpoints import storage
 from tracker._checkpoints.contents import Contents
-from tracker._checkpoints.index import at_step, read_index
+from tracker._checkpoints.index import at_step, read_index, recorded
 from tracker._log.history import History
 from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
 from tracker._shared.resume_policy import Resume, config_changes, refusal, refuse_changes
-from tracker._shared.urls import location_of, url_of
+from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
 
@@ -48,6 +47,10 @@ class Plan:
     abandoned: list[Checkpoint] = field(default_factory=list)
     #: Final checkpoints of an attempt that then failed. They go once training has moved on.
     stale: list[Checkpoint] = field(default_factory=list)
+    #: The refusal to train, if the run had checkpoints and none can be used any more.
+    lost: CheckpointError | None = None
+    #: What the user should know about the checkpoint that was chosen.
+    warning: str = ""
 
 
 def make_plan(
@@ -77,6 +80,8 @@ def make_plan(
         may_change_config=_check_reopening(run_dir, metadata, config, resume, rewind_to),
     )
     listed = read_index(history)
+    if rewind_to == 0 and not any(each.step == 0 and each.path not in damaged for each in listed):
+        step = 0  # the beginning needs no checkpoint
     if step is not None:
         plan = replace(plan, from_step=step)
     elif rewind_to is not None:
@@ -84,7 +89,9 @@ def make_plan(
             raise storage.damaged(run_dir, checkpoint)
         plan = _going_on_from(plan, checkpoint, checkpoint.position)
     else:
-        plan = _going_on(plan, history.surviving(listed), damaged)
+        plan = _going_on(plan, history, history.surviving(listed), damaged)
+        if plan.lost and resume == "auto":
+            raise plan.lost  # with resume=True the script may only add a tag, so attach raises it
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
@@ -119,7 +126,9 @@ def _check_reopening(
     return may_change
 
 
-def _going_on(plan: Plan, surviving: list[Checkpoint], damaged: Container[str]) -> Plan:
+def _going_on(
+    plan: Plan, history: History, surviving: list[Checkpoint], damaged: Container[str]
+) -> Plan:
     """Goes on from the newest checkpoint that is usable and intact, if there is one."""
     metadata, finished_at = plan.metadata, plan.metadata.finished_at
 
@@ -132,21 +141,30 @@ def _going_on(plan: Plan, surviving: list[Checkpoint], damaged: Container[str]) 
     end = metadata.end or End(status="killed", reason="the process died")
     plan = replace(plan, earlier_end=end, stale=[c for c in surviving if not is_usable(c)])
     usable = list(filter(is_usable, surviving))
-    for checkpoint in reversed(usable):
-        if checkpoint.path not in damaged:
-            # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
-            position = max(checkpoint.position, finished_at or checkpoint.position)
-            return _going_on_from(plan, checkpoint, position)
-    if usable and (url := url_of(plan.dir)):
-        raise CheckpointError(
-            f"every checkpoint of {url} is damaged or missing; restore one from a copy, or use "
-            "another URL to train from the beginning"
+    intact = [each for each in usable if each.path not in damaged]
+    # A copy of a live folder can have a checkpoint that is ahead of its log.
+    covered = [each for each in intact if history.reaches(each.position)]
+    known = [each for each in recorded(history, bool(intact)) if is_usable(each)]
+    if checkpoint := next(reversed(covered or intact), None):
+        if not covered or checkpoint != intact[-1]:
+            outcome = (
+                f"going on from step {checkpoint.step}" if covered else "the curves have a gap"
+            )
+            warning = f"the log ends before the checkpoint of step {intact[-1].step}; {outcome}"
+            plan = replace(plan, warning=warning)
+        elif known and known[-1].position > checkpoint.position and known[-1].path not in damaged:
+            plan = replace(
+                plan, warning=f"{known[-1].path} is missing; going on from step {checkpoint.step}"
+            )
+        # What a finished attempt recorded after its last checkpoint, such as test scores, stays.
+        position = max(checkpoint.position, finished_at or checkpoint.position)
+        return _going_on_from(plan, checkpoint, position)
+    if usable or known:
+        lost = CheckpointError(
+            f"every checkpoint of {location_of(plan.dir)} is damaged or missing; restore one from a "
+            "copy, use another folder, or train from the beginning with rewind_to=0 (--rewind-to 0)"
         )
-    if usable:
-        raise CheckpointError(
-            f"every checkpoint of {plan.dir} is damaged; restore one from a copy, or remove "
-            f"{plan.dir / 'checkpoints'}{os.sep} to train from the beginning"
-        )
+        plan = replace(plan, lost=lost)
     # Loops begin again without a checkpoint. A script that only counts its calls goes on counting.
     return replace(plan, step=end.step if end.status == "finished" and not plan.used_loops else 0)
 

@@ -14,6 +14,8 @@ from tracker._shared.urls import parse_url
 from tracker.errors import LogError
 
 PARTIAL = ".partial"
+#: In a folder that a run links to, this file has the path of that run.
+BACK_LINK = ".run"
 
 
 def run_path(dir: str | os.PathLike[str]) -> Path:
@@ -33,12 +35,32 @@ def inside(folder: Path, relative: str) -> Path:
             mode = os.lstat(current).st_mode
         except (OSError, ValueError):
             mode = stat.S_IFREG
+        if stat.S_ISLNK(mode) and points_back(current):
+            continue
         if part in ("..", "/", "//") or "\0" in part or stat.S_IFMT(mode) not in _PLAIN:
             raise LogError(
                 f"{relative!r} is not a plain file or folder inside {folder}; "
                 "links are not followed, so put the real thing there"
             )
     return path
+
+
+def points_back(link: Path) -> bool:
+    """Whether the link leads to a folder that ``tracker.start`` has marked as this run's."""
+    marker = link / BACK_LINK
+    try:
+        plain = stat.S_ISREG(os.lstat(marker).st_mode) and link.name == "checkpoints"
+        return plain and read_small(marker, 4096) == os.fsencode(link.parent.resolve())
+    except OSError:
+        return False
+
+
+def is_same_file(descriptor: int, path: Path) -> bool:
+    """Whether an open file still has that name. If the file system cannot tell, it has."""
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 _PLAIN = (stat.S_IFREG, stat.S_IFDIR)
@@ -91,6 +113,7 @@ class FileLock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.is_supported = True
         self._descriptor: int | None = None
 
     def acquire(self, timeout: float = 0.0) -> bool:
@@ -98,11 +121,12 @@ class FileLock:
         self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         _locks.add(self)
         deadline = time.monotonic() + timeout
-        while not _try_flock(self._descriptor, fcntl.LOCK_EX):
+        while (taken := _try_flock(self._descriptor, fcntl.LOCK_EX)) is False:
             if time.monotonic() >= deadline:
                 self.release()
                 return False
             time.sleep(0.02)
+        self.is_supported = taken is not None
         return True
 
     def release(self) -> None:
@@ -111,25 +135,31 @@ class FileLock:
             os.close(self._descriptor)
             self._descriptor = None
 
-    def is_held(self) -> bool:
-        """Whether any process holds it."""
+    @property
+    def is_in_place(self) -> bool:
+        """Whether it is held, and its folder has not been moved or deleted since."""
+        return self._descriptor is not None and is_same_file(self._descriptor, self.path)
+
+    def is_held(self) -> bool | None:
+        """Whether any process holds it, or None if the file system has no locks."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             return False
         try:
-            return not _try_flock(descriptor, fcntl.LOCK_SH)
+            free = _try_flock(descriptor, fcntl.LOCK_SH)
+            return None if free is None else not free
         finally:
             os.close(descriptor)
 
 
-def _try_flock(descriptor: int, kind: int) -> bool:
+def _try_flock(descriptor: int, kind: int) -> bool | None:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     except OSError:
-        pass  # a file system without locks, as Lustre can be: the heartbeat has to do
+        return None  # the file system has no locks, as with Lustre and some NFS
     return True
 
 

@@ -1,5 +1,6 @@
 """Boundaries: where the loop waits for pending values, and all ranks stop or save together."""
 
+import sys
 from collections.abc import Sequence
 from time import perf_counter
 
@@ -44,6 +45,7 @@ class Boundaries:
         self.stop_requested = False
         self._save_requested = self._urgent = False
         self._intervals = [every]
+        self._poll_serial = self._poll_at = 0
         self._state, self._recorder, self._ranks = state, recorder, ranks
         self._manager, self._saving, self._signals = manager, saving, signals
 
@@ -70,6 +72,25 @@ class Boundaries:
             or self._signals.received
             or self._manager.error
         )
+
+    def poll(self, serial: int, step: int, step_seconds: float) -> bool:
+        """Across ranks, asks every few seconds whether one has received a signal.
+
+        Slow steps could put the next routine boundary beyond a launcher's grace period. The steps at
+        which this happens depend on the clock, so it never looks at other requests.
+        """
+        if self._poll_serial == serial and step < self._poll_at:
+            return False
+
+        def answer(wanted: Sequence[bool]) -> tuple[bool, int]:
+            return any(wanted), step + policy.steps_between_polls(step_seconds)
+
+        wanted = bool(self._signals.received)
+        due, self._poll_at = self._ranks.agree_in_pass(
+            serial, f"the poll at step {step}", wanted, answer
+        ) or (False, sys.maxsize)
+        self._poll_serial = serial
+        return due
 
     def run(self, kind: BoundaryKind, within: tuple[int, int] | None = None) -> None:
         """Decides and acts. In the middle of a pass, ``within`` is its serial and the step."""

@@ -41,6 +41,11 @@ def is_routine(step: int, intervals: Sequence[int]) -> bool:
     return False
 
 
+def steps_between_polls(step_seconds: float) -> int:
+    """Returns how many steps make about two seconds, or 20 in case the steps turn slow."""
+    return max(1, int(2.0 / max(step_seconds, 0.1)))
+
+
 def decide(
     kind: BoundaryKind,
     requests: Sequence[Requests],

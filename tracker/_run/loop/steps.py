@@ -146,7 +146,7 @@ class StepLoop:
             self.boundaries,
         )
         source, progress, training = current.source, current.progress, current.training
-        limit, until = options.limit, options.until
+        limit, until, several = options.limit, options.until, self.ranks.size > 1
         while not (training and state.stopped) and (until is None or counter.value < until):
             began = perf_counter()
             try:
@@ -187,7 +187,10 @@ class StepLoop:
             if training and not self.has_stepped:
                 self.has_stepped = True
                 self.saving.reserve_memory()
-            if serial and boundaries.is_due(counter.value):
+            if serial and (
+                boundaries.is_due(counter.value)
+                or (several and boundaries.poll(serial, counter.value, progress.step_seconds))
+            ):
                 boundaries.run("step", (serial, counter.value))
 
     def _leave(self, current: Pass) -> None:
