@@ -77,7 +77,7 @@ def test_what_is_kept_and_how_it_is_named(run_dir):
         run_dir, [0.7, 0.9, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6], [{"checkpoint": options}], name="auc"
     )
     kept = {role: steps(run_dir, role) for role in ("best", "periodic", "last", "final")}
-    assert kept == {"best": [1, 2], "periodic": [4, 5, 6, 7, 8], "last": [8], "final": [8]}
+    assert kept == {"best": [1, 2], "periodic": [4, 5, 6, 7, 8], "last": [7, 8], "final": [8]}
     assert tracker.load(run_dir).best.path.name == "epoch=0002-step=00000002-valid_auc=0.9.pt"
     listed = json.loads((run_dir / "checkpoints" / "index.json").read_text())["checkpoints"]
     files = set((run_dir / "checkpoints").glob("*.pt"))
@@ -113,7 +113,7 @@ def test_the_timer_saves_between_routine_boundaries(run_dir):
     plugins = [{"checkpoint": {"last_every_minutes": 1e-9}}]
     with pytest.raises(Crash):
         train(run_dir, plugins=plugins, during=crash_at(4))
-    assert steps(run_dir, "last") == [3]
+    assert steps(run_dir, "last") == [2, 3]
 
 
 @pytest.mark.parametrize("crash_epoch", [None, 2, 3, 4])

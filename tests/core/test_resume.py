@@ -92,7 +92,7 @@ def test_an_approximate_resume_goes_on_and_says_so(run_dir, options, reason, cap
     crash(run_dir, 8, **options)
     train(run_dir, **options)
     assert [step for step, _ in points(run_dir)["loss"]] == list(range(1, 16))
-    assert [reason in alert for alert in inexact_alerts(run_dir)] == [True]
+    assert [reason in alert for alert in inexact_alerts(run_dir)] == [True], inexact_alerts(run_dir)
     assert reason in caplog.text
 
 

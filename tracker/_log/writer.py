@@ -22,8 +22,8 @@ _MOST_BACKLOG = 100_000
 class LogWriter:
     """Owns one attempt's open file, the count of lost events, and the run's current metadata.
 
-    An ordinary write takes no lock. Each is one append, so threads cannot mix their lines, but they must take
-    turns with persistent events, which change ``metadata``.
+    An ordinary write takes no lock. It is one append, so threads cannot mix their lines, but they
+    must take turns with persistent events, which change ``metadata``.
     """
 
     def __init__(

@@ -98,13 +98,22 @@ class Generators:
         self._known = [each for each in self._known if sys.getrefcount(each.generator) > least]
 
 
+def generators_of(loader: Any) -> list[Any]:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    owners = [loader, *(getattr(each, "sampler", None) for each in (loader, batch_sampler))]
+    found = [getattr(owner, "generator", None) for owner in owners]
+    kind = sys.modules["torch"].Generator
+    return list({id(each): each for each in found if isinstance(each, kind)}.values())
+
+
 def _generators_in_script() -> list[Any]:
     import torch
 
     loaders = [
         each for each in gc.get_objects() if issubclass(type(each), torch.utils.data.DataLoader)
     ]
-    found = reachable(script_variables() | {str(id(each)): each for each in loaders}).values()
+    held = {str(id(each)): each for loader in loaders for each in generators_of(loader)}
+    found = reachable(script_variables() | held).values()
     return [
         each
         for each in found

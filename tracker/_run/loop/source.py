@@ -13,6 +13,7 @@ from typing import Any, NotRequired, TypedDict
 
 from tracker._run.loop import rng
 from tracker._run.loop.digest import digest
+from tracker._run.loop.generators import generators_of
 from tracker._run.process import signals
 from tracker._shared.resumable import PlannedPass, Resumable
 from tracker.errors import UsageError
@@ -80,7 +81,7 @@ class Source:
         self._planned: PlannedPass | None = None
         self._all_have: Callable[[bool], bool] | None = None
         self.length = None if self.is_resumable else _length(iterable)
-        self.generators = _generators(self.data) if self.is_loader else []
+        self.generators = generators_of(self.data) if self.is_loader else []
         self.done = 0
         self.exhausted = False
         self._first: int | None = None
@@ -268,10 +269,3 @@ def _length(iterable: object) -> int | None:
         return len(iterable) if isinstance(iterable, Sized) else None
     except (TypeError, NotImplementedError, OverflowError):
         return None
-
-
-def _generators(loader: Any) -> list[Any]:
-    owners = [loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
-    found = [getattr(owner, "generator", None) for owner in owners]
-    kind = sys.modules["torch"].Generator
-    return list({id(each): each for each in found if isinstance(each, kind)}.values())

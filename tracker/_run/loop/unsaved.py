@@ -8,6 +8,7 @@ import io
 import itertools
 import operator
 import random
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,8 @@ from tracker._run.loop.digest import digest
 from tracker._run.loop.variables import is_users_module, reachable, script_frames, script_variables
 
 _MOST_ROWS = 20_000
+#: An integer of any other name that keeps pace with the step is as likely to be a coincidence.
+_COUNTER = re.compile(r"(step|iter|batch|update|count)[^.]*$|^(i|n|t|it)$", re.IGNORECASE)
 _ATTACH = "pass it to run.attach"
 _WRAP = "keep it in an attached object that has state_dict and load_state_dict"
 #: For each kind of state, what was seen and what to do about it.
@@ -126,7 +129,7 @@ def _marks(saved: Iterable[object]) -> dict[str, _Mark]:
     marks = {}
     for name, value in reachable(script_variables(), closed).items():
         with suppress(Exception):  # these are the user's objects, and looking must never fail
-            if (mark := _mark(value, closed)) and not (mark.kind == "number" and "epoch" in name):
+            if (type(value) is not int or _COUNTER.search(name)) and (mark := _mark(value, closed)):
                 marks[name] = mark
     return marks
 
