@@ -46,7 +46,8 @@ class Attached:
 
     def add(self, name: str, item: Any, epoch: int) -> None:
         """``epoch`` is the one whose body is running, or 0."""
-        entry, old = self._entries.get(name), self.objects.get(name)
+        entry = self._entries.get(name)
+        old: Any = self.objects.get(name)
         self.objects[name] = item
         if entry and old is item:
             entry.epoch = entry.epoch and epoch

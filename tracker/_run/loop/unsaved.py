@@ -165,7 +165,7 @@ def _random_state(value: Any) -> object:
         return value.bit_generator.state
     if numpy and isinstance(value, numpy.RandomState) and value is not numpy.mtrand._rand:
         return digest(value.get_state())
-    return value.getstate() if type(value) is random.Random and value is not random._inst else None  # type: ignore[attr-defined]
+    return value.getstate() if type(value) is random.Random and value is not random._inst else None
 
 
 def _iterator_mark(value: Any) -> _Mark | None:
