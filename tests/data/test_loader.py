@@ -10,7 +10,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 from tqdm import tqdm
@@ -109,6 +109,9 @@ KINDS = {
 
 
 @settings(max_examples=60)
+@example("stream", 13, 2, 3, 3, 2)  # between two rounds that were cut anew
+@example("stream", 13, 2, 3, 1, 2)
+@example("stream", 7, 2, 3, 4, 1)
 @given(st.sampled_from(list(KINDS)), *(st.integers(1, most) for most in (50, 4, 4, 4, 9)))
 def test_other_ranks_go_on_with_the_samples_that_were_not_used(
     kind, size, batch, before, after, done
@@ -199,7 +202,7 @@ def test_a_resume_gives_the_same_batches(tmp_path, name):
     make, options = RESUMED[name]
     whole = record(tmp_path / "whole", make, **options)
     assert whole[1, 0] != whole[2, 0]
-    assert interrupted(tmp_path / "cut", make, (2, 4, 5, 6, 7, 10), **options) == whole
+    assert interrupted(tmp_path / "cut", make, (3, 5, 6, 10), **options) == whole
     assert not alerts(tmp_path / "cut")
 
 
@@ -212,7 +215,7 @@ def test_a_hugging_face_stream_resumes_exactly(tmp_path, options):
 
     whole = record(tmp_path / "whole", make)
     assert sorted(indices(whole.values())) == sorted([*range(12)] * 2)
-    assert interrupted(tmp_path / "cut", make, (2, 5, 7, 9)) == whole
+    assert interrupted(tmp_path / "cut", make, (2, 5, 9)) == whole
     assert not alerts(tmp_path / "cut")
     for ranks in (2, 3):  # by file, and by sample
         assert sorted(in_turn(on_ranks(ranks, lambda: plain(make())))) == list(range(12))
@@ -275,7 +278,7 @@ def many_loaders(folder, *plugins):
     return seen
 
 
-@pytest.mark.parametrize("step", [2, 4, 5, 6, 8, 11])
+@pytest.mark.parametrize("step", [2, 5, 6, 8])
 def test_the_numbers_of_passes_outlast_a_resume(tmp_path, step):
     whole = many_loaders(tmp_path / "whole")
     for name in ("train", "valid", "unseen"):

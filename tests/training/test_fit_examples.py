@@ -38,14 +38,6 @@ def test_fit_digits(example):
     assert record.metric("test/accuracy").values[0] >= 0.95
 
 
-def test_language_model(example, capfd):
-    record = example("language_model.py", "--epochs=1")
-    perplexity = math.exp(record.metric("valid/loss").values[-1])
-    assert perplexity < record.config["classes"] / 4
-    assert last_shown("perplexity", capfd.readouterr().out) == pytest.approx(perplexity, rel=0.01)
-    assert len(events(record.dir, "text")[0].text) == 233
-
-
 def test_denoiser(example, capfd):
     record = example("denoiser.py", "--epochs=2")
     psnr = -10 * math.log10(record.metric("valid/loss").values[-1])

@@ -13,6 +13,8 @@ from tracker.data._seeding import borrowed_generators, seed_host
 from tracker.data._shares import Share, part
 
 _ENDED = {"ended": True}
+_Read = Callable[[int], list[Any]]
+_Round = tuple[int, list[Any]]
 
 
 class Batching(NamedTuple):
@@ -60,50 +62,67 @@ class Reader(IterableDataset[Loaded]):
 
     def _mark(self) -> dict[str, Any]:
         own = None if self._fresh is None else copy.deepcopy(self._dataset.state_dict())
-        return {"dataset": own, "reads": self._reads, "skip": False}
+        return {"dataset": own, "reads": self._reads}
 
     def __iter__(self) -> Iterator[Loaded]:
-        start = self._saved or {"dataset": self._fresh, "reads": 0, "skip": False}
+        start = self._saved or {"dataset": self._fresh, "reads": 0}
         self._saved, self._held = None, start
         return (
             iter(()) if "ended" in start else _isolated(self._batches(start, self._pass.tolist()))
         )
 
     def _batches(self, start: dict[str, Any], numbers: list[int]) -> Iterator[Loaded]:
-        (size, drop_last, collate), (rank, ranks) = self._batching, self._share
+        (size, _, collate), (rank, ranks) = self._batching, self._share
         worker = get_worker_info()
-        keys, full = (*self._keys, *numbers, worker.id if worker else 0), (size or 1) * ranks
+        keys = (*self._keys, *numbers, worker.id if worker else 0)
         seed_host(*keys)
         if start["dataset"] is not None:
             self._dataset.load_state_dict(copy.deepcopy(start["dataset"]))
         self._set_epoch(numbers[0])
-        samples = iter(self._dataset)
-        self._reads, skip, before = start["reads"], start["skip"], start
+        samples, self._reads = iter(self._dataset), start["reads"]
 
-        def read() -> list[Any]:
+        def read(count: int) -> list[Any]:
             self._reads += 1
             seed_host(*keys, self._reads)
-            return list(islice(samples, full))
+            return list(islice(samples, count))
 
-        group = read()
-        while len(group) == full or (group and not drop_last):
-            turn, last, following = self._reads, len(group) < full, []
-            self._held = _ENDED if last else None
-            if ranks > 1 and not last:
-                # Reading ahead shows whether the last group has too few samples for all ranks.
-                self._held, following = self._mark(), read()
-                missing = ranks - len(following)
-                if following and not drop_last and 0 < missing <= full - ranks:
-                    group, following = group[:-missing], group[-missing:] + following
-                    self._held = before | {"skip": True}
-                before = self._held
+        rounds = self._last_rounds if "given" in start else self._rounds
+        for turn, group in rounds(start, read, (size or 1) * ranks):
             first, count = part(len(group), ranks, rank)
-            if count and not skip:
-                if ranks > 1:
-                    seed_host(*keys, turn, rank + 1)
+            if ranks > 1:
+                seed_host(*keys, turn, rank + 1)
+            if count:
                 yield collate(group[first : first + count] if size else group[first]), count
-            group, skip = following if last or ranks > 1 else read(), False
         self._held = _ENDED
+
+    def _rounds(self, before: dict[str, Any], read: _Read, full: int) -> Iterator[_Round]:
+        """Yields the samples of each round of batches, with the number of the read."""
+        ranks, drop_last = self._share.size, self._batching.drop_last
+        group = read(full)
+        while len(group) == full:
+            turn, self._held = self._reads, None
+            if ranks == 1:
+                yield turn, group
+                group = read(full)
+                continue
+            # Reading ahead shows whether the last round has too few samples for all ranks.
+            self._held, following = self._mark(), read(full)
+            missing = ranks - len(following)
+            if following and not drop_last and 0 < missing <= full - ranks:
+                group, following = group[:-missing], group[-missing:] + following
+                self._held = before | {"full": full, "given": len(group)}
+            yield turn, group
+            before, group = self._held, following
+        if group and not drop_last:
+            self._held = _ENDED
+            yield self._reads, group
+
+    def _last_rounds(self, start: dict[str, Any], read: _Read, full: int) -> Iterator[_Round]:
+        """Goes on after a round that passed samples on to the last one, by reading both again."""
+        both = read(start["full"]) + read(start["full"])
+        for given in range(start["given"], len(both), full):
+            self._held = start | {"given": given + full}
+            yield self._reads, both[given : given + full]
 
 
 def _isolated(batches: Iterator[Loaded]) -> Iterator[Loaded]:
