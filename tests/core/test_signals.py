@@ -2,6 +2,7 @@ import signal
 import threading
 
 import pytest
+from jupyter_client.manager import start_new_kernel
 
 import tracker
 from support import jobs
@@ -102,3 +103,32 @@ def test_a_run_off_the_main_thread_leaves_signals_alone(run_dir):
     thread.start()
     thread.join()
     assert tracker.load(run_dir).status == "finished"
+
+
+def test_ctrl_c_in_one_run_does_not_go_off_in_another(tmp_path):
+    assert exit_code(launch(jobs.interrupted_beside_an_idle_run, tmp_path)) == 0
+    assert [tracker.load(tmp_path / each).status for each in ("idle", "busy")] == [
+        "finished",
+        "killed",
+    ]
+
+
+def test_a_notebook_says_what_a_rerun_cell_does_and_finishes_its_runs_at_shutdown(tmp_path):
+    cell = """
+import tracker
+run = tracker.start("run", plugins=["stats"])
+for _ in run.epochs(2):
+    for _ in run.steps([0]):
+        run.log(loss=1.0)
+"""
+    printed = []
+    manager, client = start_new_kernel(startup_timeout=180, cwd=str(tmp_path))
+    try:
+        for _ in range(2):
+            client.execute_interactive(cell, timeout=180, output_hook=printed.append)
+    finally:
+        client.stop_channels()
+        manager.shutdown_wait_time = 120  # for a loaded machine
+        manager.shutdown_kernel()
+    assert "finished steps are skipped" in str(printed)
+    assert tracker.load(tmp_path / "run").status == "finished"

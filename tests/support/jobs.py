@@ -5,7 +5,7 @@ import random
 import signal
 import time
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import torch
@@ -149,3 +149,11 @@ def killed_while_workers_start(run_dir):
         time.sleep(0.2)
 
     train(run_dir, loader={"workers": 1, "worker_init_fn": kill_trainer})
+
+
+def interrupted_beside_an_idle_run(folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    idle = tracker.start(folder / "idle", plugins=[])
+    with suppress(KeyboardInterrupt):
+        signalled(folder / "busy", signal.SIGINT)
+    idle.finish()

@@ -20,6 +20,9 @@ from tracker.errors import TrackerError
 _LOOPBACK = "127.0.0.1"
 #: This variable gives the ranks ``PID:FILE``: the launcher, and where it collects their errors.
 _LAUNCHER = "_TRACKER_LAUNCHER"
+#: The launcher would kill the ranks 30 seconds after a signal. The scheduler's own limit should do.
+_SHUTDOWN_SECONDS = 3600
+_TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 
 
 def launch(nproc: int, arguments: Sequence[str]) -> int:
@@ -77,10 +80,11 @@ def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
     program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
     settings = run.parse_args([*flags, *program])
-    if hasattr(
-        settings, "signals_to_handle"
-    ):  # with an older torch, `_exit_with_launcher` does the job
+    # An older torch has neither option. There `_exit_with_launcher` passes SIGUSR1 on.
+    if hasattr(settings, "signals_to_handle"):
         settings.signals_to_handle += ",SIGUSR1"
+    if getattr(settings, "shutdown_timeout", 0) is None and _TIMEOUT_VARIABLE not in os.environ:
+        settings.shutdown_timeout = _SHUTDOWN_SECONDS
     try:
         run.run(settings)
     except SignalException as error:

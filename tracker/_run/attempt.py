@@ -56,6 +56,10 @@ class Attempt:
             self._end(error)
             raise
 
+    @property
+    def is_training(self) -> bool:
+        return self.parts.state.running
+
     def _can_wait_for_checkpoint(self) -> bool:
         saves = self.parts.saving.has_objects or self.parts.ranks.size > 1
         return self._ending or (self.parts.state.running and saves)

@@ -37,7 +37,9 @@ def gathered(value: _Value, world_size: int) -> list[_Value]:
 def share_buffers(model: nn.Module) -> None:
     """Gives all ranks rank 0's running statistics, which are the ones in checkpoints."""
     for buffer in model.buffers():
-        dist.broadcast(buffer, 0)
+        dist.broadcast(contiguous := buffer.contiguous(), 0)  # NCCL takes no other kind
+        if contiguous is not buffer:
+            buffer.copy_(contiguous)
 
 
 class _Step(nn.Module):

@@ -19,12 +19,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from tracker._run.distributed.network import reachable_interface, routable_address
 from tracker._run.distributed.ranks import Decide, Ranks
 from tracker._shared.text import warn
 from tracker.errors import RankError
 
 _Result = TypeVar("_Result")
 _FOREVER = timedelta(days=3650)
+#: Every send and receive has a timeout of its own, so this one covers only the connecting.
+_CONNECT_TIMEOUT = timedelta(seconds=120)
 _NOTICE_SECONDS = 30.0
 _group_numbers = itertools.count()
 _stores: list[Any] = []
@@ -47,8 +50,7 @@ class GlooRanks(Ranks):
         store, self.rank, self.size = _store(timeout)
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = dist.PrefixStore(f"tracker/{restart}/{next(_group_numbers)}", store)  # type: ignore[attr-defined]
-        self._wait_for_all_ranks(store)
-        self._group: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _FOREVER)
+        self._group = self._connect(store)
         self._peers = list(range(1, self.size)) if self.rank == 0 else [0]
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {
             peer: queue.SimpleQueue() for peer in self._peers
@@ -69,8 +71,20 @@ class GlooRanks(Ranks):
         for thread in (self._sender, *self._listeners):
             thread.start()
 
+    def _connect(self, store: Any) -> Any:
+        self._wait_for_all_ranks(store)
+        addresses = [store.get(f"here/{rank}").decode() for rank in range(self.size)]
+        try:
+            with reachable_interface(addresses):
+                return dist.ProcessGroupGloo(store, self.rank, self.size, _CONNECT_TIMEOUT)
+        except RuntimeError as error:
+            raise RankError(
+                f"rank {self.rank} could not connect to the other ranks; set GLOO_SOCKET_IFNAME to "
+                f"the network interface that joins the nodes, such as eth0 ({error})"
+            ) from error
+
     def _wait_for_all_ranks(self, store: Any) -> None:
-        store.set(f"here/{self.rank}", "")
+        store.set(f"here/{self.rank}", routable_address(os.environ.get("MASTER_ADDR", "")))
         began, noticed = time.monotonic(), False
         keys = [f"here/{rank}" for rank in range(self.size)]
         while not store.check(keys):

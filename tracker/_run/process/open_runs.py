@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
@@ -10,6 +11,9 @@ from tracker._shared.text import warn
 
 
 class OpenRun(Protocol):
+    @property
+    def is_training(self) -> bool: ...
+
     def abandon(self, reason: str) -> None: ...
 
     def end_at_exit(self) -> None: ...
@@ -25,6 +29,9 @@ def add(run_dir: Path, run: OpenRun) -> None:
     # Exit handlers run newest first, and this one must precede those of libraries loaded so far.
     atexit.unregister(_end_all)
     atexit.register(_end_all)
+    # A Jupyter kernel first waits for its children, the follower among them, until it is killed.
+    if shell := "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+        shell.observe(_end_with_kernel, "exit_now")
 
 
 def remove(run_dir: Path) -> None:
@@ -34,8 +41,18 @@ def remove(run_dir: Path) -> None:
 def abandon(run_dir: Path) -> None:
     """Ends an attempt that is still open in this folder, as when a notebook cell runs twice."""
     if run := _open.get(run_dir):
-        warn(f"{run_dir} was still open in this process; ending that attempt")
+        warn(
+            f"{run_dir} was still open in this process, so that attempt ends and this one resumes it: "
+            "finished steps are skipped, and attach puts the saved weights and learning rate back. "
+            "To train afresh, use another folder or rewind_to=0"
+        )
         run.abandon("opened again in the same process")
+
+
+def _end_with_kernel(_: object) -> None:
+    for run in list(_open.values()):
+        if not run.is_training:  # this runs on another thread than a cell
+            run.end_at_exit()
 
 
 def _end_all() -> None:

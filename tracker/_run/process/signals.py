@@ -63,16 +63,20 @@ def _exit_for(number: int) -> BaseException:
 def _handle(number: int, frame: FrameType | None) -> None:
     if number in _chaining:
         return  # a handler that wrapped ours during an earlier run is calling back
-    if number == signal.SIGINT and any(each.received == number for each in _listeners):
-        for listener in _listeners:
+    if number == signal.SIGINT and (
+        again := [each for each in _listeners if each.received == number]
+    ):
+        for listener in again:
             listener.forced = True
         raise KeyboardInterrupt
-    waiting = any(listener.can_wait() for listener in _listeners)
+    waiting = [listener for listener in _listeners if listener.can_wait()]
+    # Ctrl-C is for the loop that is running. Another open run would raise it again much later.
+    affected = waiting if waiting and number == signal.SIGINT else _listeners
     previous = _previous.get(number)
     has_user_handler = callable(previous) and previous is not signal.default_int_handler
     # A KeyboardInterrupt raised now may be caught, and then the run is free to go on.
     if waiting or has_user_handler or number != signal.SIGINT:
-        for listener in _listeners:
+        for listener in affected:
             listener.received = listener.received or number
     if waiting:
         _disable_worker_check()
@@ -83,7 +87,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
         except (SystemExit, KeyboardInterrupt) as leaving:
             if not waiting:
                 raise
-            for listener in _listeners:
+            for listener in affected:
                 listener.handler_exit = leaving
         finally:
             _chaining.discard(number)
