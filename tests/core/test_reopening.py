@@ -8,7 +8,7 @@ import torch
 import tracker
 from support import tensorboard
 from support.jobs import Crash, crash_at, points, train
-from support.processes import python
+from support.processes import cli, python
 from tracker.errors import CheckpointError, ResumeError
 
 EACH_EPOCH = ["checkpoint"]
@@ -145,3 +145,40 @@ def test_a_refusal_carries_its_reason(run_dir):
     with tracker.start(run_dir, plugins=[]) as run:
         run.log(loss=1)
     assert refused() == ("finished", {})
+
+
+def test_a_resume_that_cannot_work_leaves_a_killed_run_as_it_was(run_dir):
+    with contextlib.suppress(KeyboardInterrupt):
+        train(run_dir, plugins=EACH_EPOCH, config={"width": 8}, during=interrupt_at_eight)
+    with (
+        pytest.raises(CheckpointError),
+        tracker.start(run_dir, config={"width": 7}, plugins=[], resume=True) as run,
+    ):
+        run.attach(model=torch.nn.Linear(7, 7))
+    assert (tracker.load(run_dir).status, tracker.load(run_dir).config) == ("killed", {"width": 8})
+
+
+def interrupt_at_eight(run, where):
+    if run.step == 8:
+        raise KeyboardInterrupt
+
+
+def test_a_test_of_the_best_weights_has_their_step_and_epoch(run_dir):
+    with tracker.start(run_dir, plugins=EACH_EPOCH) as run:
+        run.attach(model=torch.nn.Linear(1, 1))
+        for epoch in run.epochs(3):
+            list(run.steps(range(4)))
+            run.log({"valid/loss": abs(epoch - 2)})
+        run.load_best()
+        for _ in run.steps([0], "test"):
+            run.log(loss=0.5)
+    assert (points(run_dir)["test/loss"], run.last_pass.epoch) == ([(8, 0.5)], 2)
+    assert "12 (epoch 3)" in cli("show", run_dir).stdout
+    assert '"epoch": 3' in cli("ls", run_dir, "--json").stdout.replace('":3', '": 3')
+
+
+def test_check_names_the_command_that_feeds_each_sink(run_dir):
+    crashed(run_dir, [])
+    assert cli("replay", run_dir, "--to", "stats").returncode == 0
+    train(run_dir, plugins=[])
+    assert "`tracker replay --to stats`" in cli("check", run_dir).stdout

@@ -197,6 +197,8 @@ def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook,
     ]
     (_, mine), (_, end) = hook.received[1:]
     assert mine["text"] == "première run, step 3: &lt;!channel&gt; &amp; co"
+    assert mine["content"] == "première run, step 3: <!channel> & co"
+    assert mine["allowed_mentions"] == {"parse": []}
     assert (mine["message"], mine["run_id"]) == ("<!channel> & co", run.id)
     assert end["level"] == "error"
     assert end["message"].startswith("run failed: ZeroDivisionError")

@@ -62,7 +62,7 @@ class CheckpointManager:
         if ranks.rank == 0:
             storage.delete_partial_files(run_dir)
 
-    def read_best(self) -> Contents:
+    def read_best(self) -> tuple[Checkpoint, Contents]:
         def choose(_: object) -> Checkpoint:
             self.wait()
             if (best := index.best_of(self.kept)) is None:
@@ -72,7 +72,7 @@ class CheckpointManager:
         best = self._ranks.agree_or_raise("run.load_best", None, choose)
         if not loading.verify_on_ranks(self._dir, best, self._ranks):
             raise storage.damaged(self._dir, best)
-        return loading.read_on_ranks(self._dir, best, self._ranks)
+        return best, loading.read_on_ranks(self._dir, best, self._ranks)
 
     def use_shards(self) -> None:
         """From now on every rank writes its own shards. Every rank calls it."""

@@ -38,8 +38,8 @@ def command(
     KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
     """
     from tracker._cli._launching import launch, reporting_to_launcher
-    from tracker._cli._resuming import check_resume
     from tracker.training._config import load
+    from tracker.training._config._resuming import check_resume
 
     under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
     if nproc and under_torchrun:
@@ -60,7 +60,7 @@ def command(
         raise click.exceptions.Exit(launch(nproc, arguments))
     else:
         options = {"resume": "auto" if resume is None else resume, "rewind_to": rewind_to}
-        check_config = partial(check_resume, experiment, resume, rewind_to)
+        check_config = partial(check_resume, experiment, say, resume, rewind_to)
         with reporting_to_launcher(), _reworded_errors(experiment.dir):
             experiment.train(say, check_config=check_config, **options)
 
@@ -68,7 +68,7 @@ def command(
 @contextmanager
 def _reworded_errors(run_dir: Path) -> Iterator[None]:
     """Words errors for the command line, with the file and line of any in the user's own code."""
-    from tracker._cli._resuming import in_flags
+    from tracker.training._config._resuming import in_flags
     from tracker.training._fields import place_of
 
     try:

@@ -15,6 +15,7 @@ from tracker._log.metadata import read_metadata
 from tracker._log.reader import Damage, read_chunks, read_events
 from tracker._remote.fetching import fetch_file
 from tracker._shared.files import inside
+from tracker._shared.plugins import installed
 from tracker.errors import LogError
 from tracker.events import Position
 
@@ -107,20 +108,25 @@ def _sinks(history: History) -> Iterator[Finding]:
     cursors = {
         path: read_cursor(path) for path in sorted(inside(history.dir, FOLDER).glob("*.json"))
     }
+    synced = {cursor_path(history.dir, sink) for sink in sinks_of(history)}
     for sink in sinks_of(history):
         unstarted = Cursor(name=sink.name, destination=sink.destination)
         cursors.setdefault(cursor_path(history.dir, sink), unstarted)
     for path, cursor in cursors.items():
         waiting = sum(len(batch) for _, batch in history.batches(cursor.done))
+        # `sync` feeds the sinks that the run enabled by name, and not one that was only replayed to.
+        command = "`tracker sync`" if path in synced else f"`tracker replay --to {cursor.name}`"
         if not _is_between_lines(history, max(cursor.done, cursor.offered)):
-            summary = (
-                "the log was cut or edited after it was fed; `tracker sync` sends what is left"
-            )
+            summary = f"the log was cut or edited after it was fed; {command} sends what is left"
         elif history.changed(cursor.offered, cursor.view):
-            summary = "holds events that were abandoned since; `tracker sync` puts that right"
+            summary = f"holds events that were abandoned since; {command} puts that right"
         elif waiting:
-            summary = f"{waiting:,} events behind; `tracker sync` sends them"
+            summary = f"{waiting:,} events behind; {command} sends them"
         else:
             summary = "up to date"
+        if path not in synced and cursor.name not in installed() and summary != "up to date":
+            summary = (
+                f"{summary.partition(';')[0]}; pass the sink to tracker.start again to feed it"
+            )
         where = f" ({cursor.destination})" if cursor.destination else ""
         yield Finding(f"sink {cursor.name or path.stem}{where}", summary)

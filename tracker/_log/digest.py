@@ -49,6 +49,15 @@ class Digest:
         return max(steps + ([self.last_end.step] if self.last_end else []), default=0)
 
 
+def later_end(one: EpochEnd | PassEnd | None, other: EpochEnd | PassEnd) -> EpochEnd | PassEnd:
+    """A test of the best weights comes last, but has the step and the epoch of those weights."""
+    return one if one and is_test(other) and other.step < one.step else other
+
+
+def is_test(end: EpochEnd | PassEnd) -> bool:
+    return isinstance(end, PassEnd) and end.phase == "test"
+
+
 def digest_events(history: History) -> Digest:
     metadata, last_end, rules = RunMetadata(), None, history.rules()
     latest: dict[int, float] = {}
@@ -63,7 +72,7 @@ def digest_events(history: History) -> Digest:
                 for name, value in event.values.items():
                     series.setdefault(name, []).append((value, event.step))
             elif isinstance(event, EpochEnd | PassEnd):
-                last_end = event
+                last_end = later_end(last_end, event)
             elif event and event.type in METADATA_TYPES:
                 metadata.apply(event, Position(number, end))
     metrics = {}

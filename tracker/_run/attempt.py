@@ -16,10 +16,11 @@ from tracker._run.process import open_runs
 from tracker._run.process.resources import Resources
 from tracker._shared.config import mask_text
 from tracker._shared.text import describe, encodable, warn
-from tracker.errors import CheckpointError
+from tracker.errors import CheckpointError, ResumeError, UsageError
 from tracker.events import End
 
 _Item = TypeVar("_Item")
+_REFUSALS = (CheckpointError, ResumeError, UsageError)
 _STUCK_SECONDS = 10.0
 _LONGEST_TRACEBACK = 2**17
 
@@ -133,7 +134,7 @@ class Attempt:
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         if error is not None or self.parts.signals.received:
-            self._close(self._outcome_of(error))
+            self._close(self._outcome_of(error), refused=isinstance(error, _REFUSALS))
             return
         try:
             self.end_training()
@@ -167,10 +168,11 @@ class Attempt:
             return None
         return self.plan.earlier_end
 
-    def _close(self, outcome: End) -> None:
+    def _close(self, outcome: End, *, refused: bool = False) -> None:
         parts, end = self.parts, outcome
-        # Only training can finish a run or undo its finish. A new failure is still worth recording.
-        if (earlier := self._earlier_end_if_kept()) and "finished" in (earlier.status, end.status):
+        # Only training can finish a run or undo its finish. A new crash is still worth recording.
+        earlier = self._earlier_end_if_kept()
+        if earlier and (refused or "finished" in (earlier.status, end.status)):
             end = earlier
         with ExitStack() as afterwards:
             # These run in reverse: the log ends, the ranks part, and the sinks catch up.
@@ -178,6 +180,9 @@ class Attempt:
             afterwards.callback(parts.ranks.close, outcome.status, outcome.reason)
             afterwards.callback(self._write_end, end)
             self.resources.stop_thread()
+            untrained = self.plan.checkpoint and not parts.steps.has_stepped
+            if outcome.status == "failed" and (earlier or untrained) and parts.config.changed:
+                parts.config.revert()  # the weights still belong to the earlier config
             if not parts.signals.forced:
                 try:
                     parts.manager.wait()

@@ -6,7 +6,7 @@ from typing import Any
 from tracker._run.attempt import Attempt
 from tracker._run.loop.attached import check_attachable
 from tracker._run.loop.gradients import is_optimizer
-from tracker.errors import CheckpointError, UsageError
+from tracker.errors import UsageError
 
 
 def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
@@ -14,18 +14,12 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     if plan.lost:
         raise plan.lost
     rates_given = _learning_rates(objects)
-    try:
-        if check_attachable(objects):
-            _require_all_ranks(parts.ranks.size)
-            parts.manager.use_shards()
-        for name, item in objects.items():
-            parts.resume.restore_object(name, item)
-            parts.attached.add(name, item, parts.state.epoch if parts.state.open_epoch else 0)
-    except CheckpointError:
-        # The saved weights still belong to the earlier config, and not to one that does not fit.
-        if plan.reopened and parts.counter.value == plan.step:
-            parts.config.revert()
-        raise
+    if check_attachable(objects):
+        _require_all_ranks(parts.ranks.size)
+        parts.manager.use_shards()
+    for name, item in objects.items():
+        parts.resume.restore_object(name, item)
+        parts.attached.add(name, item, parts.state.epoch if parts.state.open_epoch else 0)
     if plan.reopened and parts.config.changed:
         parts.hints.rates_restored(rates_given, _learning_rates(objects))
     parts.saving.reserve_memory()
@@ -36,10 +30,12 @@ def load_best(attempt: Attempt) -> None:
     from tracker._checkpoints.state import restore
 
     parts = attempt.parts
-    if not parts.state.running:
+    if after_training := not parts.state.running:
         attempt.end_training()  # the last evaluation may not have reached the checkpointer yet
-        parts.state.record_best_loaded()
-    saved = parts.manager.read_best()["objects"]
+    best, contents = parts.manager.read_best()
+    if after_training:
+        parts.state.record_best_loaded(best)
+    saved = contents["objects"]
     for name, item in parts.attached.objects.items():
         if saved.get(name) is not None:
             restore(name, item, saved[name])

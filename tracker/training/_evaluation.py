@@ -142,11 +142,12 @@ def _joined(columns: dict[str, list[Tensor]], world_size: int, *, dealt: bool) -
 def _use_predictions(
     run: Run, columns: dict[str, Tensor], recipe: Recipe, phase: str
 ) -> dict[str, float]:
+    step = run.last_pass.step if run.last_pass else run.step  # a test has the best checkpoint's
     if recipe.save_predictions and run.rank == 0:
         with tempfile.TemporaryDirectory() as folder:
             arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in columns.items()}
             np.savez(path := Path(folder, "predictions.npz"), **arrays)
-            run.log_artifact(path, f"predictions/{phase}-step-{run.step}.npz")
+            run.log_artifact(path, f"predictions/{phase}-step-{step}.npz", step=step)
     if not callable(recipe.score):
         return {}
     score = recipe.score(columns["output"], columns.get("target"))
@@ -160,5 +161,5 @@ def _use_predictions(
             f"the score function {name} gave {what}; return one number, by which the best "
             "checkpoint is chosen"
         ) from None
-    run.emit(Metrics(values=values))  # in mid-epoch, run.log would add it to the training means
+    run.emit(Metrics(step=step, values=values))  # run.log would add it to a pass's means
     return values

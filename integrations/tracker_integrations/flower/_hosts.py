@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from flwr.app import ConfigRecord, Context, RecordDict
@@ -18,6 +18,8 @@ from tracker.training._blocks import frozen
 from tracker.training._config import load
 from tracker.training._config._datasets import Data, output_count
 from tracker.training._config._experiment import Experiment
+from tracker.training._config._guards import warn_if_diverged
+from tracker.training._config._resuming import check_resume
 from tracker.training.federated._client import Client
 from tracker.training.federated._messages import Refusal
 from tracker.training.federated._server import serve
@@ -44,9 +46,11 @@ def serve_config(
     transport = FlowerTransport(grid, section.names, section.timeout or _HOUR, records, clock)
     if experiment.recipe.test_drive:
         warn("the server has no training data, so there is no test drive")
-    with experiment.start(data, resume=resume or "auto") as run:
+    check = partial(check_resume, experiment, warn, resume or None, None)
+    with experiment.start(data, check_config=check, resume=resume or "auto") as run:
         recipe, rule = experiment.recipe, experiment.aggregate
         serve(run, model, transport, data.valid, recipe, section, test=data.test, rule=rule)
+    warn_if_diverged(experiment.dir)
 
 
 def answer_config(

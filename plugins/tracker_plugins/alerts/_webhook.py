@@ -54,7 +54,9 @@ class Webhook:
         # Chat services read <...> in "text" as links and mentions.
         text = html.escape(f"{self._run['run']}, step {alert.step}: {message}", quote=False)
         fields = alert.model_dump(include={"kind", "level", "step", "time"})
-        return json.dumps({"text": text, "message": message, **self._run, **fields}).encode()
+        discord = {"content": html.unescape(text)[:2000], "allowed_mentions": {"parse": []}}
+        body = {"text": text, **discord, "message": message, **self._run, **fields}
+        return json.dumps(body).encode()
 
     def _post(self, body: bytes) -> str:
         """Posts the body with retries. Returns why that failed, or an empty string."""

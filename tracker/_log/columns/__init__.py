@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracker._log.columns.block import Block, Outline, Thresholds, parse_blocks
 from tracker._log.columns.cache import BlockCache
 from tracker._log.columns.table import Table
-from tracker._log.digest import METADATA_TYPES, Digest, Stat
+from tracker._log.digest import METADATA_TYPES, Digest, Stat, is_test, later_end
 from tracker._log.history import BEGINNING, Attempt, History
 from tracker._log.metadata import RunMetadata
 from tracker._log.reader import read_chunks, read_events, unreadable
@@ -124,7 +124,15 @@ class Columns:
             metadata.apply(event, after)
         metrics = {n: stat_of(self.array(n, "steps"), self.array(n, "values")) for n in self.names}
         ends = (event for _, event in self.events(("epoch_end", "pass_end"), backwards=True))
-        last_end = next((event for event in ends if isinstance(event, EpochEnd | PassEnd)), None)
+        recent: list[EpochEnd | PassEnd] = []
+        for event in ends:
+            if isinstance(event, EpochEnd | PassEnd):
+                recent.insert(0, event)
+                if not is_test(event):
+                    break
+        last_end: EpochEnd | PassEnd | None = None
+        for each in recent:
+            last_end = later_end(last_end, each)
         return Digest(metadata, metrics, last_end, self.latest)
 
     def axes(self, name: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:

@@ -80,7 +80,7 @@ class EpochLoop:
         """Closes what is open, and runs the final boundary unless nothing has happened since."""
         self._close_epoch()
         self.recorder.drain()
-        evaluated = bool(self.recorder.watched.latest) and not self.state.holds_best
+        evaluated = bool(self.recorder.watched.latest) and self.state.loaded_best is None
         due = may_save and (self.state.unsaved_progress or evaluated)
         if self.ranks.agree("the end of the loops", due, any):
             self.boundaries.run("end")

@@ -10,7 +10,7 @@ from tracker._run.loop.settings import Settings
 from tracker._run.loop.source import SavedSource
 from tracker._run.loop.stages import SavedStage
 from tracker._run.recording.sums import Sums
-from tracker.events import PassEnd
+from tracker.events import Checkpoint, PassEnd
 
 BoundaryKind = Literal["step", "epoch", "end"]
 
@@ -112,8 +112,8 @@ class LoopState:
     pass_closed: bool = False
     #: There is progress that no final checkpoint holds yet.
     unsaved_progress: bool = True
-    #: ``load_best`` has replaced the weights, so an evaluation says nothing about the last step.
-    holds_best: bool = False
+    #: The checkpoint whose weights ``load_best`` has put in place of the last step's.
+    loaded_best: Checkpoint | None = None
 
     @classmethod
     def before_resuming(cls, saved: SavedLoop) -> Self:
@@ -171,7 +171,7 @@ class LoopState:
         self.passes.append(new)
         if main:
             self.main_pass, self.unsaved_progress = new, True
-            self.main_pass_over = self.holds_best = False
+            self.main_pass_over, self.loaded_best = False, None
 
     def close_pass(self) -> Pass:
         closed = self.passes.pop()
@@ -193,5 +193,5 @@ class LoopState:
         self.stopped |= stop
         self.unsaved_progress &= kind != "end"
 
-    def record_best_loaded(self) -> None:
-        self.holds_best = True
+    def record_best_loaded(self, best: Checkpoint) -> None:
+        self.loaded_best = best

@@ -222,9 +222,12 @@ class StepLoop:
         label = f"the end of a {phase!r} pass"
         end = ranks.agree(label, report, partial(combine, phase, self.state.epoch))
         self.counter.move_to(end.step)
+        if (best := self.state.loaded_best) and phase == "test" and recorder.filter.in_loops:
+            end = end.model_copy(update={"step": best.step, "epoch": best.epoch})
         needs_boundary = closed.serial is not None and not recorder.filter.muted
         self.state.record_pass_end(end, training=closed.training, needs_boundary=needs_boundary)
         if end.means:
-            recorder.emit(Metrics(values={f"{phase}/{k}": mean for k, mean in end.means.items()}))
+            means = {f"{phase}/{name}": mean for name, mean in end.means.items()}
+            recorder.emit(Metrics(step=end.step, values=means))
         if end.steps:
             recorder.emit(end)

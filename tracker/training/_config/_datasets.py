@@ -1,5 +1,6 @@
 """Normalises and inspects the datasets that a data function returns."""
 
+import zlib
 from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from tracker.data._stream import fresh_state
 from tracker.errors import UsageError
 from tracker.training._loaders import check_data
 
+#: Of a larger tensor, rows are sampled.
+_MOST_DIGESTED_BYTES = 2**28
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation"), "valid"),
@@ -43,6 +46,8 @@ class Data(NamedTuple):
     left_out: str = ""
     warnings: tuple[str, ...] = ()
     standardization: Standardization | None = None
+    #: For the user's own data, a digest of its tensors and of which rows each split has.
+    contents: str = ""
 
 
 def as_data(made: Any, maker: str, *, may_be_empty: bool) -> Data:
@@ -106,7 +111,24 @@ def summary(data: Data) -> str:
 
 def identity(data: Data) -> str:
     """Describes the data in the form that a resume compares, to notice a change."""
-    return ", ".join(_counts(data) + ([f"files {data.fingerprint}"] if data.fingerprint else []))
+    digests = {"files": data.fingerprint, "contents": data.contents}
+    return ", ".join(_counts(data) + [f"{kind} {text}" for kind, text in digests.items() if text])
+
+
+def digest_of(data: Data) -> str:
+    """Covers what can be read without loading a sample: a ``TensorDataset``, and subsets' rows."""
+    checksum = 0
+    for dataset in _datasets(data):
+        while isinstance(dataset, Subset):
+            rows = torch.as_tensor(dataset.indices, dtype=torch.int64)
+            checksum, dataset = zlib.crc32(rows.contiguous().numpy(), checksum), dataset.dataset
+        for tensor in dataset.tensors if isinstance(dataset, TensorDataset) else ():
+            if tensor.layout == torch.strided and tensor.numel():
+                sample = tensor.detach()[:: 1 + tensor.nbytes // _MOST_DIGESTED_BYTES].cpu()
+                checksum = zlib.crc32(
+                    sample.flatten().contiguous().view(torch.uint8).numpy(), checksum
+                )
+    return f"{checksum:08x}"
 
 
 def _example(data: Data, part: int) -> torch.Tensor | None:

@@ -20,6 +20,7 @@ from tracker.training._config._calls import Call, SearchPath, reported_at
 from tracker.training._config._datasets import (
     Data,
     as_data,
+    digest_of,
     identity,
     input_shape,
     output_count,
@@ -30,6 +31,7 @@ from tracker.training._config._guards import (
     check_freeze,
     has_begun,
     refuse_other_classes,
+    seed_of_earlier_split,
     try_a_batch,
     warn_if_diverged,
 )
@@ -134,13 +136,18 @@ class Experiment:
                 supplied |= {k: v for k, v in shared if k in _INHERITED and k not in call.options}
             if call.name == "npz" and self.recipe.step is regression:
                 supplied["continuous"] = True
-        seed_all(self.recipe.seed)  # so that a random split is the same on every rank and rerun
+        earlier_seed = None if call.built_in else seed_of_earlier_split(self.dir)
+        seed_all(
+            earlier_seed or 0
+        )  # a random split must be the same on every rank and for any seed
         made = call(**supplied)
         with reported_at(call.node, call.name):
             data = as_data(made, call.name, may_be_empty=client is not None)
             for dataset in data[:3] if self.federated else ():
                 if isinstance(dataset, DataLoader | IterableDataset):
                     check_dataset("the data of a federated run", dataset)
+        if not call.built_in and earlier_seed is None:
+            data = data._replace(contents=digest_of(data))
         if client is None and not call.built_in:
             data = data._replace(class_names=own_class_names(data.train))
         if call.built_in and data.classes is None and self.recipe.step is None:

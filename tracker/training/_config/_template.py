@@ -8,6 +8,8 @@ from pydantic import BaseModel
 
 from tracker._shared.yaml import dump_yaml
 from tracker.errors import UsageError
+from tracker.training._config._data import npz
+from tracker.training._config._npz import read_npz
 from tracker.training._recipe import Recipe
 from tracker.training.federated._settings import Federation
 
@@ -79,13 +81,29 @@ def template(config: Path, data: Path | None) -> str:
         path = data if data.is_absolute() else os.path.relpath(data, config.parent)
         section = (_FOLDER if data.is_dir() else _NPZ).format(path=_setting("path", str(path)))
         name = data.resolve().stem
+    recipe = _options(Recipe, "  # ", active=("epochs", "batch_size", "lr", "optimizer"))
+    if data and not data.is_dir() and _has_amounts(data):
+        section = section.replace("# standardize: false", "standardize: true   ")
+        recipe = recipe.replace("# step: null    ", "step: regression")
     return _TEMPLATE.format(
         run=_setting("run", f"runs/{name if config.stem == 'config' else config.stem}"),
         data=section,
         model="mlp" if data and not data.is_dir() else "cnn",
-        recipe=_options(Recipe, "  # ", active=("epochs", "batch_size", "lr", "optimizer")),
+        recipe=recipe,
         federated=_options(Federation, "#   "),
     )
+
+
+def _has_amounts(path: Path) -> bool:
+    """Whether the targets are no classes. A file that cannot be read is for training to refuse."""
+    try:
+        read_npz(path)
+    except UsageError:
+        return False
+    try:
+        return npz(path=path, valid=0).classes is None
+    except UsageError:
+        return True  # they are whole numbers, and too many for classes
 
 
 def _setting(key: str, value: str) -> str:

@@ -1,20 +1,17 @@
-"""The checks and messages of ``tracker train`` for a folder that already holds a run."""
+"""What ``tracker train`` and the Flower server check and say when a folder already holds a run."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tracker
-from tracker._cli._common import say
-from tracker._log.history import History
 from tracker._shared.config import normalise
 from tracker._shared.resume_policy import Wording, config_changes, list_changes, refusal
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError, LogError, ResumeError
 from tracker.events import Checkpoint, EpochEnd
-
-if TYPE_CHECKING:
-    from tracker.training._config._experiment import Experiment
+from tracker.training._config._experiment import Experiment
 
 _OPTIONAL_SECTIONS = ("data", "augment", "federated")
 #: A run that has done all its steps but has not finished may need these changed in order to finish.
@@ -38,7 +35,11 @@ def in_flags(error: ResumeError, run_dir: Path) -> ResumeError:
 
 
 def check_resume(
-    experiment: "Experiment", resume: bool | None, rewind_to: int | None, config: dict[str, Any]
+    experiment: Experiment,
+    say: Callable[[str], object],
+    resume: bool | None,
+    rewind_to: int | None,
+    config: dict[str, Any],
 ) -> None:
     """Refuses a changed config that leaves nothing to train, and otherwise prints the changes."""
     try:
@@ -68,7 +69,7 @@ def _affects_training(key: str) -> bool:
 
 
 def _how_to_train_more(
-    experiment: "Experiment", record: tracker.Record, rewind_to: int | None
+    experiment: Experiment, record: tracker.Record, rewind_to: int | None
 ) -> str:
     """Returns advice if the run has done all its epochs or steps, or else an empty string."""
     try:
@@ -87,6 +88,5 @@ def _has_done_epochs(record: tracker.Record, last: Checkpoint, epochs: int) -> b
     """A checkpoint's epoch is the one that it was taken in, which may not be over."""
     if last.epoch != epochs:
         return last.epoch > epochs
-    events = History(record.dir).events(metrics=False)
-    ends = (event for event in events if isinstance(event, EpochEnd))
+    ends = (event for event in record.events() if isinstance(event, EpochEnd))
     return any(end.epoch == epochs and end.step <= last.step for end in ends)
