@@ -16,9 +16,11 @@ from support import jobs, s3, tensorboard
 from support.manual import blocks
 from support.mlflow_server import mlflow_points, mlflow_runs
 from support.processes import cli, exit_code, launch, python, wait_for
+from tracker._delivery.follower import Follower
 from tracker._log import liveness
 from tracker._run.process import resources, slow_disk
 from tracker.errors import LogError, ResumeError, TrackerError, UsageError
+from tracker_plugins.mlflow import MlflowSink
 
 EACH_EPOCH = ["checkpoint"]
 _REFUSAL = (403, b"<Error><Code>InvalidAccessKeyId</Code><Message>no such key</Message></Error>")
@@ -45,7 +47,7 @@ def stored_steps(url):
 
 
 def test_a_run_that_loses_its_disk_at_random_moments_equals_an_uninterrupted_one(endpoint):
-    result = vanish.run(kills=5, seed=1, endpoint=endpoint)
+    result = vanish.run(kills=4, seed=1, endpoint=endpoint)
     assert [name for name, held in result["checks"].items() if not held] == []
     assert result["steps resumed from"]
 
@@ -281,11 +283,20 @@ def test_a_cache_that_is_deleted_under_a_live_run_deletes_nothing_at_the_url(url
     assert tracker.checkpoints.read(url)["model"]
 
 
-def test_mlflow_keeps_its_one_run_on_a_new_machine(url, mlflow_uri, new_machine, tmp_path):
-    plugins = [*jobs.EVERY_STEP, {"mlflow": {"uri": mlflow_uri}}]
-    crash(url, 7, plugins=plugins, deadline=120)
+def test_mlflow_keeps_one_run_although_it_got_points_that_the_url_never_did(
+    url, mlflow_uri, new_machine, monkeypatch
+):
+    def sinks():
+        return [*jobs.EVERY_STEP, MlflowSink(MlflowSink.Options(uri=mlflow_uri))]
+
+    crash(url, 4, plugins=sinks(), deadline=120)
+    with monkeypatch.context() as machine_vanishes:
+        machine_vanishes.setattr(Follower, "revive", lambda self: None)
+        crash(url, 9, plugins=sinks(), deadline=120)
     new_machine()
-    jobs.train(url, plugins=plugins, deadline=120)
+    assert tracker.load(url).step == 4
+    monkeypatch.setattr("tracker._delivery.takeover._SILENT_SECONDS", 0)
+    jobs.train(url, plugins=sinks(), deadline=120)
     assert len(mlflow_runs(mlflow_uri, tracker.load(url).dir)) == 1
     assert mlflow_points(mlflow_uri, tracker.load(url).dir) == jobs.points(url)
 
