@@ -6,6 +6,7 @@ a training, such as a test, gets a short attempt of its own that only appends to
 
 import atexit
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
 from tracker._shared.resume_policy import (
     Resume,
+    TrainerCheckpoint,
     check_resume_argument,
     config_changes,
     refusal,
@@ -34,6 +36,10 @@ from tracker_integrations._values import flat_values, is_repeat, without_bulk
 
 #: The prefix of a metric that covers one attempt only, and so must not be taken for the run's.
 ATTEMPT = "attempt/"
+#: The prefix of a score from after a training, which may be of other data or of other weights.
+_EVALUATION = "evaluation/"
+#: A run without a goal is ranked by a name of this form.
+_CURVE = re.compile(r"loss|(train|val|valid|validation|eval)[/_].*", re.DOTALL)
 #: The trainer has a progress bar and checkpoints of its own.
 _PLUGINS = ("tensorboard", "stats")
 #: This tag holds the training's status. The run's own is that of its latest attempt, maybe a test.
@@ -51,6 +57,8 @@ class _Attempt:
     training: bool
     #: Maps each name to its latest step and value.
     latest: dict[str, tuple[int, Any]] = field(default_factory=dict)
+    #: The names that belong to an earlier training. It is None if there was none, or in a training.
+    curves: set[str] | None = None
     warned_of_stop: bool = False
     earlier_error: object = field(default_factory=lambda: getattr(sys, "last_value", None))
 
@@ -73,6 +81,8 @@ class TrainerRun:
         #: What the trainer knows of the hyperparameters. The user's own config wins over it.
         self.hyperparameters: dict[str, Any] = {}
         self.has_trained = False
+        #: Names the latest training's run and attempt. The trainer keeps it in its checkpoints.
+        self.origin: dict[str, Any] = {}
         self._config = dict(config or {})
         self._plugins = _as_list(_PLUGINS if plugins is None else plugins)
         self._secret_keys = _as_list(secret_keys)
@@ -104,12 +114,17 @@ class TrainerRun:
             return None  # if it is more than an empty folder, `start` says what is wrong
 
     def begin_training(
-        self, step: int, model: torch.nn.Module | None, *, own_axis: bool = False
+        self,
+        step: int,
+        model: torch.nn.Module | None,
+        origin: Mapping[str, Any] | None = None,
+        *,
+        own_axis: bool = False,
     ) -> tracker.Run:
         """Opens an attempt at ``step``, which is 0 or that of the trainer's checkpoint.
 
-        Later steps are abandoned. ``own_axis`` says that some metrics count something other than
-        steps, such as samples; then each metric is rewound only when it is logged again.
+        The history becomes the one that led there, which the checkpoint's ``origin`` tells.
+        ``own_axis`` says that some metrics count something other than steps, such as samples.
         """
         self.abandon()
         record = self._record()
@@ -131,9 +146,12 @@ class TrainerRun:
         # A crash is expected to cost the steps after its checkpoint.
         unexpected = not own_axis and (step == 0 or state == "finished")
         replaced = _steps_after(record, step) if record and unexpected else 0
-        run = self._start(self._full_config(), resume, None if own_axis else step)
+        origin = origin or {}
+        checkpoint = TrainerCheckpoint(step, origin.get("run_id"), origin.get("attempt"), own_axis)
+        run = self._start(self._full_config(), resume, checkpoint)
         self._register(_Attempt(run, training=True))
         self.has_trained = True
+        self.origin = {"run_id": run.id, "attempt": run._attempt.plan.attempt}
         run.tag(**{_TAG: "unfinished"})
         if model is not None:
             run.emit(count_parameters([model]))
@@ -154,7 +172,7 @@ class TrainerRun:
         record = self._record()
         step, latest = _latest_values(record)
         run = self._start(None if record and record.config else self._full_config(), True, step)
-        self._register(_Attempt(run, training=False, latest=latest))
+        self._register(_Attempt(run, training=False, latest=latest, curves=_curves(record)))
         if record is None or _TAG not in record.tags:
             run.tag(**{_TAG: _training_state(record)})
         try:
@@ -172,7 +190,12 @@ class TrainerRun:
             return
         with self.attempt(keep_open=keep_open) as run:
             assert self._open is not None
-            latest = self._open.latest
+            latest, curves = self._open.latest, self._open.curves
+            if curves is not None:
+                values = {
+                    _EVALUATION + k if k in curves or _CURVE.fullmatch(k) else k: v
+                    for k, v in values.items()
+                }
             step = self._earliest(run, step)
             # Trainers repeat themselves: the epoch, for one, comes with every call.
             values = {k: v for k, v in values.items() if not is_repeat(latest.get(k), step, v)}
@@ -231,13 +254,13 @@ class TrainerRun:
     def _full_config(self) -> dict[str, Any]:
         return without_bulk(self.hyperparameters) | self._config
 
-    def _start(self, config: object, resume: Resume, step: int | None) -> tracker.Run:
+    def _start(self, config: object, resume: Resume, step: int | TrainerCheckpoint) -> tracker.Run:
         return tracker.start(
             self.dir,
             config=config,
             plugins=self._plugins,
             resume=resume,
-            step=step,
+            step=step,  # type: ignore[arg-type]
             secret_keys=self._secret_keys,
             distributed=False,
             signals=False,
@@ -292,6 +315,23 @@ def _latest_values(record: tracker.Record | None) -> tuple[int, dict[str, tuple[
         if isinstance(event, _MEDIA):
             step = max(step, event.step)
     return step, latest
+
+
+def _curves(record: tracker.Record | None) -> set[str] | None:
+    """Returns the goal and the names that trainings logged, or None if none has begun."""
+    if record is None or _training_state(record) == _NOT_STARTED:
+        return None
+    names, training = set[str](), False
+    for event in record.events():
+        if isinstance(event, events.Start):
+            training = False
+        elif isinstance(event, events.Tags):
+            training |= event.tags.get(_TAG) == "unfinished"
+        elif isinstance(event, events.Goal):
+            names.add(event.name)
+        elif isinstance(event, events.Metrics) and training:
+            names.update(event.values)
+    return names
 
 
 def _steps_after(record: tracker.Record, step: int) -> int:

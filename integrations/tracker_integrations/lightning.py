@@ -28,6 +28,7 @@ from tracker_integrations._values import flat_values
 __all__ = ["TrackerLogger"]
 
 _OWN_AXIS = "tracker_own_step_axis"
+_ORIGIN = "tracker_origin"
 _ONCE_AN_EPOCH = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
 _TAKE_A_STEP = ("log", "log_text", "log_image", "log_histogram", "log_artifact")
 
@@ -126,6 +127,7 @@ class _Stage(Callback):
         self._trainer = trainer
         #: Some value was logged against a count that runs ahead of Lightning's, such as samples.
         self._own_axis = False
+        self._origin: dict[str, Any] | None = None
         #: The values that were logged for the batches of the evaluation in progress, if any.
         self._batches: dict[str, list[Any]] | None = None
         self._saw_epoch_begin = False
@@ -191,7 +193,7 @@ class _Stage(Callback):
     def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.training:
             return
-        run = self._run.begin_training(self.step, pl_module, own_axis=self._own_axis)
+        run = self._run.begin_training(self.step, pl_module, self._origin, own_axis=self._own_axis)
         checkpointer: Any = trainer.checkpoint_callback
         if getattr(checkpointer, "monitor", None):
             run.set_goal(checkpointer.monitor, checkpointer.mode)
@@ -211,6 +213,8 @@ class _Stage(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        if self._run.training:
+            checkpoint[_ORIGIN] = self._run.origin
         if self._own_axis:
             checkpoint[_OWN_AXIS] = True
 
@@ -218,6 +222,7 @@ class _Stage(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         self._own_axis = _OWN_AXIS in checkpoint
+        self._origin = checkpoint.get(_ORIGIN)
 
 
 class _Experiment:

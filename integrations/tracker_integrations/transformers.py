@@ -60,7 +60,10 @@ class TrackerCallback(TrainerCallback):
             self._run.dir = next(folder for folder in folders if not is_taken(folder))
         self._first_step = state.global_step
         self._run.hyperparameters = _hyperparameters(args, state, kwargs.get("model"))
-        run = self._run.begin_training(state.global_step, kwargs.get("model"))
+        # The trainer saves this mapping. Under the class's name it would try to rebuild the callback.
+        saved: Any = state.stateful_callbacks
+        run = self._run.begin_training(state.global_step, kwargs.get("model"), saved.get("tracker"))
+        saved["tracker"] = self._run.origin
         run.emit(Horizon(last_step=state.max_steps))
         if watched := args.metric_for_best_model:
             name = _metric_name(f"eval_{watched.removeprefix('eval_')}")

@@ -128,6 +128,35 @@ def test_a_mean_over_part_of_an_epoch_does_not_pass_for_the_epochs(run_dir, step
     assert steps(run_dir, "own") == steps(run_dir, "val_loss") == [3, 7, 11]
 
 
+@pytest.mark.parametrize("has_origin", [True, False])
+def test_a_resume_restores_the_history_that_led_to_its_checkpoint(run_dir, has_origin):
+    crash(logger(run_dir, plugins=["tensorboard"]), callbacks=keeper())
+    checkpoint = saved(run_dir, 8)
+    if not has_origin:
+        contents = torch.load(checkpoint)
+        del contents["tracker_origin"]
+        torch.save(contents, checkpoint)
+    # Only the checkpoint can tell apart two launches that both got past its step.
+    mistake = Model(mark=2.0, crash_at=10 if has_origin else 3)
+    crash(logger(run_dir, plugins=["tensorboard"]), mistake, enable_checkpointing=False)
+    fit(logger(run_dir, plugins=["tensorboard"]), Model(mark=3.0), checkpoint)
+    found = curves(run_dir)
+    assert found["mark"] == [(step, 1.0 if step < 8 else 3.0) for step in range(12)]
+    assert found["epoch_mark"] == [(3, 1.0), (7, 1.0), (11, 3.0)]
+    assert scalars(run_dir) == logged_scalars(run_dir)
+
+
+def test_a_test_under_a_name_of_the_training_stays_off_its_curve(run_dir):
+    class Sharing(Model):
+        def test_step(self, batch):
+            self.log_dict({"mark": 0.0, "bleu": 0.5}, batch_size=1)
+
+    fit(logger(run_dir), model := Sharing()).test(model, loader(), verbose=False)
+    found = curves(run_dir)
+    assert found["mark"] == [(step, 1.0) for step in range(12)]
+    assert (found["evaluation/mark"], found["bleu"]) == ([(12, 0.0)], [(12, 0.5)])
+
+
 def test_steps_that_a_resume_never_reaches_again_are_gone(run_dir):
     crash(logger(run_dir), callbacks=keeper())
     fit(logger(run_dir), Model(), saved(run_dir, 4), max_steps=6, log_every_n_steps=50)
@@ -140,6 +169,7 @@ def test_a_resume_keeps_values_logged_against_a_count_of_the_users_own(run_dir):
         model.logger.log_metrics({"seen": model.mark}, step=100 * model.global_step)
 
     crash(logger(run_dir), Model(crash_at=10, hook=by_samples), callbacks=keeper())
+    crash(logger(run_dir), Model(mark=3.0, crash_at=2))
     fit(logger(run_dir), Model(mark=2.0, hook=by_samples), saved(run_dir, 4))
     assert curves(run_dir)["seen"] == [(100 * s, 1.0 if s < 4 else 2.0) for s in range(12)]
     assert steps(run_dir, "loss") == list(range(12))
@@ -158,7 +188,8 @@ def test_later_stages_add_to_the_run_and_replace_nothing(run_dir):
     trainer(logger(run_dir)).validate(Model(lr=5), loader(), verbose=False)
 
     found = curves(run_dir)
-    assert found["val_loss"] == [*trained["val_loss"], (12, score["val_loss"]), (13, 3.5)]
+    assert found["val_loss"] == trained["val_loss"]
+    assert found["evaluation/val_loss"] == [(12, score["val_loss"]), (13, 3.5)]
     assert found["test_loss"] == [(12, score["val_loss"])]
     assert (found["loss"], found["epoch"]) == (trained["loss"], trained["epoch"])
     record = tracker.load(run_dir)

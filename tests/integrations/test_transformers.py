@@ -75,6 +75,16 @@ def test_a_resume_gives_the_curves_of_an_unbroken_run(run_dir, out, tmp_path, st
     assert first.values == second.values
 
 
+def test_a_resume_restores_the_history_that_led_to_its_checkpoint(run_dir, out, tmp_path):
+    restoring = {"restore_callback_states_from_checkpoint": True}
+    crash(out, callback(run_dir), **restoring)
+    crash(tmp_path / "other", callback(run_dir, resume=True), learning_rate=0.5)
+    job = trainer(out, callback(run_dir, resume=True), **restoring)
+    job.train(resume_from_checkpoint=True)
+    assert curves(run_dir)["loss"] == history(job, "loss")
+    assert steps(run_dir, "valid/loss") == [4, 8, 12]
+
+
 def test_a_resumed_run_ranks_as_an_unbroken_one(run_dir, out, tmp_path):
     arguments = {"eval_strategy": "no", "include_num_input_tokens_seen": "all"}
     unbroken = trainer(tmp_path / "other", callback(tmp_path / "unbroken"), **arguments)
@@ -92,21 +102,22 @@ def test_a_resumed_run_ranks_as_an_unbroken_one(run_dir, out, tmp_path):
     assert (best.name, best.value) == ("loss", min(losses))
 
     scored = job.evaluate(metric_key_prefix="train")["train_loss"]
-    assert curves(run_dir)["train/loss"] == [(12, scored)]
+    assert curves(run_dir)["evaluation/train/loss"] == [(12, scored)]
 
 
 def test_evaluating_afterwards_replaces_nothing(run_dir, out):
     job = trainer(out, callback(run_dir), load_best_model_at_end=True, greater_is_better=True)
     job.train()
-    trained = curves(run_dir)
+    trained, ranked = curves(run_dir), summarise(run_dir).best
     best = job.evaluate()["eval_loss"]
     assert best != trained["valid/loss"][-1][1]
     tested = job.predict(DATA).metrics["test_loss"]
     untrained = trainer(out, callback(run_dir)).evaluate()["eval_loss"]
 
     found = curves(run_dir)
-    assert found["valid/loss"] == [*trained["valid/loss"], (13, best), (14, untrained)]
-    assert found["test/loss"] == [(13, tested)]
+    assert (found["valid/loss"], summarise(run_dir).best) == (trained["valid/loss"], ranked)
+    assert found["evaluation/valid/loss"] == [(12, best), (13, untrained)]
+    assert found["test/loss"] == [(12, tested)]
     assert (found["loss"], found["epoch"]) == (trained["loss"], trained["epoch"])
     assert tracker.load(run_dir).status == "finished"
 

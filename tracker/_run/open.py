@@ -30,7 +30,7 @@ from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import SECRET_KEYS, mask_command, normalise
 from tracker._shared.plugins import Plugin
-from tracker._shared.resume_policy import Resume, check_resume_argument
+from tracker._shared.resume_policy import Resume, TrainerCheckpoint, check_resume_argument
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import url_of
 from tracker.errors import LogError, UsageError
@@ -46,7 +46,7 @@ class Options:
     plugins: Sequence[Plugin] = ()
     resume: Resume = "auto"
     rewind_to: int | None = None
-    step: int | None = None
+    step: int | TrainerCheckpoint | None = None
     distributed: bool | None = None
     deadline: float = 30.0
     signals: bool = True
@@ -100,7 +100,7 @@ def start(
         config=None if config is None else normalise(config, secrets),
         resume=check_resume_argument(resume),
         rewind_to=None if rewind_to is None else integer("rewind_to", rewind_to, 0),
-        step=None if step is None else integer("step", step, 0),
+        step=step if isinstance(step, TrainerCheckpoint | None) else integer("step", step, 0),
         decide_every=None if decide_every is None else integer("decide_every", decide_every, 1),
         plugins=registry.resolve(plugins),
         distributed=distributed,

@@ -11,10 +11,16 @@ from tracker._checkpoints.contents import Contents
 from tracker._checkpoints.index import at_step, read_index, recorded
 from tracker._log.history import History
 from tracker._log.metadata import RunMetadata, read_metadata
-from tracker._log.reader import attempt_numbers
+from tracker._log.reader import attempt_numbers, read_events
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
-from tracker._shared.resume_policy import Resume, config_changes, refusal, refuse_changes
+from tracker._shared.resume_policy import (
+    Resume,
+    TrainerCheckpoint,
+    config_changes,
+    refusal,
+    refuse_changes,
+)
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
@@ -58,10 +64,13 @@ def make_plan(
     config: dict[str, Any] | None,
     resume: Resume,
     rewind_to: int | None,
-    step: int | None,
+    step: int | TrainerCheckpoint | None,
     damaged: Container[str],
 ) -> Plan:
     """``damaged`` has the paths of the checkpoints that earlier plans chose and could not use."""
+    origin = None
+    if isinstance(step, TrainerCheckpoint):
+        origin, step = step, None if step.own_axis else step.step
     new_run = Plan(run_dir, step=step or 0, loops_start=step or 0)
     if not attempt_numbers(run_dir):
         if rewind_to is not None:
@@ -92,6 +101,8 @@ def make_plan(
         plan = _going_on(plan, history, history.surviving(listed), damaged)
         if plan.lost and resume == "auto":
             raise plan.lost  # with resume=True the script may only add a tag, so attach raises it
+    if origin and origin.step and origin.run_id in (None, plan.run_id) and not plan.checkpoint:
+        plan = replace(plan, from_position=_end_of_branch(history, origin))
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
@@ -172,6 +183,31 @@ def _going_on(
 def _going_on_from(plan: Plan, checkpoint: Checkpoint, position: Position) -> Plan:
     step = checkpoint.step
     return replace(plan, checkpoint=checkpoint, from_position=position, step=step, loops_start=step)
+
+
+def _end_of_branch(history: History, origin: TrainerCheckpoint) -> Position | None:
+    """Returns where the history that led to the checkpoint ends, or None if that is the log's end.
+
+    A trainer logs a step's values after it has saved, so the branch is taken whole and cut by step.
+    """
+    last = history.attempts.get(origin.attempt or _newest_to_reach(history, origin.step))
+    while last and (later := history.attempts.get(last.number + 1)):
+        if later.start and (later.start.step < origin.step or later.start.from_position):
+            return Position(last.number, last.size)
+        last = later
+    return None
+
+
+def _newest_to_reach(history: History, step: int) -> int:
+    """Finds the attempt that came nearest to the step from below. Lightning logs one step behind."""
+    reached = {}
+    for attempt in reversed(history.attempts.values()):
+        if attempt.start and attempt.start.step < step:
+            lines = read_events(attempt.path, 0, attempt.size, history.damage)
+            reached[attempt.number] = max(event.step for _, _, event in lines)
+            if reached[attempt.number] >= step - 1:
+                break
+    return max(reached, key=reached.__getitem__, default=0)
 
 
 def plan_rerun(plan: Plan, contents: Contents | None, rank: int) -> Rerun:

@@ -29,6 +29,17 @@ class Wording(NamedTuple):
 _PYTHON = Wording()
 
 
+class TrainerCheckpoint(NamedTuple):
+    """Where another library's trainer goes on from. An integration gives it as ``start``'s step."""
+
+    step: int
+    #: The run and the attempt that saved the checkpoint, if it says so.
+    run_id: str | None = None
+    attempt: int | None = None
+    #: Some metrics count something other than steps, so each is rewound when it is logged again.
+    own_axis: bool = False
+
+
 def check_resume_argument(resume: object) -> Resume:
     if resume not in ("auto", True, False):
         raise UsageError(f"resume is {resume!r}; choose from: 'auto', True, False")
