@@ -54,7 +54,7 @@ def tracker_saves(folder: Path, megabytes: float, device: str) -> dict[str, floa
     from benchmarks._runs import wait_for_sinks
 
     model, holds = _model(megabytes, device), []
-    plugins = ["console", "tensorboard", "stats", {"checkpoint": {"final": False}}]
+    plugins = ["console", "tensorboard", "stats", {"checkpoint": {"final": False, "keep_last": 1}}]
     with tracker.start(folder / "run", plugins=plugins) as run:
         run.attach(model=model)
         wait_for_sinks(run.dir)

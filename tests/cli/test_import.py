@@ -18,6 +18,7 @@ from support import tensorboard
 from support.handmade import EPOCH, HandmadeRun
 from support.manual import blocks
 from support.mlflow_server import client
+from support.postgres import postgres_server
 from support.proxy import FaultProxy
 from tracker import events
 from tracker._cli.import_ import command
@@ -358,12 +359,11 @@ def test_a_run_from_tracker_gets_its_names_back(run_dir, into, bring):
     assert (best.name, best.mode, best.value) == ("valid/accuracy", "max", 2)
 
 
-def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, into, bring):
+def make_old_store(uri):
     import sqlalchemy
     from alembic.command import upgrade
     from mlflow.store.db.utils import InitialBase, _get_alembic_config
 
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
     engine, config = sqlalchemy.create_engine(uri), _get_alembic_config(uri)
     InitialBase.metadata.create_all(engine)
     with engine.begin() as connection:
@@ -377,19 +377,70 @@ def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, into, br
             "metrics (key, value, timestamp, run_uuid, step) VALUES ('loss', 0.5, 2, 'abc', 3)",
         ):
             connection.exec_driver_sql(f"INSERT INTO {row}")
+
+
+def test_a_teams_database_is_never_written_to(run_dir, into, bring):
+    import sqlalchemy
+    from mlflow.db import commands
+
+    def dump():
+        tables = sqlalchemy.inspect(engine).get_table_names()
+        with engine.connect() as connection:
+            return {t: connection.exec_driver_sql(f"SELECT * FROM {t}").all() for t in tables}
+
+    with postgres_server() as uri:
+        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+        with pytest.raises(TrackerError, match="holds no MLflow store"):
+            bring("mlflow", uri)
+        assert dump() == {}
+
+        make_old_store(uri)
+        before, run = dump(), HandmadeRun(run_dir)
+        with pytest.raises(TrackerError, match="another version of MLflow"):
+            bring("mlflow", uri)
+        sink = MlflowSink(MlflowSink.Options(uri=uri))
+        sink.on_open(run.context(from_start=True))
+        sink.on_events(run.events())
+        with pytest.raises(TrackerError, match="another version of MLflow"):
+            sink.on_flush()
+        assert dump() == before
+
+        commands.main(["upgrade", uri], standalone_mode=False)
+        before = dump()
+        bring("mlflow", uri)
+        assert points(into / "ancient") == {"loss": [(3, 0.5)]}
+        assert dump() == before
+
+
+def test_a_store_of_an_older_mlflow_is_read_and_left_as_it_is(tmp_path, run_dir, into, bring):
+    make_old_store(uri := f"sqlite:///{tmp_path}/mlflow.db")
+    run = HandmadeRun(run_dir)
     before = contents(tmp_path)
+    sink = MlflowSink(MlflowSink.Options(uri=uri))
+    sink.on_open(run.context(from_start=True))
+    sink.on_events(run.events())
+    with pytest.raises(TrackerError, match="mlflow db upgrade"):
+        sink.on_flush()
     bring("mlflow", uri)
     assert points(into / "ancient") == {"loss": [(3, 0.5)]}
     assert before.items() < contents(tmp_path).items()
 
 
-def test_an_old_mlruns_folder_is_imported_with_its_files_after_a_move(tmp_path, into, bring):
+@pytest.mark.parametrize("part", ["", "0"])
+def test_an_mlruns_folder_is_imported_however_it_was_copied(tmp_path, into, bring, part):
     with mock.patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true"):
         store = client((tmp_path / "mlruns").as_uri())
         old = store.create_run("0", run_name="old").info.run_id
         store.log_metric(old, "loss", 0.5, step=3)
         store.log_text(old, "a,b", "tables/scores.csv")
-    bring("mlflow", shutil.move(tmp_path / "mlruns", tmp_path / "déplacé 100%"), "--artifacts")
+        store.log_metric(store.create_run("0", run_name="bare").info.run_id, "loss", 0.25)
+    copy = shutil.move(tmp_path / "mlruns", tmp_path / "déplacé 100%")
+    for folder in [each for each in copy.rglob("*") if each.is_dir() and not any(each.iterdir())]:
+        folder.rmdir()  # git and object stores keep no empty folder
+    before = sorted(copy.rglob("*"))
+    bring("mlflow", copy / part, "--artifacts")
+    assert sorted(copy.rglob("*")) == before
+    assert points(into / "bare") == {"loss": [(0, 0.25)]}
     assert points(into / "old") == {"loss": [(3, 0.5)]}
     (table,) = of_type(into / "old", "artifact")
     assert (table.name, (into / "old" / table.path).read_text()) == ("tables/scores.csv", "a,b")

@@ -606,3 +606,23 @@ def test_a_bad_uri_fails_at_once(uri):
     with pytest.raises(UsageError, match="give http://HOST:PORT") as caught:
         MlflowSink(MlflowSink.Options(uri=uri))
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_experiment_is_the_runs_folder_or_the_id_in_the_environment(run, mlflow_uri, tmp_path):
+    store = client(mlflow_uri)
+    replay(run, mlflow_uri)
+    assert store.get_experiment(only(mlflow_uri, run).info.experiment_id).name == "runs"
+
+    other = HandmadeRun(tmp_path / "other")
+    os.environ["MLFLOW_EXPERIMENT_ID"] = "987654321"
+    with pytest.raises(TrackerError, match="no experiment with the id"):
+        replay(other, mlflow_uri)
+    os.environ["MLFLOW_EXPERIMENT_ID"] = wanted = store.create_experiment(str(tmp_path))
+    replay(other, mlflow_uri)
+    assert only(mlflow_uri, other).info.experiment_id == wanted
+
+
+@pytest.mark.parametrize("experiment", [None, "relative"])
+def test_databricks_is_refused_at_once_without_an_absolute_experiment(experiment):
+    with pytest.raises(UsageError, match="absolute path"):
+        MlflowSink(MlflowSink.Options(uri="databricks", experiment=experiment))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tracker_plugins.mlflow import _names as names
@@ -13,7 +14,6 @@ from tracker_plugins.mlflow._store import Refused, Store, StoreError
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-_DEFAULT_EXPERIMENT = "Default"
 _EXPERIMENTS_PER_SEARCH = 100
 
 
@@ -74,9 +74,11 @@ def deleted(store: Store, mlflow_id: str) -> StoreError:
 class Runs:
     """Manages the MLflow runs that carry one tracker run's id. All their state is in MLflow."""
 
-    def __init__(self, store: Store, run_id: str, experiment: str | None) -> None:
+    def __init__(
+        self, store: Store, run_id: str, experiment: str | None, experiment_id: str | None
+    ) -> None:
         self._store = store
-        self._experiment = experiment
+        self._experiment, self._chosen_id = experiment, experiment_id
         # The id comes from a run folder and goes into a search query.
         plain = re.fullmatch(r"[\w.-]{1,200}", run_id)
         self._run_id = run_id if plain else uuid.uuid5(uuid.NAMESPACE_OID, ascii(run_id)).hex
@@ -86,8 +88,8 @@ class Runs:
         known = get(self._store, known_id) if known_id else None
         if known and known.data.tags.get(names.RUN_ID) != self._run_id:
             known = None
-        if self._experiment:
-            experiments = [self._experiment_id(self._experiment)]
+        if chosen := self._chosen_experiment():
+            experiments = [chosen]
         elif known:
             experiments = [known.info.experiment_id]
         else:
@@ -110,8 +112,10 @@ class Runs:
             self._delete_replaced(active[run.data.tags[names.REPLACES]], run)
         return run
 
-    def create(self, name: str, start_ms: int, tags: Mapping[str, str]) -> Run:
-        experiment = self._experiment_id(self._experiment or _DEFAULT_EXPERIMENT)
+    def create(
+        self, name: str, start_ms: int, tags: Mapping[str, str], default_experiment: str
+    ) -> Run:
+        experiment = self._chosen_experiment() or self._experiment_id(default_experiment)
         return self._create(experiment, start_ms, {**tags, names.RUN_NAME: name})
 
     def replace(self, old: Run) -> Run:
@@ -149,6 +153,17 @@ class Runs:
             set_tags(self._store, run.info.run_id, {names.REPLACED_BY: successor.info.run_id})
             with self._store.request() as client:
                 client.delete_run(run.info.run_id)
+
+    def _chosen_experiment(self) -> str | None:
+        if self._experiment or not self._chosen_id:
+            return self._experiment and self._experiment_id(self._experiment)
+        with suppress(Refused), self._store.request() as client:
+            if client.get_experiment(self._chosen_id).lifecycle_stage == "active":
+                return self._chosen_id
+        raise StoreError(
+            f"MLflow at {self._store.address.public} has no experiment with the id "
+            f"{self._chosen_id!r}; correct MLFLOW_EXPERIMENT_ID, or set the option 'experiment'"
+        )
 
     def _experiment_id(self, name: str) -> str:
         with self._store.request() as client:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 import tracker
 from tracker import plugin
+from tracker.errors import UsageError
 from tracker.events import End, Event, Start
 from tracker.plugin import Portable, Retry, SinkContext
 from tracker_plugins.mlflow import _names as names
@@ -26,6 +27,8 @@ from tracker_plugins.mlflow._translate import Translator
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
+
+_VARIABLES = {"experiment": "MLFLOW_EXPERIMENT_NAME", "experiment_id": "MLFLOW_EXPERIMENT_ID"}
 
 
 class _State(BaseModel):
@@ -50,7 +53,12 @@ class MlflowSink:
             pattern=r"\S",
             max_length=500,
             description="Created if missing. Default: MLFLOW_EXPERIMENT_NAME, else the one that "
-            "holds the run already, else 'Default'.",
+            "holds the run already, else the name of the folder that the run is in.",
+        )
+        experiment_id: Annotated[str | None, Portable] = Field(
+            None,
+            coerce_numbers_to_str=True,
+            description="An existing experiment, if no name is given. Default: MLFLOW_EXPERIMENT_ID.",
         )
         run_name: Annotated[str | None, Portable] = Field(
             None, min_length=1, description="The name of a new MLflow run. Default: the run's own."
@@ -68,9 +76,10 @@ class MlflowSink:
         @classmethod
         def _experiment_from_environment(cls, given: Any) -> Any:
             # As an option it is recorded, so 'tracker sync' needs no such variable.
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "").strip()
-            if name and isinstance(given, Mapping) and given.get("experiment") is None:
-                return {**given, "experiment": name}
+            if isinstance(given, Mapping) and all(given.get(key) is None for key in _VARIABLES):
+                for key, variable in _VARIABLES.items():
+                    if value := os.environ.get(variable, "").strip():
+                        return {**given, key: value}
             return given
 
     def __init__(self, options: Options) -> None:
@@ -79,6 +88,12 @@ class MlflowSink:
         uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
         self._address = Address.parse(uri) if uri else None
         self.destination = self._address.public if self._address else ""
+        named = options.experiment.startswith("/") if options.experiment else options.experiment_id
+        if self.destination.startswith("databricks") and not named:
+            raise UsageError(
+                "Databricks needs an experiment's absolute path, such as /Users/you/project; set the "
+                "option 'experiment', MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID"
+            )
         self._state: _State | None = None
         self._delivery: Delivery | None = None
 
@@ -99,7 +114,8 @@ class MlflowSink:
         self._context = context
         self._folder = context.dir.resolve().parent
         self._store = Store(self._address or Address.of_database(self._folder / "mlflow.db"))
-        self._runs = runs.Runs(self._store, context.run_id, self._options.experiment)
+        chosen = (self._options.experiment, self._options.experiment_id)
+        self._runs = runs.Runs(self._store, context.run_id, *chosen)
         self._begin(from_start=context.from_start)
 
     @tracker.hookimpl
@@ -172,7 +188,8 @@ class MlflowSink:
         tags = {}
         with suppress(OSError, KeyError):  # a container's user may have no name
             tags["mlflow.user"] = getpass.getuser()
-        return self._runs.create(names.fit(name, names.MAX_KEY), began, tags)
+        experiment = names.fit(self._folder.name.strip() or "Default", names.MAX_KEY)
+        return self._runs.create(names.fit(name, names.MAX_KEY), began, tags, experiment)
 
     def _history(self) -> Iterator[Event]:
         return iter(tracker.load(self._context.dir).events())

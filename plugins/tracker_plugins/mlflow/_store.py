@@ -53,8 +53,9 @@ def configure(retries: int = 0) -> None:
 class Store:
     """Owns the client of one tracking store, and lends it out through ``request``."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, *, may_create: bool = True) -> None:
         self.address = address
+        self._may_create = may_create
         self._reached = False
 
     @property
@@ -68,13 +69,12 @@ class Store:
         from mlflow import MlflowClient
 
         database = self.address.database
-        if database is None:
-            if self.address.is_database:
-                _require_current_schema(self.address)
-            return MlflowClient(self.address.uri)
-        if not database.exists():
+        if database and not database.exists():
             _create_database(database)
-        return MlflowClient(sqlite_uri(database))
+        uri = sqlite_uri(database) if database else self.address.uri
+        if self.address.is_database:
+            _require_current_schema(uri, self.address.public, self._may_create)
+        return MlflowClient(uri)
 
     @contextmanager
     def request(self) -> Iterator[MlflowClient]:
@@ -143,18 +143,20 @@ def _status(causes: list[BaseException]) -> int | None:
     return ERROR_CODE_TO_HTTP_STATUS.get(code, 500) if code else None
 
 
-def _require_current_schema(address: Address) -> None:
+def _require_current_schema(uri: str, shown: str, may_create: bool) -> None:
     """Refuses an older database, which MLflow would migrate in place and so break for its server."""
     from alembic.migration import MigrationContext
     from alembic.script import ScriptDirectory
     from mlflow.store import db_migrations
     from sqlalchemy import NullPool, create_engine
 
-    with create_engine(address.uri, poolclass=NullPool).connect() as connection:
+    with create_engine(uri, poolclass=NullPool).connect() as connection:
         revision = MigrationContext.configure(connection).get_current_revision()
+    if revision is None and not may_create:
+        raise StoreError(f"{shown} holds no MLflow store; check the database's name")
     if revision not in (None, ScriptDirectory(db_migrations.__path__[0]).get_current_head()):
         raise StoreError(
-            f"{address.public} belongs to another version of MLflow; give its server's address, "
+            f"{shown} belongs to another version of MLflow; give its server's address, "
             "install that version, or back it up and run 'mlflow db upgrade'"
         )
 

@@ -54,7 +54,9 @@ def read_media(
 def _files(store: Store, run: Run) -> Iterator[tuple[str, Path]]:
     """Yields each artifact's path, and a file that holds it until the next is asked for."""
     present = _files_in_mlruns(store, run)
-    for path in sorted(present or _paths(store, run, None), key=_natural_order):
+    for path in sorted(
+        _paths(store, run, None) if present is None else present, key=_natural_order
+    ):
         if _IMAGE.fullmatch(path) and path.endswith("compressed.webp"):
             continue
         if present:
@@ -66,14 +68,18 @@ def _files(store: Store, run: Run) -> Iterator[tuple[str, Path]]:
             yield path, file
 
 
-def _files_in_mlruns(store: Store, run: Run) -> dict[str, Path]:
+def _files_in_mlruns(store: Store, run: Run) -> dict[str, Path] | None:
     """Lists a file store's artifacts, which MLflow cannot find once the folder has been copied."""
     address = urlsplit(store.address.uri)
     if address.scheme != "file":
-        return {}
+        return None
     folder = Path(url2pathname(address.path), run.info.experiment_id, run.info.run_id, "artifacts")
     files = (file for file in folder.rglob("*") if file.is_file() and not file.is_symlink())
-    return {file.relative_to(folder).as_posix(): file for file in files}
+    found = {file.relative_to(folder).as_posix(): file for file in files}
+    # A store may keep its artifacts elsewhere. A local path that is not there is from before a copy.
+    recorded = urlsplit(run.info.artifact_uri or "")
+    elsewhere = recorded.scheme not in ("", "file") or Path(url2pathname(recorded.path)).is_dir()
+    return None if elsewhere and not found else found
 
 
 def _paths(store: Store, run: Run, folder: str | None) -> Iterator[str]:
