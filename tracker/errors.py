@@ -15,7 +15,7 @@ __all__ = [
     "UsageError",
 ]
 
-ResumeReason = Literal["exists", "finished", "config_changed", "in_use"]
+ResumeReason = Literal["exists", "missing", "finished", "config_changed", "in_use"]
 
 
 class TrackerError(Exception):

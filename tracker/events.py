@@ -19,6 +19,7 @@ from tracker.errors import UsageError
 __all__ = [
     "Alert",
     "Artifact",
+    "Audio",
     "Checkpoint",
     "ClientFailure",
     "ClientResult",
@@ -32,10 +33,12 @@ __all__ = [
     "Histogram",
     "Horizon",
     "Image",
+    "Layers",
     "Metrics",
     "Mode",
     "Model",
     "Note",
+    "Output",
     "Parameters",
     "Parent",
     "PassEnd",
@@ -51,9 +54,11 @@ __all__ = [
     "StoredFile",
     "Supersede",
     "SystemSample",
+    "Table",
     "Tags",
     "Text",
     "Unknown",
+    "Video",
 ]
 
 Status = Literal["running", "finished", "failed", "killed"]
@@ -164,6 +169,8 @@ class Start(Event):
     from_step: int | None = None
     #: This attempt's file may hold ``Supersede`` events that name series.
     supersedes: bool = False
+    #: The attempt only adds to a run that has ended. Its ``End`` repeats the earlier one.
+    edit: bool = False
 
 
 class Supersede(Event):
@@ -243,6 +250,15 @@ class SystemSample(Event):
     _persistent = True
     type: Literal["system"] = "system"
     values: dict[str, float]
+
+
+class Output(Event):
+    """Whole lines that the script printed, with secrets masked."""
+
+    _persistent = True
+    type: Literal["output"] = "output"
+    stream: Literal["stdout", "stderr"] = "stdout"
+    text: str
 
 
 class End(Event):
@@ -426,6 +442,55 @@ class Text(Event):
     type: Literal["text"] = "text"
     name: str
     text: str
+
+
+class Layers(Event):
+    """Readings of a model's blocks. Each list in ``values`` has one number for each of ``blocks``.
+
+    The keys are ``gradient_norm``, ``update_ratio`` and ``activation_rms``. None means not measured.
+    """
+
+    type: Literal["layers"] = "layers"
+    #: The name that the model was attached under.
+    name: str
+    blocks: list[str]
+    values: dict[str, list[float | None]]
+
+
+class Table(Event):
+    """A JSON file of the form ``{"columns": [name, ...], "data": [[cell, ...], ...]}``.
+
+    A cell is a JSON value. A picture is ``{"png": <base64>}``, and NaN and the infinities are text.
+    """
+
+    type: Literal["table"] = "table"
+    name: str
+    path: str
+    rows: int
+    columns: int
+
+
+class Audio(Event):
+    """A sound: WAV, or the user's own MP3, FLAC or Ogg file, whose numbers are 0 if unknown."""
+
+    type: Literal["audio"] = "audio"
+    name: str
+    path: str
+    rate: int = 0
+    channels: int = 0
+    frames: int = 0
+
+
+class Video(Event):
+    """A moving picture: GIF, or the user's own MP4 or WebM file, whose numbers are 0 if unknown."""
+
+    type: Literal["video"] = "video"
+    name: str
+    path: str
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    fps: float = 0.0
 
 
 class Artifact(Event):

@@ -17,7 +17,7 @@ from tracker._shared.files import inside
 from tracker._shared.text import choices
 from tracker._shared.urls import url_of
 from tracker.errors import UnknownMetricError
-from tracker.events import Event, Parent, Status
+from tracker.events import Event, Output, Parent, Status
 
 if TYPE_CHECKING:
     import numpy as np
@@ -151,6 +151,12 @@ class Record:
         if url_of(self.dir):
             return (with_file(self.dir, event) for event in self._history.events())
         return self._history.events()
+
+    @property
+    def output(self) -> str:
+        """What the script printed in all its attempts, if the ``output`` plugin was on."""
+        events = self._history.events(metrics=False)
+        return "".join(event.text for event in events if isinstance(event, Output))
 
     @property
     def damage(self) -> list[str]:

@@ -12,6 +12,8 @@ from tracker._shared.text import encodable
 from tracker.errors import MetricError, UsageError
 
 _LARGEST_STEP = 2**63 - 1
+#: This ends the descent into a mapping that contains itself.
+_LONGEST_PREFIX = 256
 
 
 def merged(metrics: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -24,17 +26,21 @@ def merged(metrics: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def numbers_in(
-    values: Mapping[Any, Any], reject: Callable[[object, UsageError], None]
+    values: Mapping[Any, Any], reject: Callable[[object, UsageError], None], prefix: str = ""
 ) -> dict[str, Any]:
     """Returns a call's values under checked names, without those that are missing or unusable."""
     usable = {}
     for key, value in values.items():
         try:
-            name = key if type(key) is str and key.isascii() else _metric_name(key)
-            if (result := value if type(value) is float else number(name, value)) is not None:
+            name = prefix + (key if type(key) is str and key.isascii() else _metric_name(key))
+            if type(value) is float:
+                usable[name] = value
+            elif isinstance(value, Mapping) and len(prefix) < _LONGEST_PREFIX:
+                usable |= numbers_in(value, reject, f"{name}/")
+            elif (result := number(name, value)) is not None:
                 usable[name] = result
         except UsageError as error:
-            reject(key, error)
+            reject(f"{prefix}{key}", error)
     return usable
 
 
@@ -95,7 +101,7 @@ def _explain(value: object) -> str:
     if isinstance(value, str | bytes):
         return "text and a metric is a number; use float() on it, or run.log_text or run.tag"
     if isinstance(value, Mapping):
-        return "a mapping and a metric is a number; flatten it to names such as 'valid/loss'"
+        return "a mapping where a number is needed; nest mappings less deeply"
     return (
         f"a {type(value).__name__} and a metric is one number; give a float, a NumPy scalar or a "
         "one-element tensor, or use run.log_histogram"
@@ -117,9 +123,9 @@ def integer(name: str, value: Any, least: int = -_LARGEST_STEP) -> int:
             int(plain) if type(plain) is float and plain.is_integer() else plain
         )
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"{name} is {value!r}; give a integer number") from None
+        raise UsageError(f"{name} is {value!r}; give an integer") from None
     if not least <= result <= _LARGEST_STEP:
-        raise UsageError(f"{name} is {result}; give a integer number from {least} to 2**63 - 1")
+        raise UsageError(f"{name} is {result}; give an integer from {least} to 2**63 - 1")
     return result
 
 

@@ -30,7 +30,7 @@ from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import SECRET_KEYS, mask_command, normalise
 from tracker._shared.plugins import Plugin
-from tracker._shared.resume_policy import Resume, TrainerCheckpoint, check_resume_argument
+from tracker._shared.resume_policy import Resume, TrainerCheckpoint, check_resume_argument, refusal
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import url_of
 from tracker.errors import LogError, UsageError
@@ -80,6 +80,7 @@ def start(
             console, tensorboard, stats and checkpoint. ``TRACKER_PLUGINS=+a,-b`` edits the list.
         resume: ``"auto"`` goes on with an unfinished run, and refuses a finished one or a changed
             config. True goes on in those cases too. False refuses any run that is there.
+            ``"must"`` refuses to start from nothing, and goes on with a finished run too.
         rewind_to: Go back to the checkpoint at this step.
         step: Go on after this step, if you keep your own checkpoints.
         distributed: False where only this rank tracks. By default torchrun is detected.
@@ -123,6 +124,9 @@ def open_run(options: Options) -> Run:
 
         def take_folder(_: object) -> Path:
             nonlocal lock
+            named = options.dir and (options.dir.is_dir() or url_of(options.dir))
+            if options.resume == "must" and not named:
+                raise refusal(options.dir or Path("runs"), "missing")
             run_dir = options.dir or _new_folder()
             if options.rewind_to is not None and not (run_dir.is_dir() or url_of(run_dir)):
                 raise nothing_to_rewind(run_dir)

@@ -75,12 +75,12 @@ def make_plan(
     if not attempt_numbers(run_dir):
         if rewind_to is not None:
             raise nothing_to_rewind(run_dir)
-        return new_run
+        return _unless_from_nothing(new_run, resume)
     history = History(run_dir)
     metadata = read_metadata(history)
     plan = replace(new_run, attempt=history.end.attempt + 1, metadata=metadata)
     if metadata.start is None and not history.damage.messages:
-        return plan  # the process was killed before its first event, so there is no run yet
+        return _unless_from_nothing(plan, resume)  # the process was killed before its first event
     plan = replace(
         plan,
         run_id=metadata.start.run_id if metadata.start else plan.run_id,
@@ -99,13 +99,21 @@ def make_plan(
         plan = _going_on_from(plan, checkpoint, checkpoint.position)
     else:
         plan = _going_on(plan, history, history.surviving(listed), damaged)
-        if plan.lost and resume == "auto":
+        if plan.lost and resume is not True:
             raise plan.lost  # with resume=True the script may only add a tag, so attach raises it
+        if plan.used_loops and not plan.checkpoint and not metadata.finished_at:
+            _unless_from_nothing(plan, resume)
     if origin and origin.step and origin.run_id in (None, plan.run_id) and not plan.checkpoint:
         plan = replace(plan, from_position=_end_of_branch(history, origin))
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
+
+
+def _unless_from_nothing(plan: Plan, resume: Resume) -> Plan:
+    if resume == "must":
+        raise refusal(plan.dir, "missing")
+    return plan
 
 
 def nothing_to_rewind(run_dir: Path) -> CheckpointError:

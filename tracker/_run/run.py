@@ -1,7 +1,7 @@
 """``Run``: the one object that training code talks to. It checks arguments and delegates."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from tracker._run.arguments import text as checked_text
 from tracker._run.attempt import Attempt
 from tracker._run.loop.source import Source
 from tracker._run.loop.steps import PassOptions
-from tracker._run.recording import media
+from tracker._run.recording import media, tables
 from tracker._shared.config import normalise
 from tracker._shared.direction import direction
 from tracker._shared.text import encodable
@@ -158,7 +158,7 @@ class Run:
         """Records floats, NumPy scalars or one-element tensors, without waiting for any device.
 
         They go under their own names at ``step``, or at the current step. ``n`` weighs them in the
-        means of the pass. A missing value, such as None, is left out.
+        means of the pass. A missing value, such as None, is left out. ``{"a": {"b": 1}}`` is ``a/b``.
         """
         try:
             if metrics is not None:
@@ -169,6 +169,7 @@ class Run:
             known = self._recorder.filter.known_metrics.issuperset(values)
             if not (known and _FLOAT.issuperset(map(type, values.values()))):
                 values = numbers_in(values, self._parts.skipped.reject)
+                known = known and self._recorder.filter.known_metrics.issuperset(values)
                 on_device = not _FLOAT.issuperset(map(type, values.values()))
             if type(n) is not int or not 0 <= n < 2**63:
                 n = weight(n)
@@ -216,10 +217,33 @@ class Run:
 
     def log_image(self, name: str, image: Any, *, step: int | None = None) -> None:
         """Records a tensor or array (floats from 0 to 1, or bytes), a PIL image or a figure."""
+        self._log_media(media.image, name, step, image)
+
+    def log_table(self, name: str, rows: Any, *, step: int | None = None) -> None:
+        """Records a list of mappings, a mapping of columns or a DataFrame. A cell may be a PIL image."""
+        self._log_media(tables.table, name, step, rows)
+
+    def log_audio(
+        self, name: str, samples: Any, rate: int | None = None, *, step: int | None = None
+    ) -> None:
+        """Records floats from -1 to 1 at ``rate`` samples a second, or a sound file by its path."""
+        from tracker._run.recording import clips
+
+        self._log_media(clips.audio, name, step, samples, rate)
+
+    def log_video(self, name: str, frames: Any, fps: float = 4, *, step: int | None = None) -> None:
+        """Records a sequence of what ``log_image`` takes, or a video file by its path."""
+        from tracker._run.recording import clips
+
+        self._log_media(clips.video, name, step, frames, fps)
+
+    def _log_media(
+        self, encode: Callable[..., Any], name: str, step: int | None, data: Any, *more: Any
+    ) -> None:
         with self._skipping_errors(name):
-            if image is not None:
-                warn = partial(self._parts.hints.once, topic=f"image {name}")
-                store = partial(media.image, self.dir, checked_text("name", name), image, warn)
+            if data is not None:
+                warn = partial(self._parts.hints.once, topic=f"media {name}")
+                store = partial(encode, self.dir, checked_text("name", name), data, *more, warn)
                 self._recorder.emit_with_file(store, _step(step))
 
     def log_artifact(

@@ -12,7 +12,7 @@ from tracker._shared.config_objects import TYPE_KEY
 from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
-Resume = bool | Literal["auto"]
+Resume = bool | Literal["auto", "must"]
 
 _MOST_LISTED = 20
 
@@ -41,9 +41,9 @@ class TrainerCheckpoint(NamedTuple):
 
 
 def check_resume_argument(resume: object) -> Resume:
-    if resume not in ("auto", True, False):
-        raise UsageError(f"resume is {resume!r}; choose from: 'auto', True, False")
-    return "auto" if resume == "auto" else bool(resume)
+    if resume not in ("auto", "must", True, False):
+        raise UsageError(f"resume is {resume!r}; choose from: 'auto', 'must', True, False")
+    return "auto" if resume == "auto" else "must" if resume == "must" else bool(resume)
 
 
 def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
@@ -90,6 +90,7 @@ def refusal(
     messages = {
         "exists": f"{run} holds a run; use {folder}, or leave out {forbid}",
         "finished": f"the run in {run} is finished; use {folder}, or {force} to go on with it",
+        "missing": f"{run} has nothing to resume from; check its name, or leave out resume='must'",
         "in_use": f"{run} is open in {holder}; stop that, or use {folder}",
         "config_changed": (
             f"{config} differs from that of the run in {run} ({list_changes(changes or {})}); "

@@ -16,18 +16,20 @@ _FLOAT_RANGES = ((0, 1), (-1, 1), (0, 255))
 
 def to_pil(name: str, picture: Any, warn: Callable[[str], object]) -> PIL.Image.Image:
     """``warn`` is told if the values had to be scaled by a guess."""
+    if not hasattr(picture, "savefig") and hasattr(getattr(picture, "figure", None), "savefig"):
+        picture = picture.figure  # seaborn and pandas return the axes that they drew on
     if hasattr(picture, "savefig"):
         picture.savefig(png := io.BytesIO(), format="png")
         picture = PIL.Image.open(png)
     if not isinstance(picture, PIL.Image.Image) or picture.mode.startswith(("I", "F")):
-        picture = PIL.Image.fromarray(_to_bytes(name, _pixels(name, picture), warn))
+        picture = PIL.Image.fromarray(to_bytes(name, pixels(name, picture), warn))
     if picture.mode not in ("L", "RGB", "RGBA"):
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
     result: PIL.Image.Image = picture
     return result
 
 
-def _pixels(name: str, picture: Any) -> Any:
+def pixels(name: str, picture: Any) -> Any:
     """Returns an array of the shape HxW or HxWxC."""
     if is_tensor := hasattr(picture, "detach"):
         picture = picture.detach().to_dense().cpu()
@@ -53,7 +55,7 @@ def _pixels(name: str, picture: Any) -> Any:
     return array
 
 
-def _to_bytes(name: str, array: Any, warn: Callable[[str], object]) -> Any:
+def to_bytes(name: str, array: Any, warn: Callable[[str], object]) -> Any:
     values = array.astype(np.float64)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)

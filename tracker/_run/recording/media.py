@@ -16,14 +16,20 @@ from tracker.errors import UsageError
 from tracker.events import Artifact, FileEvent, Histogram, Image
 
 
+def store(run_dir: Path, contents: bytes, suffix: str) -> str:
+    """Writes a file into the run, and returns its path there."""
+    path = f"{MEDIA_DIR}/{hashlib.sha256(contents).hexdigest()}{suffix}"
+    write_atomically(inside(run_dir, path), contents)
+    return path
+
+
 def image(run_dir: Path, name: str, picture: Any, warn: Callable[[str], object]) -> Image:
     from tracker._run.recording.images import to_pil
 
     picture = to_pil(name, picture, warn)
     png = io.BytesIO()
     picture.save(png, "PNG")
-    path = f"{MEDIA_DIR}/{hashlib.sha256(png.getvalue()).hexdigest()}.png"
-    write_atomically(inside(run_dir, path), png.getvalue())
+    path = store(run_dir, png.getvalue(), ".png")
     return Image(name=name, path=path, width=picture.width, height=picture.height)
 
 
