@@ -26,4 +26,4 @@ def test_every_hook_has_an_example():
 
 
 def test_every_check_of_the_contract_is_listed():
-    assert re.findall(r"^\| `(\w+)` \|", GUIDE, re.M) == list(testing._CHECKS)
+    assert re.findall(r"^\| `([a-z_]+)` \|", GUIDE, re.M) == list(testing._CHECKS)

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tracker import checkpoints, data, errors, events, hooks, plugin, testing
     from tracker._record.record import Record, Series, load
     from tracker._run.branching import fork
+    from tracker._run.editing import edit
     from tracker._run.open import start
     from tracker._run.run import Run
     from tracker._view.frames import load_metrics, load_runs
@@ -22,6 +23,7 @@ __all__ = [
     "TrackerError",
     "checkpoints",
     "data",
+    "edit",
     "errors",
     "events",
     "fork",
@@ -42,6 +44,7 @@ _HOMES = {
     "Run": "_run.run",
     "Series": "_record.record",
     "TrackerError": "errors",
+    "edit": "_run.editing",
     "fork": "_run.branching",
     "hookimpl": "hooks",
     "load": "_record.record",

@@ -103,6 +103,11 @@ class Dispatcher:
     def saves_checkpoints(self) -> bool:
         return any(getattr(plugin.instance, "saves_checkpoints", False) for plugin in self._plugins)
 
+    @property
+    def stateful(self) -> list[object]:
+        """The callbacks whose state a checkpoint holds."""
+        return [each.instance for each in self._plugins if hasattr(each.instance, "state_dict")]
+
     def call(self, hook: str, *arguments: object) -> None:
         failed: tuple[Plugin, ...] = ()
         for plugin, function in self._calls[hook]:

@@ -30,6 +30,8 @@ __all__ = [
     "Event",
     "FileEvent",
     "Goal",
+    "Graph",
+    "GraphNode",
     "Histogram",
     "Horizon",
     "Image",
@@ -42,6 +44,7 @@ __all__ = [
     "Parameters",
     "Parent",
     "PassEnd",
+    "Patience",
     "PersistentEvent",
     "Position",
     "RankTime",
@@ -334,6 +337,14 @@ class Score(Model):
         return self.value < other.value if self.mode == "min" else self.value > other.value
 
 
+class Patience(Event):
+    """Early stopping has seen ``used`` evaluations without improvement, and stops at ``limit``."""
+
+    type: Literal["patience"] = "patience"
+    used: int
+    limit: int
+
+
 class StoredFile(Model):
     """A file of a checkpoint. Its path is relative to the run folder."""
 
@@ -442,6 +453,22 @@ class Text(Event):
     type: Literal["text"] = "text"
     name: str
     text: str
+
+
+class GraphNode(Model):
+    """An operation or a module. Slashes in its name say which modules it is inside."""
+
+    name: str
+    operation: str
+    inputs: list[str] = []
+    shape: list[int] | None = None
+
+
+class Graph(Event):
+    """The operations of the attached models, or only their modules if they cannot be traced."""
+
+    type: Literal["graph"] = "graph"
+    nodes: list[GraphNode]
 
 
 class Layers(Event):

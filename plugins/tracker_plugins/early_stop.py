@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import Field
 
 from tracker import Run, hookimpl, plugin
-from tracker.events import Alert, End, Mode, Score
+from tracker.events import Alert, End, Mode, Patience, Score
 from tracker.plugin import Boundary, Watch
 
 
@@ -45,8 +45,9 @@ class EarlyStop:
             self._name, self._best, self._misses = score.name, None, 0
         if score.beats(self._best):
             self._best, self._misses = score, 0
-            return
-        self._misses += 1
+        else:
+            self._misses += 1
+        run.emit(Patience(used=self._misses, limit=self._patience))
         if self._misses >= self._patience:
             message = f"stopping early: {score.name} has not improved in {self._misses} evaluations"
             run.emit(Alert(kind="early_stop", message=message, level="info"))

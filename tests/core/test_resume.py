@@ -232,7 +232,6 @@ def test_habits_that_a_resume_defeats_are_named(run_dir, caplog):
     assert not caplog.text
     with pytest.raises(ZeroDivisionError):
         script(0.5, 3, crash=False)
-    assert "back to the learning rate 0.1" in caplog.text
     assert "run.last_pass" in caplog.text
     script(0.5, 4, crash=False)
     assert "a counter of your own" in caplog.text

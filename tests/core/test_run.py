@@ -179,7 +179,6 @@ def test_every_kind_of_number(run_dir):
         (torch.zeros(3), "mean"),
         (np.zeros(2), "mean"),
         ([1.0, 2.0], "one number"),
-        ({"a": 1}, "flatten"),
         (1j, "one number"),
     ],
 )

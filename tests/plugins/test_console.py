@@ -5,6 +5,7 @@ import math
 import statistics
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +22,9 @@ from tracker_plugins.console._meters import Meters
 class Loop:
     def __init__(self, *, rank=0, epochs=None, stream=None, state=None, **options):
         self.now, self.epochs, self.stream = 0.0, epochs, stream or io.StringIO()
-        self.run = SimpleNamespace(rank=rank, dir="runs/a", step=0, epoch=0, resumed=bool(state))
+        self.run = SimpleNamespace(
+            rank=rank, dir=Path("runs/a"), step=0, epoch=0, resumed=bool(state), attached={}
+        )
         options = Console.Options(**{"interval": 0, **options})
         self.console = Console(options, stream=self.stream, clock=lambda: self.now)
         if state:
@@ -364,3 +367,25 @@ def test_device_memory_on_a_gpu_needs_no_synchronisation():
 def test_a_bad_format_is_refused_at_once(template):
     with pytest.raises(ValidationError, match="format"):
         Console.Options(meters={"loss": {"format": template}})
+
+
+def test_a_line_every_few_steps_has_the_rate_and_the_patience():
+    loop = Loop(every_steps=2)
+    loop.run.attached = {"optimizer": SimpleNamespace(param_groups=[{"lr": 0.001}] * 2)}
+    progress = loop.begin("train", 5)
+    loop.step(progress, times=3, loss=1.0)
+    loop.record(events.Patience(step=3, used=2, limit=5))
+    loop.step(progress, times=2, loss=1.0)
+    loop.finish()
+    first, second = [line for line in loop.stream.getvalue().splitlines() if "train" in line]
+    assert "train 2/5" in first and "lr 0.001 " in first and "patience" not in first
+    assert "train 4/5" in second and "patience 2/5" in second
+
+
+def test_a_round_shows_each_clients_loss():
+    loop, costs = Loop(), events.Costs()
+    for client, loss in (("north", 0.25), ("south", math.nan)):
+        loop.record(events.ClientResult(step=1, client=client, examples=1, values={"loss": loss}))
+    loop.record(events.RoundEnd(step=1, clients=2, failed=0, examples=2, costs=costs, total=costs))
+    loop.finish()
+    assert "loss by client  north: 0.25  south: nan" in loop.stream.getvalue()

@@ -593,6 +593,7 @@ def test_the_embedded_store_lies_beside_the_runs(tmp_path, monkeypatch, caplog):
     ],
 )
 def test_the_destination_has_no_credentials(uri, destination):
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "/Shared/project"
     assert MlflowSink(MlflowSink.Options(uri=uri)).destination == destination.format(cwd=Path.cwd())
     os.environ["MLFLOW_TRACKING_URI"] = uri or ""
     assert MlflowSink(MlflowSink.Options()).destination == destination.format(cwd=Path.cwd())

@@ -58,7 +58,7 @@ def test_the_picture_and_its_table(run_dir, figures):
             *("train/perplexity", "valid/perplexity", "checkpoint"),
         ],
         ["2", "4.0", "3.0", "0.25", str(math.exp(4)), str(math.exp(3)), ""],
-        ["4", "2.0", "0.0", "0.5", str(math.exp(2)), "1.0", "best"],
+        ["4", "2.0", "0.0", "0.5", str(math.exp(2)), "1.0", "best last"],
         ["6", str(4 / 3), "1000.0", "0.75", str(math.exp(4 / 3)), "inf", "final last"],
     ]
     loss, accuracy, perplexity = figures[-1].axes

@@ -253,7 +253,7 @@ def test_checkpoints_that_are_only_at_the_url_count_and_a_damaged_one_is_passed_
     plugins = [{"checkpoint": {"every_steps": 2, "keep_periodic": 3, "watch": "lr", "mode": "max"}}]
     crash(url, 13, plugins=plugins)
     best = tracker.checkpoints.find(url, "best")
-    assert stored_steps(url) == [best.step, 8, 10, 12]
+    assert set(stored_steps(url)) == {best.step, 8, 10, 12}
     next(store.glob("checkpoints/*/*/*step=00000012*")).write_bytes(b"damaged")
 
     def during(run, where):

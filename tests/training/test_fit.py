@@ -254,7 +254,7 @@ def test_the_test_set_is_scored_once_with_the_best_weights(tmp_path):
     assert tracker.load(tmp_path / "kept").best.step == 1
     tracker.checkpoints.restore(tmp_path / "kept", "best", model=(best := mlp()))
     assert points(tmp_path / "kept")["test/loss"] == [
-        (4, pytest.approx(loss_of(best, blobs(9, 2))))
+        (1, pytest.approx(loss_of(best, blobs(9, 2))))
     ]
     assert_identical(last, tracker.checkpoints.read(tmp_path / "kept", "final")["model"])
 
@@ -285,7 +285,7 @@ def test_early_stop_ends_training_and_the_test_still_runs(run_dir):
     plugins = ["checkpoint", {"early_stop": {"patience": 2}}]
     trained(run_dir, mlp(), blobs(30), contrary(30), test=blobs(9), plugins=plugins, lr=0.1)
     assert steps_of(run_dir, "valid/loss") == [1, 2, 3]
-    assert steps_of(run_dir, "test/accuracy") == [3]
+    assert steps_of(run_dir, "test/accuracy") == [tracker.load(run_dir).best.step]
 
 
 def test_a_score_function_sees_the_whole_set_and_picks_the_best(run_dir):

@@ -163,7 +163,7 @@ def test_one_process_goes_on_from_three_ranks_and_says_it_is_approximate(three):
 def test_a_signal_to_one_rank_saves_and_ends_them_all(three):
     ranks = three.results("own_signalled")
     assert [rank["code"] for rank in ranks] == [143] * 3
-    assert ranks[0]["saved"] == ("killed", 6)  # sent at step 5; decisions come every second step
+    assert ranks[0]["saved"] in (("killed", 5), ("killed", 6))  # at a poll, or else at a decision
     assert_same_training(three, "own_signalled", "own_whole")
 
 

@@ -49,7 +49,8 @@ def recorded(history: History, index_only: bool) -> list[Checkpoint]:
         listed = listed_in(history.dir)
     except (OSError, ValueError):
         listed = []
-    if not (listed or index_only):
+    # At a URL the log may be ahead of the files, and a checkpoint that never arrived is not lost.
+    if not (listed or index_only or url_of(history.dir)):
         # A file that is there and not listed comes from a save that was killed at its very end.
         listed = [c for c in _from_log(history) if not (history.dir / c.path).exists()]
     return history.surviving(listed)

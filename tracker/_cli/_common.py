@@ -9,7 +9,7 @@ import click
 
 from tracker._cli._completing import find_run, run_names
 from tracker._shared.text import describe, printable
-from tracker._shared.urls import parse_url
+from tracker._shared.urls import location_of, parse_url
 from tracker.errors import TrackerError
 
 if TYPE_CHECKING:
@@ -101,3 +101,12 @@ def runs_in(paths: Iterable[Path], failures: Failures) -> list[Path]:
             for run in require_runs([path], print_warning):
                 found.setdefault(run.resolve(), path / os.path.relpath(run, path))
     return list(found.values())
+
+
+def runs_to_edit(given: Iterable[str], failures: Failures) -> list[tuple[Path, str | Path]]:
+    """Returns each run's folder to read, and the folder or URL to open it by."""
+    folders = []
+    for each in given:
+        with failures:
+            folders.append(RUN.convert(each, None, None))
+    return [(folder, location_of(folder)) for folder in runs_in(folders, failures)]

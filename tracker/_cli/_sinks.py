@@ -49,10 +49,15 @@ def parse_options(flags: Sequence[str], sinks: Collection[str]) -> dict[str, dic
 
 
 def build_sink(name: str, options: Mapping[str, Any]) -> "Plugin":
-    from tracker._bus import hooks_of, is_sink
     from tracker._shared.plugins import build, installed
 
-    plugin = build(name, options, installed())
+    return require_sink(build(name, options, installed()))
+
+
+def require_sink(plugin: "Plugin") -> "Plugin":
+    from tracker._bus import hooks_of, is_sink
+
+    name = plugin.name
     if not is_sink(hooks_of(plugin)):
         raise UsageError(
             f"{name!r} is a callback, which needs the training process; `tracker plugins` lists sinks"

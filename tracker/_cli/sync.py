@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracker._cli._common import RUN_TO_CHANGE, Failures, runs_in, say
-from tracker._cli._sinks import build_sink, deliver, option_flags, parse_options, timeout_option
+from tracker._cli._sinks import deliver, option_flags, parse_options, require_sink, timeout_option
 from tracker._shared.urls import url_of
 from tracker.errors import UsageError
 
@@ -89,11 +89,10 @@ def _send_to_url(run: Path, timeout: float) -> Path:
 
 
 def _rebuild(run: Path, recorded: "SinkInfo", given: dict[str, Any]) -> "Plugin":
-    from tracker._shared.plugins import installed, load_class, portable_options
+    from tracker._shared.plugins import portable_options, rebuild
 
-    trusted = portable_options(load_class(recorded.name, installed()))
-    kept = {key: value for key, value in recorded.options.items() if key in trusted}
-    sink = build_sink(recorded.name, kept | given)
+    sink = require_sink(rebuild(recorded, given))
+    trusted = portable_options(sink.instance)
     if recorded.destination and not sink.sink_info().destination and given.keys() <= trusted:
         fields = type(sink.options).model_fields if sink.options else {}
         flags = " ".join(f"-o {sink.name}.{key}=..." for key in fields if key not in trusted)

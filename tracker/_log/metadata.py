@@ -45,7 +45,7 @@ class RunMetadata(BaseModel):
     tail: int = 0
     started: float | None = None
     parent: Parent | None = None
-    #: The latest attempt's first and last events.
+    #: The first and last events of the latest attempt that was not an edit.
     start: Start | None = None
     end: End | None = None
     config: dict[str, Any] = {}
@@ -62,7 +62,7 @@ class RunMetadata(BaseModel):
 
     def apply(self, event: Event, after: Position) -> None:
         match event:
-            case Start():
+            case Start() if not (event.edit and self.start):
                 self.start, self.end = event, None
                 self.parent = event.parent or self.parent
                 if self.started is None or event.parent:
@@ -122,7 +122,7 @@ def _cached(history: History) -> RunMetadata | None:
     attempt = history.attempts.get(metadata.position.attempt)
     if (
         attempt
-        and attempt.start == metadata.start
+        and (attempt.start == metadata.start or (attempt.start and attempt.start.edit))
         and 0 <= metadata.position.offset <= attempt.size
     ):
         return metadata if metadata.tail == _tail(attempt.path, metadata.position) else None

@@ -94,7 +94,8 @@ def _timelines(history: History) -> dict[Attempt, _Timeline]:
 
 def measure(history: History) -> tuple[Goodput, SaveAdvice | None]:
     """There is advice once a run with checkpoints has been resumed after a crash."""
-    attempts = [(each, line) for each, line in _timelines(history).items() if each.start]
+    timelines = _timelines(history).items()
+    attempts = [(each, line) for each, line in timelines if each.start and not each.start.edit]
     forks = [i for i, (each, _) in enumerate(attempts) if each.start and each.start.parent]
     attempts = attempts[forks[-1] + 1 :] if forks else attempts  # a parent's time is its own
     used_loops = any(line.first_pass for _, line in attempts)

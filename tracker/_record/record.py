@@ -146,6 +146,14 @@ class Record:
     def __repr__(self) -> str:
         return f"<Record {str(self.dir)!r}: {self.status}>"
 
+    def _repr_html_(self) -> str:
+        from tracker._record.notebook import MOST_CHARTS, as_html
+
+        names = sorted(self.names, key=lambda name: ("loss" not in name, name))
+        curves = {name: self.metric(name).to_numpy()[::2] for name in names[:MOST_CHARTS]}
+        title = f"{self.dir.name}: {self.status} at step {self.step:,}"
+        return as_html(title, curves, len(names) - len(curves))
+
     def events(self) -> Iterator[Event]:
         """Yields the events that no rewind has abandoned, oldest first."""
         if url_of(self.dir):

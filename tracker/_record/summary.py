@@ -148,6 +148,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         max(0.0, digest.latest.get(number, 0.0) - attempt.start.time)
         for number, attempt in history.attempts.items()
         if attempt.start
+        and not attempt.start.edit
         and attempt.start.time >= (metadata.started or 0)  # leaves out a fork's parent
     ]
     return Summary(
@@ -161,7 +162,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         seconds=sum(spans),
         step=digest.step,
         epoch=digest.last_end.epoch if digest.last_end else 0,
-        attempts=len(history.attempts),
+        attempts=sum(not (each.start and each.start.edit) for each in history.attempts.values()),
         config=metadata.config,
         tags=metadata.tags,
         notes=metadata.notes,

@@ -162,6 +162,8 @@ class Attempt:
 
     def _earlier_end_if_kept(self) -> End | None:
         """Returns how the run had ended before, if this attempt has not trained."""
+        if self.plan.edit:
+            return self.plan.earlier_end
         recorder = self.parts.recorder
         trained_without_loops = recorder.has_metrics or self.parts.saving.has_objects
         if recorder.filter.in_loops or (trained_without_loops and not self.plan.used_loops):
@@ -172,7 +174,7 @@ class Attempt:
         parts, end = self.parts, outcome
         # Only training can finish a run or undo its finish. A new crash is still worth recording.
         earlier = self._earlier_end_if_kept()
-        if earlier and (refused or "finished" in (earlier.status, end.status)):
+        if earlier and (refused or self.plan.edit or "finished" in (earlier.status, end.status)):
             end = earlier
         with ExitStack() as afterwards:
             # These run in reverse: the log ends, the ranks part, and the sinks catch up.
@@ -180,8 +182,9 @@ class Attempt:
             afterwards.callback(parts.ranks.close, outcome.status, outcome.reason)
             afterwards.callback(self._write_end, end)
             self.resources.stop_thread()
-            untrained = self.plan.checkpoint and not parts.steps.has_stepped
-            if outcome.status == "failed" and (earlier or untrained) and parts.config.changed:
+            untrained = earlier or (self.plan.checkpoint and not parts.steps.has_stepped)
+            changed = parts.config.changed and not self.plan.just_forked
+            if outcome.status == "failed" and untrained and changed:
                 parts.config.revert()  # the weights still belong to the earlier config
             if not parts.signals.forced:
                 try:
@@ -191,9 +194,11 @@ class Attempt:
                 parts.recorder.drain()
                 parts.recorder.report_losses()
                 parts.skipped.report()
-            parts.recorder.notify("on_run_end", self._stamped(end))
+            parts.recorder.notify_of_end(self._stamped(end))
 
     def _stamped(self, end: End) -> End:
+        if self.plan.edit:
+            return end  # with its own time, so that the run's duration stays
         lost = self.parts.recorder.writer.lost
         step = max(self.parts.counter.value, end.step)  # an earlier end keeps its step
         stamps = {"step": step, "time": time.time(), "lost": lost}

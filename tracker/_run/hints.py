@@ -55,14 +55,6 @@ class Hints:
             "unless it is attached, so leave step= out or use run.step"
         )
 
-    def rates_restored(self, before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
-        for name in before:
-            if before[name] != after[name]:
-                self.once(
-                    f"the config has changed, but the checkpoint put {name!r} back to the learning "
-                    f"rate {after[name][0]:g}; to change it, set param_groups inside the step"
-                )
-
     def failed_after_empty_pass(self) -> None:
         self.once(
             "the resume skipped a training pass that was done, so lists and variables that its body "

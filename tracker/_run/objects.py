@@ -13,15 +13,16 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     parts, plan = attempt.parts, attempt.plan
     if plan.lost:
         raise plan.lost
-    rates_given = _learning_rates(objects)
     if check_attachable(objects):
         _require_all_ranks(parts.ranks.size)
         parts.manager.use_shards()
     for name, item in objects.items():
+        if is_optimizer(item) and parts.attached.objects.get(name) is not item:
+            parts.attached.rates.note_built(name, item)
+    for name, item in objects.items():
         parts.resume.restore_object(name, item)
         parts.attached.add(name, item, parts.state.epoch if parts.state.open_epoch else 0)
-    if plan.reopened and parts.config.changed:
-        parts.hints.rates_restored(rates_given, _learning_rates(objects))
+    parts.attached.rates.note_attached(parts.attached.optimizers)
     parts.saving.reserve_memory()
     parts.config.set_parameters(parts.attached.parameters())
 
@@ -49,11 +50,3 @@ def _require_all_ranks(tracking: int) -> None:
             "each rank saves its own part of a sharded model, so every rank must track; call "
             "tracker.start on all of them, and leave out distributed=False"
         )
-
-
-def _learning_rates(objects: Mapping[str, Any]) -> dict[str, list[float]]:
-    return {
-        name: [float(group.get("initial_lr", group.get("lr") or 0)) for group in item.param_groups]
-        for name, item in objects.items()
-        if is_optimizer(item)
-    }

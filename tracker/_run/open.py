@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from tracker._run.attempt import Attempt
 from tracker._run.distributed import connect
 from tracker._run.distributed.ranks import Ranks
 from tracker._run.parts import Parts
-from tracker._run.plan import Plan, make_plan, nothing_to_rewind, plan_rerun
+from tracker._run.plan import Plan, make_plan, nothing_to_rewind, plan_edit, plan_rerun
 from tracker._run.process import open_runs
 from tracker._run.process.resources import Resources
 from tracker._run.recording.device import Cuda
@@ -54,6 +54,12 @@ class Options:
     decide_every: int | None = None
     rank_timeout: float = 1800.0
     cuda: Cuda = field(default_factory=Cuda)
+    edit: bool = False
+
+    def plan(self, run_dir: Path, damaged: Container[str] = ()) -> Plan:
+        if self.edit:
+            return plan_edit(run_dir)
+        return make_plan(run_dir, self.config, self.resume, self.rewind_to, self.step, damaged)
 
 
 def start(
@@ -81,6 +87,7 @@ def start(
         resume: ``"auto"`` goes on with an unfinished run, and refuses a finished one or a changed
             config. True goes on in those cases too. False refuses any run that is there.
             ``"must"`` refuses to start from nothing, and goes on with a finished run too.
+            ``"restart"`` abandons the folder's history, if it has one, and begins at step 0.
         rewind_to: Go back to the checkpoint at this step.
         step: Go on after this step, if you keep your own checkpoints.
         distributed: False where only this rank tracks. By default torchrun is detected.
@@ -130,13 +137,13 @@ def open_run(options: Options) -> Run:
             run_dir = options.dir or _new_folder()
             if options.rewind_to is not None and not (run_dir.is_dir() or url_of(run_dir)):
                 raise nothing_to_rewind(run_dir)
-            open_runs.abandon(run_dir)
+            if not options.edit:
+                open_runs.abandon(run_dir)
             lock = RunLock(run_dir)
             on_failure.callback(lock.release)
             adopt_linked_folder(run_dir)
             if url := url_of(run_dir):
-                choice = (options.resume, options.rewind_to, options.step)
-                take_over(url, run_dir, lambda: make_plan(run_dir, options.config, *choice, ()))
+                take_over(url, run_dir, lambda: options.plan(run_dir))
                 on_failure.callback(give_up, url, run_dir)
             return run_dir
 
@@ -174,13 +181,8 @@ def open_run(options: Options) -> Run:
 def _verified_plan(run_dir: Path, options: Options, ranks: Ranks) -> Plan:
     """Has rank 0 plan the attempt, and plan again for as long as its checkpoint proves damaged."""
     damaged: set[str] = set()
-
-    def propose(_: object) -> Plan:
-        choice = (options.resume, options.rewind_to, options.step)
-        return make_plan(run_dir, options.config, *choice, damaged)
-
     while True:
-        plan = ranks.agree_or_raise("tracker.start", None, propose)
+        plan = ranks.agree_or_raise("tracker.start", None, lambda _: options.plan(run_dir, damaged))
         if not plan.checkpoint or loading.verify_on_ranks(run_dir, plan.checkpoint, ranks):
             if plan.warning and ranks.rank == 0:
                 warn(f"{run_dir}: {plan.warning}")
@@ -213,6 +215,7 @@ def _start_event(
         deferred=rerun.rewinds,
         from_step=plan.from_step,
         supersedes=rerun.supersedes,
+        edit=plan.edit,
     )
 
 

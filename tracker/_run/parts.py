@@ -49,15 +49,16 @@ class Parts:
 
             saved = SavedLoop.for_rank(unpack(contents["ranks"]), ranks.rank, ranks.size)
             dispatcher.load_states(unpack(contents["plugins"]))
-        source = StepSource(tuple(saved.counting)) if saved else StepSource.CALLS
+        source = StepSource.ARGUMENT if plan.edit else StepSource.CALLS
+        source = StepSource(tuple(saved.counting)) if saved else source
 
         self.ranks, self.manager, self.signals = ranks, manager, SignalListener()
         self.hints = hints = Hints(ranks.rank)
         self.counter = counter = StepCounter(plan.step, plan.loops_start, source)
         self.recorder = recorder = Recorder(writer, counter, dispatcher, hints, rerun, cuda)
-        self.skipped = SkippedValues(recorder, counter, hints, plan.reopened)
+        self.skipped = SkippedValues(recorder, counter, hints, plan.reopened, plan.edit)
         self.config = RunConfig(recorder, counter, secret_keys, plan.may_change_config)
-        self.attached = attached = Attached(counter)
+        self.attached = attached = Attached(counter, plan.may_change_rates)
         self.state = state = LoopState.before_resuming(saved) if saved else LoopState()
         self.resume = resume = Resume(saved, contents, state, attached, counter, recorder, hints)
         exactness = Exactness(attached, resume.generators, counter, recorder, dispatcher, hints)

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Container
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tracker._checkpoints.index import at_step, read_index, recorded
 from tracker._log.history import History
 from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers, read_events
+from tracker._record.summary import summarise
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
 from tracker._shared.resume_policy import (
@@ -24,6 +26,8 @@ from tracker._shared.resume_policy import (
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
+
+_DIED = "the process died"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Plan:
     reopened: bool = False
     used_loops: bool = False
     may_change_config: bool = True
+    #: This is a fork's first start, whose config is the fork's own.
+    just_forked: bool = False
     #: The step that the attempt begins at, and the one that training passes count on from.
     step: int = 0
     loops_start: int = 0
@@ -57,6 +63,10 @@ class Plan:
     lost: CheckpointError | None = None
     #: What the user should know about the checkpoint that was chosen.
     warning: str = ""
+    #: A learning rate that the script has changed since the checkpoint takes effect.
+    may_change_rates: bool = False
+    #: The attempt only adds to a run that has ended.
+    edit: bool = False
 
 
 def make_plan(
@@ -86,6 +96,7 @@ def make_plan(
         run_id=metadata.start.run_id if metadata.start else plan.run_id,
         reopened=metadata.start is not None,
         used_loops=metadata.used_loops,
+        just_forked=_is_just_forked(metadata),
         may_change_config=_check_reopening(run_dir, metadata, config, resume, rewind_to),
     )
     listed = read_index(history)
@@ -93,6 +104,8 @@ def make_plan(
         step = 0  # the beginning needs no checkpoint
     if step is not None:
         plan = replace(plan, from_step=step)
+    elif resume == "restart" and rewind_to is None:
+        plan = replace(plan, from_position=Position(min(history.attempts), 0))
     elif rewind_to is not None:
         if (checkpoint := at_step(history, rewind_to)).path in damaged:
             raise storage.damaged(run_dir, checkpoint)
@@ -105,9 +118,32 @@ def make_plan(
             _unless_from_nothing(plan, resume)
     if origin and origin.step and origin.run_id in (None, plan.run_id) and not plan.checkpoint:
         plan = replace(plan, from_position=_end_of_branch(history, origin))
+    if plan.checkpoint:
+        inherited = bool(metadata.parent) and plan.checkpoint.time < (metadata.started or 0)
+        plan = replace(plan, may_change_rates=resume is True or inherited)
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
+
+
+def plan_edit(run_dir: Path) -> Plan:
+    """Plans an attempt that abandons nothing, and that ends as the run had ended."""
+    history = History(run_dir)
+    metadata, summary, listed = read_metadata(history), summarise(run_dir), read_index(history)
+    died = End(step=summary.step, time=summary.updated or 0, status="killed", reason=_DIED)
+    kept = history.surviving(listed)
+    return Plan(
+        run_dir,
+        summary.id,
+        history.end.attempt + 1,
+        metadata,
+        reopened=True,
+        step=(metadata.end or died).step or summary.step,
+        earlier_end=metadata.end or died,
+        kept=kept,
+        abandoned=[each for each in listed if each not in kept],
+        edit=True,
+    )
 
 
 def _unless_from_nothing(plan: Plan, resume: Resume) -> Plan:
@@ -122,6 +158,10 @@ def nothing_to_rewind(run_dir: Path) -> CheckpointError:
     )
 
 
+def _is_just_forked(metadata: RunMetadata) -> bool:
+    return bool(metadata.start and metadata.start.parent)
+
+
 def _check_reopening(
     run_dir: Path,
     metadata: RunMetadata,
@@ -134,8 +174,7 @@ def _check_reopening(
         raise refusal(run_dir, "exists")
     if resume == "auto" and rewind_to is None and metadata.status(alive=False) == "finished":
         raise refusal(run_dir, "finished")
-    just_forked = bool(metadata.start and metadata.start.parent)
-    may_change = resume is True or just_forked or not metadata.has_config
+    may_change = resume in (True, "restart") or _is_just_forked(metadata) or not metadata.has_config
     if config is not None and not may_change:
         old, new = (
             {key: value for key, value in each.items() if key not in metadata.later_config}
@@ -157,7 +196,7 @@ def _going_on(
         chosen = metadata.start is not None and metadata.start.from_position == checkpoint.position
         return "final" not in checkpoint.roles or finished or chosen
 
-    end = metadata.end or End(status="killed", reason="the process died")
+    end = metadata.end or End(status="killed", reason=_DIED)
     plan = replace(plan, earlier_end=end, stale=[c for c in surviving if not is_usable(c)])
     usable = list(filter(is_usable, surviving))
     intact = [each for each in usable if each.path not in damaged]
@@ -221,6 +260,10 @@ def _newest_to_reach(history: History, step: int) -> int:
 def plan_rerun(plan: Plan, contents: Contents | None, rank: int) -> Rerun:
     """Says how the attempt's events relate to those of the earlier attempts."""
     end, checkpoint = plan.earlier_end, plan.checkpoint
+    if plan.edit and end:
+        earlier = EarlierAttempts(plan.dir, used_loops=False)
+        is_trained = partial(earlier.was_logged_by, end.time)
+        return Rerun(finished_step=plan.step, history=earlier, is_trained=is_trained)
     # An unfinished run that never used the loops is rerun from its first call, so nothing is added.
     may_add = end is not None and (plan.used_loops or end.status == "finished")
     history = EarlierAttempts(plan.dir, plan.used_loops) if may_add and rank == 0 else None

@@ -112,6 +112,7 @@ class Run:
 
         To carry on from another run's weights, begin at the epoch ``first`` and its ``first_step``.
         """
+        self._require_training()
         step = None if first_step is None else integer("first_step", first_step, 1)
         loop = self._parts.epochs.run(integer("n", n, 0), integer("first", first, 1), step)
         return self._attempt.guard(loop)
@@ -140,9 +141,18 @@ class Run:
             None if until is None else integer("until", until, 0),
             sync,
         )
+        if phase == "train":
+            self._require_training()
         self._parts.hints.phase(phase, self.goal.name)
         source = Source(iterable, alone=not sync)
         return self._attempt.guard(self._parts.steps.run(source, options))
+
+    def _require_training(self) -> None:
+        if self._attempt.plan.edit:
+            raise UsageError(
+                "an edit cannot train; give steps a phase such as 'test', or go on with "
+                "tracker.start(resume=True)"
+            )
 
     # Recording
 
@@ -266,7 +276,7 @@ class Run:
         update = {} if step is None else {"step": integer("step", step)}
         self._recorder.emit(event.model_copy(update=update))
 
-    def tag(self, *names: str, **values: object) -> None:
+    def tag(self, /, *names: str, **values: object) -> None:
         """Adds plain tags, and tags with values: ``run.tag("baseline", dataset="v2")``."""
         tags = {checked_text("tag", name): "" for name in names} | {
             k: str(v) for k, v in values.items()
@@ -339,6 +349,13 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {str(self.dir)!r} at step {self.step}>"
+
+    def _repr_html_(self) -> str:
+        from tracker._record.record import Record
+
+        if not self._recorder.closed:
+            self._recorder.drain()
+        return Record(self.dir)._repr_html_()
 
 
 def _step(step: int | None) -> int | None:

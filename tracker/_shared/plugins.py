@@ -98,6 +98,14 @@ def build(name: str, given: Mapping[str, Any], points: Mapping[str, EntryPoint])
         raise UsageError(f"plugin {name!r} could not be created: {describe(error)}") from error
 
 
+def rebuild(recorded: SinkInfo, given: Mapping[str, Any]) -> Plugin:
+    """Builds a sink that a run folder names, from its portable options and the ``given`` ones."""
+    points = installed()
+    trusted = portable_options(load_class(recorded.name, points))
+    kept = {key: value for key, value in recorded.options.items() if key in trusted}
+    return build(recorded.name, kept | dict(given), points)
+
+
 def resolve(requested: Iterable[object] | None) -> list[Plugin]:
     """Returns the plugins for ``start(plugins=...)``, after the edits in ``TRACKER_PLUGINS``."""
     if isinstance(requested, str | Mapping):

@@ -5,14 +5,15 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from tracker._shared.config import flatten, mask_arguments
 from tracker._shared.config_objects import TYPE_KEY
 from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
-Resume = bool | Literal["auto", "must"]
+_Named = Literal["auto", "must", "restart"]
+Resume = bool | _Named
 
 _MOST_LISTED = 20
 
@@ -24,9 +25,11 @@ class Wording(NamedTuple):
     forbid: str = "resume=False"
     folder: str = "another folder"
     config: str = "the config"
+    #: This is added to a refusal, if the interface can start a folder afresh.
+    restart: str = ""
 
 
-_PYTHON = Wording()
+_PYTHON = Wording(restart='. resume="restart" starts it afresh')
 
 
 class TrainerCheckpoint(NamedTuple):
@@ -41,9 +44,10 @@ class TrainerCheckpoint(NamedTuple):
 
 
 def check_resume_argument(resume: object) -> Resume:
-    if resume not in ("auto", "must", True, False):
-        raise UsageError(f"resume is {resume!r}; choose from: 'auto', 'must', True, False")
-    return "auto" if resume == "auto" else "must" if resume == "must" else bool(resume)
+    allowed: tuple[Resume, ...] = (*get_args(_Named), True, False)
+    if resume not in allowed:
+        raise UsageError(f"resume is {resume!r}; choose from: {', '.join(map(repr, allowed))}")
+    return allowed[allowed.index(resume)]
 
 
 def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
@@ -85,16 +89,16 @@ def refusal(
     holder: str = "another process",
 ) -> ResumeError:
     """Builds the error for a run that may not be opened. ``holder`` is for ``in_use``."""
-    force, forbid, folder, config = wording
+    force, forbid, folder, config, restart = wording
     run = location_of(run_dir)
     messages = {
         "exists": f"{run} holds a run; use {folder}, or leave out {forbid}",
-        "finished": f"the run in {run} is finished; use {folder}, or {force} to go on with it",
+        "finished": f"the run in {run} is finished; use {folder}, or {force} to go on with it{restart}",
         "missing": f"{run} has nothing to resume from; check its name, or leave out resume='must'",
         "in_use": f"{run} is open in {holder}; stop that, or use {folder}",
         "config_changed": (
             f"{config} differs from that of the run in {run} ({list_changes(changes or {})}); "
-            f"pass {force} to go on with the new one, or use {folder}"
+            f"pass {force} to go on with the new one, or use {folder}{restart}"
         ),
     }
     return ResumeError(messages[reason], reason=reason, changes=changes)

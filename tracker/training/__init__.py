@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 from tracker._lazy import load_lazily
 
 if TYPE_CHECKING:
+    from tracker.training._config._trained import load_model
     from tracker.training._fit import fit
     from tracker.training._recipe import Recipe, Transfer
     from tracker.training.federated._federate import federate
 
-__all__ = ["Recipe", "Transfer", "federate", "fit"]
+__all__ = ["Recipe", "Transfer", "federate", "fit", "load_model"]
 
 # Names load on first use, so that a recipe can be checked without importing torch.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "Transfer": "_recipe",
     "federate": "federated._federate",
     "fit": "_fit",
+    "load_model": "_config._trained",
 }
 
 if not TYPE_CHECKING:

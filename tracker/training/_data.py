@@ -105,7 +105,7 @@ class Batches:
     def __init__(
         self, dataset: Any, recipe: Recipe, rank: int = 0, world_size: int = 1, *, stream: int = 0
     ) -> None:
-        self._dataset = dataset
+        self._dataset = self.ordered_dataset = dataset
         self._recipe, self._rank, self._world_size, self._stream = recipe, rank, world_size, stream
         self._size = len(dataset)
         full, rest = divmod(self._size, recipe.batch_size)

@@ -1,14 +1,11 @@
 """Evaluates a dataset: its means, a score over the whole set, predictions and Monte Carlo dropout."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import zip_longest
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +18,7 @@ from tracker.training._blocks import keeps_statistics
 from tracker.training._devices import autocast, to_device
 from tracker.training._distributed import gathered, share_buffers
 from tracker.training._loaders import AnyBatches, LoaderBatches
+from tracker.training._predictions import save_predictions
 from tracker.training._recipe import Recipe
 from tracker.training._task import Result, as_result, classify
 
@@ -69,7 +67,7 @@ def evaluate(
     means = {f"{phase}/{name}": mean for name, mean in run.last_pass.means.items()}
     if collects:
         joined = _joined(columns, run.world_size, dealt=isinstance(batches, LoaderBatches))
-        means |= _use_predictions(run, joined, recipe, phase)
+        means |= _use_predictions(run, joined, recipe, phase, batches.ordered_dataset)
     if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
         advice = choices(recipe.score, run.last_pass.means)
         raise UsageError(
@@ -140,14 +138,12 @@ def _joined(columns: dict[str, list[Tensor]], world_size: int, *, dealt: bool) -
 
 
 def _use_predictions(
-    run: Run, columns: dict[str, Tensor], recipe: Recipe, phase: str
+    run: Run, columns: dict[str, Tensor], recipe: Recipe, phase: str, dataset: Any
 ) -> dict[str, float]:
     step = run.last_pass.step if run.last_pass else run.step  # a test has the best checkpoint's
     if recipe.save_predictions and run.rank == 0:
-        with tempfile.TemporaryDirectory() as folder:
-            arrays: dict[str, Any] = {name: tensor.numpy() for name, tensor in columns.items()}
-            np.savez(path := Path(folder, "predictions.npz"), **arrays)
-            run.log_artifact(path, f"predictions/{phase}-step-{step}.npz", step=step)
+        name = f"predictions/{phase}-step-{step}.npz"
+        save_predictions(run, name, step, columns, dataset, recipe.max_predictions)
     if not callable(recipe.score):
         return {}
     score = recipe.score(columns["output"], columns.get("target"))

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from tracker import Run, plugin
 from tracker.errors import UsageError
@@ -66,6 +66,7 @@ def fit(
     given = {name: each for name, each in given.items() if each is not None or name == "train"}
     for name, each in given.items():
         check_data(name, each)
+    given |= _further_evaluations(given, recipe)
     data = {k: batches_of(each, recipe, run.rank, run.world_size) for k, each in given.items()}
     data["train"].check_updates()
     if data["train"].updates is None:
@@ -87,6 +88,22 @@ def fit(
             training.test()
     model.zero_grad()
     model.eval()
+
+
+def _further_evaluations(given: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """Returns the data of the passes that the recipe adds, by phase."""
+    further = {}
+    if recipe.evaluate_train:
+        train = further["train_eval"] = given["train"]
+        if isinstance(train.dataset if isinstance(train, DataLoader) else train, IterableDataset):
+            raise UsageError(
+                "evaluate_train would disturb a stream that is being read; leave it out"
+            )
+    if recipe.test_every_epochs:
+        if "test" not in given:
+            raise UsageError("test_every_epochs needs test data; give some, or leave it out")
+        further["periodic_test"] = given["test"]
+    return further
 
 
 def check_arguments(run: object, model: object, recipe: object) -> None:
@@ -235,6 +252,8 @@ class _Training:
             self._pass(epoch)
             if self._valid_due(epoch):
                 self._validate()
+            if recipe.test_every_epochs and epoch % recipe.test_every_epochs == 0:
+                self._evaluate("periodic_test")
             self._update.advance_scheduler("epoch")
         if recipe.epochs and not (position.epoch or position.restored) and run.rank == 0:
             plugin.warn(f"fit trained nothing: the run had stopped, at epoch {run.epoch}")
@@ -310,8 +329,11 @@ class _Training:
         return evaluate(self._run, model, self._data[phase], self._recipe, self._device, phase)
 
     def _validate(self) -> None:
+        if "train_eval" in self._data:
+            self._evaluate("train_eval")
         if "valid" in self._data:
             self._update.report_score(self._evaluate("valid").get(self._run.goal.name))
+        if self._data.keys() & {"train_eval", "valid"}:
             train_mode(self._model, self._recipe.freeze)
 
     def test(self) -> None:

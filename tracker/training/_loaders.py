@@ -111,6 +111,9 @@ class LoaderBatches:
                 seed=recipe.seed,
             )
         loader = self._loader
+        sampler = getattr(getattr(given, "batch_sampler", None), "sampler", None)
+        #: The dataset, if an evaluation gives its samples in order.
+        self.ordered_dataset = given.dataset if type(sampler) is data.SequentialSampler else None
         self._usual = parts * (getattr(loader.batch_sampler, "batch_size", None) or 1)
         rounded = not isinstance(given, data.DataLoader) and self._usual != recipe.batch_size
         self._rounded_from = recipe.batch_size if rounded and rank == 0 else None

@@ -30,11 +30,14 @@ _Compile = Annotated[
     with_message(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
 ]
 _Which = Annotated[Count | str, with_message("give last, best, final, a file's name or a step")]
+_ADDED_LATER = {
+    *("steps", "warmup_steps", "shard", "evaluate_train", "test_every_epochs", "max_predictions")
+}
 
 
 def _is_recorded(name: str, value: object) -> bool:
     """Older runs lack these keys, and a resume would take their defaults for a changed config."""
-    return name not in ("steps", "warmup_steps", "shard") or bool(value)
+    return name not in _ADDED_LATER or bool(value)
 
 
 class Transfer(Settings):
@@ -161,6 +164,8 @@ class Recipe(Settings):
     valid_every_steps: Count | None = Field(
         default=None, ge=1, description="Steps between validations, in place of epochs."
     )
+    evaluate_train: bool = Field(default=False, description="Score the training data at each one.")
+    test_every_epochs: _Positive | None = Field(default=None, description="Epochs between tests.")
     evaluate_ema: bool = Field(default=True, description="Evaluate the moving average, if kept.")
     score: Annotated[_Choice | None, function_or(None, any_name=True), AS_TEXT] = Field(
         default=None,
@@ -170,6 +175,7 @@ class Recipe(Settings):
         default=None, description="Which way the score is better; known for accuracy and loss."
     )
     save_predictions: bool = Field(default=False, description="Keep each evaluation's outputs.")
+    max_predictions: _Positive | None = Field(default=None, description="Keep only this many rows.")
     mc_dropout: Count | None = Field(
         default=None, ge=2, description="Evaluate the mean of this many passes with dropout on."
     )
@@ -217,6 +223,8 @@ class Recipe(Settings):
             raise ValueError(f"{name} is for the built-in schedules; put it in your own")
         if self.steps and self.valid_every_epochs != 1:
             raise ValueError("with steps there are no epochs to count; give valid_every_steps")
+        if self.steps and self.test_every_epochs:
+            raise ValueError("with steps there are no epochs; leave test_every_epochs out")
         if self.steps and self.transfer and self.transfer.start_epoch > 1:
             raise ValueError("with steps there are no epochs; leave transfer.start_epoch out")
         if self.shard and self.compile:

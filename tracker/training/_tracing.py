@@ -1,44 +1,32 @@
 """Chrome traces: of a test drive before training, and of a range of real steps."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from time import perf_counter
 
 import torch
-from torch.profiler import profile
 
 from tracker import Run
+from tracker._shared.tracing import Tracer
 from tracker.events import Alert, Metrics
 
 
-class Trace:
-    """Owns rank 0's profiler from step ``first`` to ``last``, and logs its trace as an artifact."""
+class Trace(Tracer):
+    """Traces rank 0 from step ``first`` to ``last``."""
 
     def __init__(self, run: Run, name: str, first: int, last: int) -> None:
-        self._run, self._name, self._first, self._last = run, name, first, last
-        self._profile: profile | None = None
+        super().__init__(run.log_artifact)
+        self._rank, self._name, self._first, self._last = run.rank, name, first, last
 
     def before(self, step: int) -> None:
-        if self._profile is None and self._first <= step <= self._last and self._run.rank == 0:
-            self._profile = profile(record_shapes=True, acc_events=True)
-            self._profile.start()
+        if self._first <= step <= self._last and self._rank == 0:
+            self.start()
 
     def after(self, step: int) -> None:
         if step >= self._last:
             self.keep()
 
-    def stop(self) -> profile | None:
-        stopped, self._profile = self._profile, None
-        if stopped:
-            stopped.stop()
-        return stopped
-
     def keep(self) -> None:
-        if stopped := self.stop():
-            with tempfile.TemporaryDirectory() as folder:
-                stopped.export_chrome_trace(path := str(Path(folder, "trace.json")))
-                self._run.log_artifact(path, f"traces/{self._name}.json")
+        self.save(self._name)
 
 
 def test_drive(run: Run, take_step: Callable[[], None], steps: int, device: torch.device) -> None:

@@ -50,6 +50,8 @@ def warn_of_unused(
         of_data = ["shuffle", "drop_last", "workers", "collate"]
         of_data += [] if recipe.linear_scaling else ["batch_size"]
         reasons |= dict.fromkeys(of_data, "with a DataLoader, which has its own")
+    if not recipe.save_predictions:
+        reasons["max_predictions"] = "without save_predictions"
     if not recipe.ema:
         reasons["evaluate_ema"] = "without ema"
 

@@ -34,6 +34,7 @@ class Console:
     ) -> None:
         """Owns the display, the meters of each phase and the estimate of the time that is left."""
         self._options = options or ConsoleOptions()
+        self._every = self._options.every_steps or 0
         self._stream = stream
         self._clock = clock
         self._display: Display | None = None
@@ -50,6 +51,9 @@ class Console:
         self._current_pass: Progress | None = None
         self._has_passes = False
         self._last_pass_end: events.PassEnd | None = None
+        self._patience: list[str] = []
+        self._client_losses: dict[str, float] = {}
+        self._printed_step = 0
 
     def state_dict(self) -> dict[str, Any]:
         meters = [[phase, meters.state()] for phase, meters in self._meters.items()]
@@ -73,6 +77,8 @@ class Console:
             self._live, self._interval = True, _TERMINAL_INTERVAL
         else:
             self._display = Background(Lines(stream), live=False)
+        if self._every and not self._live:
+            self._interval = math.inf
         self._started = self._clock()
         self._due = self._started + self._interval
         resumed = f", resumed at step {run.step}" if run.resumed else ""
@@ -85,14 +91,19 @@ class Console:
         except KeyError:
             meters = self._meters[phase] = Meters(self._options)
         meters.add(event.values, event.n)
-        if phase is None and not self._has_passes and self._clock() >= self._due:
-            self._show([self._row_without_pass(event.step)])
+        if phase is None and not self._has_passes:
+            if self._every and self._line_is_due(event.step):
+                self._print_line(str(self._row_without_pass(run, event.step)))
+            if self._clock() >= self._due:
+                self._show([self._row_without_pass(run, event.step)])
 
     @hookimpl
     def on_step(self, run: Run, progress: Progress) -> None:
         if progress is not self._current_pass:
             self._current_pass, self._has_passes = progress, True
             self._timer.enter(progress)
+        if self._every and progress.phase == "train" and self._line_is_due(run.step):
+            self._print_line(str(self._row(run, self._timer.passes[-1])))
         if self._clock() >= self._due:
             passes = self._timer.passes if self._live else self._timer.passes[-1:]
             self._show([self._row(run, open_pass) for open_pass in passes])
@@ -126,11 +137,21 @@ class Console:
                 title = self._title(event.epoch, "done")
                 meters = self._meters.pop(None, None)
                 means = {name: m.global_avg for name, m in meters.read().items()} if meters else {}
-                self._print_line(
-                    str(_text.Row(title, times, _text.mean_values(means, self._options)))
+                values = _text.mean_values(means, self._options) + _text.learning_rates(
+                    run.attached
                 )
+                self._print_line(str(_text.Row(title, times, values)))
+            case events.Patience():
+                self._patience = [f"patience {event.used}/{event.limit}"] if event.used else []
+                if event.used:
+                    self._print_line(f"no improvement at step {event.step}  {self._patience[0]}")
+            case events.ClientResult() if "loss" in event.values:
+                self._client_losses[event.client] = event.values["loss"]
             case events.RoundEnd():
                 self._print_line(_text.finished_round(event))
+                if self._client_losses:
+                    self._print_line(_text.client_losses(self._client_losses))
+                    self._client_losses = {}
             case events.ClientFailure():
                 why = f"{event.kind}: {event.message}"
                 self._print_line(
@@ -148,6 +169,11 @@ class Console:
             self._display.close()
         self._display, self._due = None, math.inf
         self._reset()
+
+    def _line_is_due(self, step: int) -> bool:
+        due = step % self._every == 0 and step != self._printed_step
+        self._printed_step = step
+        return due and self._display is not None
 
     def _print_line(self, line: str) -> None:
         if self._display:
@@ -192,11 +218,16 @@ class Console:
         of_total = "" if progress.total is None else f"/{progress.total}"
         title = f"{self._title(run.epoch, progress.phase)} {progress.steps}{of_total}"
         done = min(progress.steps / progress.total, 1.0) if progress.total else None
-        return _text.Row(title, times, self._values(progress.phase), done)
+        state = self._training_state(run) if progress.phase == "train" else []
+        return _text.Row(title, times, self._values(progress.phase) + state, done)
 
-    def _row_without_pass(self, step: int) -> _text.Row:
+    def _row_without_pass(self, run: Run, step: int) -> _text.Row:
         times = [self._elapsed(), *_text.device_memory()]
-        return _text.Row(f"step {step}", times, self._values(None))
+        return _text.Row(f"step {step}", times, self._values(None) + self._training_state(run))
+
+    def _training_state(self, run: Run) -> list[str]:
+        logged = any("lr" in meters.read() for meters in self._meters.values())
+        return ([] if logged else _text.learning_rates(run.attached)) + self._patience
 
 
 def _scores(ended: events.PassEnd, event: events.Metrics) -> dict[str, float]:

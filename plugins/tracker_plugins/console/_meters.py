@@ -7,7 +7,8 @@ from itertools import chain
 from operator import itemgetter, mul
 from typing import Any
 
-from tracker_plugins.console._options import ConsoleOptions, source
+from tracker._shared.derived import source
+from tracker_plugins.console._options import ConsoleOptions
 
 #: This many names are shown, and also those that the options name.
 MAX_METERS = 16

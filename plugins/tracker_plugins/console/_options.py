@@ -37,6 +37,9 @@ class ConsoleOptions(plugin.Options):
     interval: float = Field(
         default=10.0, ge=0, description="Seconds between progress lines when output is piped."
     )
+    every_steps: int | None = Field(
+        default=None, ge=1, description="Print a line every so many steps, in place of interval."
+    )
     stream: Literal["stdout", "stderr"] = Field(default="stdout", description="Where to print.")
     window: _Window = Field(default=20, description="Values behind median, avg and max.")
     format: _Format = Field(
@@ -53,8 +56,3 @@ class ConsoleOptions(plugin.Options):
         default=False, description="Show PSNR from the mean of this squared error; true means loss."
     )
     peak: float = Field(default=1.0, gt=0, description="The largest signal value, for PSNR.")
-
-
-def source(choice: bool | str) -> str | None:
-    """Returns the metric that perplexity or PSNR is computed from, or None if it is off."""
-    return "loss" if choice is True else choice or None

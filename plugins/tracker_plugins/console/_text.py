@@ -4,13 +4,15 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from tracker._shared.derived import derived_values
 from tracker.events import PassEnd, RankTime, RoundEnd
 from tracker.plugin import printable
 from tracker_plugins.console._meters import MAX_METERS, Meter, wanted_names
-from tracker_plugins.console._options import ConsoleOptions, source
+from tracker_plugins.console._options import ConsoleOptions
 
-_MAX_RANKS = 8
+_MAX_RANKS, _MAX_RATES, _MAX_CLIENTS = 8, 4, 16
 #: A rank is a straggler when it lags the median rank by this share of a step.
 _STRAGGLING = 0.2
 
@@ -44,26 +46,29 @@ def pace(seconds: float, data_seconds: float) -> list[str]:
     return [f"{seconds:.4f} s/step", f"data {data_seconds:.4f} s"]
 
 
-def perplexity(mean_loss: float) -> float:
-    try:
-        return math.exp(mean_loss)
-    except OverflowError:
-        return math.inf
-
-
-def psnr(mean_squared_error: float, peak: float) -> float:
-    if mean_squared_error > 0:
-        return 20 * math.log10(peak) - 10 * math.log10(mean_squared_error)
-    return math.inf if mean_squared_error == 0 else math.nan
-
-
 def _derived(means: Mapping[str, float], options: ConsoleOptions) -> list[str]:
-    fields = []
-    if (name := source(options.perplexity)) and name in means:
-        fields.append(f"perplexity {perplexity(means[name]):.4g}")
-    if (name := source(options.psnr)) and name in means:
-        fields.append(f"PSNR {psnr(means[name], options.peak):.2f} dB")
-    return fields
+    values = derived_values(means, options.perplexity, options.psnr, options.peak)
+    formats = {"perplexity": "perplexity {:.4g}", "psnr": "PSNR {:.2f} dB"}
+    return [formats[name].format(value) for name, value in values.items()]
+
+
+def learning_rates(attached: Mapping[str, Any]) -> list[str]:
+    """Formats the attached optimizers' rates. One on a device is left out, so that nothing waits."""
+    groups = [group for item in attached.values() for group in getattr(item, "param_groups", ())]
+    rates = [group["lr"] for group in groups if isinstance(group.get("lr"), int | float)]
+    shown = list(dict.fromkeys(f"{rate:.3g}" for rate in rates))
+    return [f"lr {'/'.join(shown[:_MAX_RATES])}"] if shown else []
+
+
+def client_losses(losses: Mapping[str, float]) -> str:
+    """Formats each client's loss, or in a large round the highest few."""
+    highest = sorted(
+        losses, key=lambda name: -losses[name] if losses[name] < math.inf else -math.inf
+    )
+    shown = set(highest[:_MAX_CLIENTS])
+    fields = [f"{printable(name)}: {loss:.4g}" for name, loss in losses.items() if name in shown]
+    more = [f"(+{len(losses) - len(shown)} lower)"] if len(shown) < len(losses) else []
+    return "  loss by client  " + "  ".join(fields + more)
 
 
 def meter_values(meters: Mapping[str, Meter], options: ConsoleOptions) -> list[str]:

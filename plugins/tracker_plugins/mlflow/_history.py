@@ -16,6 +16,7 @@ from tracker import events
 #: The events that leave something in MLflow which cannot be taken back.
 _DATA = (
     *(events.Metrics, events.SystemSample, events.Image, events.Text, events.Artifact),
+    *(events.Table, events.Audio, events.Video),
     *(events.ClientResult, events.ClientFailure, events.RoundEnd),
 )
 #: The events that set what a user may also edit in MLflow. No rewind abandons them.

@@ -113,6 +113,9 @@ class Outbox:
         if self._tags.get(key, "") != value:
             self._tags[key] = self._new["tags"][key] = value
 
+    def tag_value(self, key: str) -> str:
+        return self._tags.get(key, "")
+
     def annotate(self, number: int, tags: Mapping[str, str], note: str = "") -> None:
         """Queues the ``number``-th change of tags or notes. It is sent once, so users' edits stay."""
         self._annotations.append(_Annotation(number, tags, note))
@@ -222,7 +225,7 @@ class Outbox:
         self._uploads.popleft()
 
     def _put(self, upload: _Upload) -> None:
-        self._check_artifact_location()
+        self.check_artifact_location(self.run.info.artifact_uri)
         target, source = PurePosixPath(upload.path), upload.source()
         with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
             staged = Path(scratch) / target.name  # MLflow names an artifact after its file
@@ -235,9 +238,8 @@ class Outbox:
             with self._store.request() as client:
                 client.log_artifact(self._id, str(staged), "/".join(target.parent.parts) or None)
 
-    def _check_artifact_location(self) -> None:
-        location, limit = self.run.info.artifact_uri, self._artifact_limit
-        if limit is None:
+    def check_artifact_location(self, location: str) -> None:
+        if (limit := self._artifact_limit) is None:
             return
         path = Path(unquote(location.removeprefix("file://")))
         local = location.startswith(("/", "file:///"))

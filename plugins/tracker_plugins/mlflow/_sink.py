@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 import tracker
 from tracker import plugin
@@ -21,6 +21,7 @@ from tracker_plugins.mlflow import _runs as runs
 from tracker_plugins.mlflow._address import Address
 from tracker_plugins.mlflow._delivery import Delivery
 from tracker_plugins.mlflow._history import Digest, Watermark, compare
+from tracker_plugins.mlflow._models import Models
 from tracker_plugins.mlflow._outbox import Outbox, milliseconds
 from tracker_plugins.mlflow._store import Store, StoreError, configure
 from tracker_plugins.mlflow._translate import Translator
@@ -69,8 +70,28 @@ class MlflowSink:
             "its id and both values.",
         )
         artifacts: Annotated[bool, Portable] = Field(
-            True, description="Upload images, text and artifacts."
+            True, description="Upload media, text and artifacts."
         )
+        models: Annotated[tuple[Literal["best", "final"], ...], Portable] = Field(
+            (), description="Checkpoints to send as logged models when the run finishes."
+        )
+        register_as: str | None = Field(
+            None, pattern=r"\S", description="Register the first of models under this name."
+        )
+        alias: str | None = Field(
+            None, pattern=r"^[\w-]+$", description="Its alias, as in champion."
+        )
+
+        @field_validator("models", mode="before")
+        @classmethod
+        def _one_or_many(cls, given: Any) -> Any:
+            return given.replace(",", " ").split() if isinstance(given, str) else given
+
+        @model_validator(mode="after")
+        def _alias_needs_a_name(self) -> Self:
+            if self.alias and not self.register_as:
+                raise ValueError("alias belongs to a registered model; set register_as too")
+            return self
 
         @model_validator(mode="before")
         @classmethod
@@ -96,6 +117,8 @@ class MlflowSink:
             )
         self._state: _State | None = None
         self._delivery: Delivery | None = None
+        #: An ``End`` has come, and the run's models have not been sent since.
+        self._ended = False
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.model_dump() if self._state else {}
@@ -127,9 +150,15 @@ class MlflowSink:
         if self._delivery is None and not self._waiting:
             return
         delivery = self._delivery = self._delivery or self._connect()
-        sent = delivery.sent
+        sent, options = delivery.sent, self._options
+        self._ended |= any(isinstance(event, End) for event in self._waiting)
+        roles = options.models or (("best", "final") if options.register_as else ())
         try:
             delivery.deliver(self._waiting)
+            if self._ended and roles and delivery.outbox.status.name == "FINISHED":
+                models = Models(self._store, delivery.outbox, self._context.dir)
+                models.send(roles, options.register_as, options.alias)
+            self._ended = False
         except Retry as error:
             error.progressed = delivery.sent > sent
             raise
@@ -146,7 +175,7 @@ class MlflowSink:
     def _begin(self, *, from_start: bool) -> None:
         self._from_start = from_start
         self._waiting: list[Event] = []
-        self._delivery = None
+        self._delivery, self._ended = None, False
         if from_start:
             self._state = None
 

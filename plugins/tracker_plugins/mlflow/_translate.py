@@ -2,11 +2,14 @@
 
 import io
 import json
+import math
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import tracker
 from tracker import events
 from tracker.plugin import SinkContext, flatten
 from tracker_plugins.mlflow import _names as names
@@ -15,6 +18,7 @@ from tracker_plugins.mlflow._outbox import Outbox, Status, milliseconds
 
 _THUMBNAIL = (256, 256)
 _MAX_IMAGE_KEY = 160
+_OUTPUT = "tracker/output.txt"
 
 
 class Translator:
@@ -42,7 +46,11 @@ class Translator:
                 counts |= event.costs.model_dump()
                 values = {names.ROUND + name: float(value) for name, value in counts.items()}
                 outbox.points(values, event.step, event.time)
-            case events.Start():
+            case events.Histogram():
+                prefix = f"{names.HISTOGRAM}{event.name}/"
+                values = {prefix + name: value for name, value in _statistics(event).items()}
+                outbox.points(values, event.step, event.time)
+            case events.Start() if not event.edit:
                 self._start(event)
             case events.End():
                 self._end(event)
@@ -67,6 +75,14 @@ class Translator:
                 self._image(event)
             case events.Text() if self._artifacts:
                 self._text(f"text/{self._path(event.name)}/{event.step}.txt", event.text)
+            case events.Table() if self._artifacts:
+                self._table(event)
+            case events.Audio() | events.Video() if self._artifacts:
+                file = names.path_for(f"{event.step}{PurePosixPath(event.path).suffix}")
+                path = f"{event.type}/{self._path(event.name)}/{file}"
+                outbox.upload(path, lambda: self._context.path(event.path))
+            case events.Output() if self._artifacts:
+                outbox.tag(names.OUTPUT, _OUTPUT)
             case events.Artifact() if self._artifacts:
                 outbox.upload(self._path(event.name), lambda: self._context.path(event.path))
 
@@ -85,6 +101,9 @@ class Translator:
         self._outbox.tag(names.REASON, event.reason)
         if event.traceback:
             self._text("tracker/traceback.txt", event.traceback)
+        # An artifact cannot be appended to, so the printed output goes whole, at each end.
+        if self._outbox.tag_value(names.OUTPUT) and self._artifacts:
+            self._outbox.upload(_OUTPUT, lambda: tracker.load(self._context.dir).output.encode())
 
     def _config(self, config: Mapping[str, Any]) -> None:
         params = {name: str(value) for name, value in flatten(config).items()}
@@ -106,6 +125,19 @@ class Translator:
         if self._artifacts:
             self._outbox.upload(path, lambda: text.encode(errors="backslashreplace"))
 
+    def _table(self, event: events.Table) -> None:
+        """MLflow draws a file as a table if this tag lists it. The newest that fit are listed."""
+        path = f"tables/{self._path(event.name)}/{event.step}.json"
+        self._outbox.upload(path, lambda: _without_pictures(self._context.path(event.path)))
+        entry, listed = {"path": path, "type": "table"}, []
+        with suppress(ValueError, TypeError):
+            listed = [
+                each for each in json.loads(self._outbox.tag_value(names.TABLES)) if each != entry
+            ]
+        while len(text := json.dumps([*listed, entry])) > names.MAX_TAG and listed:
+            del listed[0]
+        self._outbox.tag(names.TABLES, text)
+
     def _image(self, event: events.Image) -> None:
         # MLflow's image grid reads this layout. Its own log_image puts a random id in the
         # name, so that every repeat would add a picture.
@@ -126,3 +158,22 @@ def _thumbnail(path: Path) -> bytes:
         picture.thumbnail(_THUMBNAIL)
         picture.save(out, "WEBP")
         return out.getvalue()
+
+
+def _without_pictures(path: Path) -> bytes:
+    table = json.loads(path.read_bytes())
+    rows = [["(image)" if isinstance(c, dict) else c for c in row] for row in table["data"]]
+    return json.dumps({"columns": table["columns"], "data": rows}).encode()
+
+
+def _statistics(histogram: events.Histogram) -> dict[str, float]:
+    """The quantiles are read off the bins, as if each bin's values were spread evenly over it."""
+    import numpy as np
+
+    count, edges = sum(histogram.counts), histogram.edges
+    if count <= 0 or len(edges) != len(histogram.counts) + 1:
+        return {}
+    mean, shares = histogram.sum / count, np.cumsum([0, *histogram.counts]) / count
+    deviation = math.sqrt(max(0.0, histogram.sum_squares / count - mean * mean))
+    quantiles = {f"p{p:02}": float(np.interp(p / 100, shares, edges)) for p in (5, 50, 95)}
+    return {"min": edges[0], **quantiles, "max": edges[-1], "mean": mean, "std": deviation}

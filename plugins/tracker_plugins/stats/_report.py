@@ -41,6 +41,7 @@ class Report:
     last_epoch: int = 0
     total_seconds: float = 0.0
     clock: float | None = None
+    editing: bool = False
     status: str = "running"
     goal: str = "valid/loss"
     mode: events.Mode = "min"
@@ -93,7 +94,8 @@ class Report:
                 of_total = f" of {event.total:,}" if event.total != event.trainable else ""
                 self.parameters = f"{event.trainable:,}{of_total}"
             case events.Start():
-                self.status, self.clock = "running", event.time
+                self.status = self.status if event.edit else "running"
+                self.clock, self.editing = event.time, event.edit
             case events.End():
                 self.status = event.status + (f" ({event.reason})" if event.reason else "")
         return ""
@@ -114,7 +116,7 @@ class Report:
 
     def _add_elapsed_time(self, event: events.Event) -> None:
         """Adds the time since the previous event of this attempt. An ``EpochEnd`` overrides it."""
-        seconds = 0.0 if self.clock is None else max(event.time - self.clock, 0.0)
+        seconds = 0.0 if self.clock is None or self.editing else max(event.time - self.clock, 0.0)
         self.clock = event.time
         self.total_seconds += seconds
         self.block.seconds += seconds

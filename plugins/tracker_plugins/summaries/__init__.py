@@ -7,6 +7,7 @@ from tracker.events import End
 from tracker_plugins.summaries._options import STEPS_WITHOUT_EPOCHS, SummariesOptions
 
 if TYPE_CHECKING:
+    from tracker._shared.tracing import Tracer
     from tracker_plugins.summaries._inspector import Inspector
 
 
@@ -19,6 +20,7 @@ class Summaries:
         """Owns the step and epoch of the latest summary, which decide when the next is due."""
         self._options = options
         self._inspector: Inspector | None = None
+        self._tracer: Tracer | None = None
         self._step = self._epoch = 0
 
     def state_dict(self) -> dict[str, int]:
@@ -29,9 +31,11 @@ class Summaries:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
+        from tracker._shared.tracing import Tracer
         from tracker_plugins.summaries._inspector import Inspector
 
         self._inspector = Inspector(run, self._options, lambda: self._is_due(run))
+        self._tracer = Tracer(run.log_artifact) if self._options.trace and run.rank == 0 else None
 
     def _is_due(self, run: Run) -> bool:
         steps, epochs = self._options.every_steps, self._options.every_epochs
@@ -43,11 +47,15 @@ class Summaries:
 
     @hookimpl
     def on_step(self, run: Run, progress: plugin.Progress) -> None:
+        if self._tracer and progress.phase == "train":
+            self._tracer.save(f"step-{run.step}")
         if self._inspector and progress.phase == "train" and self._is_due(run):
             first = self._step == 0
             self._step, self._epoch = run.step, run.epoch
             if self._inspector.takes_part():
                 self._inspector.record_step(progress.batch, graph=first and self._options.graph)
+            if self._tracer:
+                self._tracer.start()
 
     @hookimpl
     def on_boundary(self, run: Run, boundary: plugin.Boundary) -> None:
@@ -60,6 +68,8 @@ class Summaries:
 
     @hookimpl
     def on_run_end(self, run: Run, event: End) -> None:
+        if self._tracer:
+            self._tracer.stop()
         if self._inspector:
             if run.rank == 0 and event.status == "finished" and not self._inspector.models():
                 plugin.warn("summaries found no model; call run.attach(model=model)")

@@ -1,4 +1,4 @@
-"""Describes a model's graph as text. A copy without storage is traced, so the model never runs."""
+"""Describes a model's graph. A copy without storage is traced, so the model never runs."""
 
 import copy
 import itertools
@@ -9,16 +9,31 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from tracker.events import GraphNode
+
 _MAX_CHARACTERS = 2**18
+_MAX_NODES = 20_000
 
 
-def graph_text(model: nn.Module, example: Tensor | None) -> str:
-    """Lists the modules, and then the operations in order if the forward pass can be traced."""
+def describe_graph(
+    name: str, model: nn.Module, example: Tensor | None
+) -> tuple[str, list[GraphNode]]:
+    """Returns the modules and, if the forward pass can be traced, its operations, in two forms."""
     text = repr(model)
+    nodes = [
+        GraphNode(name=_scoped(name, path), operation=type(module).__name__)
+        for path, module in model.named_modules()
+        if not any(True for _ in module.children())
+    ]
     # Any model that branches on its data fails here, each in its own way.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        text += "\n\n" + _operations(fx.symbolic_trace(_meta_copy(model)), example)
-    return text[:_MAX_CHARACTERS]
+        table, nodes = _operations(name, fx.symbolic_trace(_meta_copy(model)), example)
+        text += "\n\n" + table
+    return text[:_MAX_CHARACTERS], nodes[:_MAX_NODES]
+
+
+def _scoped(*parts: str) -> str:
+    return "/".join(filter(None, parts)).replace(".", "/")
 
 
 def _meta_copy(model: nn.Module) -> nn.Module:
@@ -33,12 +48,15 @@ def _meta_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, replacements).eval()
 
 
-def _operations(traced: fx.GraphModule, example: Tensor | None) -> str:
+def _operations(
+    name: str, traced: fx.GraphModule, example: Tensor | None
+) -> tuple[str, list[GraphNode]]:
     interpreter = fx.Interpreter(traced, garbage_collect_values=False)
     if example is not None:
         with suppress(Exception):  # the batch may not be what the model takes: then no shapes
             interpreter.run(torch.empty_like(example, device="meta"))
     rows = [("node", "operation", "inputs", "output", "parameters")]
+    nodes: dict[fx.Node, GraphNode] = {}
     for node in traced.graph.nodes:
         operation, count = getattr(node.target, "__name__", node.target), 0
         if node.op == "call_module":
@@ -49,6 +67,14 @@ def _operations(traced: fx.GraphModule, example: Tensor | None) -> str:
         output = interpreter.env.get(node)
         shape = "x".join(map(str, output.shape)) if isinstance(output, Tensor) else ""
         inputs = ", ".join(each.name for each in node.all_input_nodes)
+        scope = next(reversed(node.meta.get("nn_module_stack") or []), "")
+        nodes[node] = GraphNode(
+            name=_scoped(name, scope.partition("@")[0], node.name),
+            operation=str(operation),
+            inputs=[nodes[each].name for each in node.all_input_nodes],
+            shape=list(output.shape) if isinstance(output, Tensor) else None,
+        )
         rows.append((node.name, operation, inputs, shape, f"{count:,}" if count else ""))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return table, list(nodes.values())

@@ -16,9 +16,9 @@ from torch.optim.swa_utils import AveragedModel
 from tracker import Run, plugin
 from tracker._shared.models import is_dtensor, unwrap
 from tracker._shared.text import describe
-from tracker.events import Metrics
+from tracker.events import Graph, GraphNode, Metrics
 from tracker_plugins.summaries import _reductions as reductions
-from tracker_plugins.summaries._graph import graph_text
+from tracker_plugins.summaries._graph import describe_graph
 from tracker_plugins.summaries._options import SummariesOptions
 
 
@@ -92,6 +92,7 @@ class Inspector:
 
     def record_weights(self, *, graph: bool, example: Tensor | None = None) -> None:
         models = self.models()
+        nodes: list[GraphNode] = []
         for name, model in models.items():
             prefix = f"{name}/" if len(models) > 1 else ""
             statistics = reductions.weight_statistics(list(_parameters(model).values()))
@@ -101,7 +102,11 @@ class Inspector:
                 self._record_histogram(f"weights/{prefix}{block}", tensors)
             if graph:
                 with _forked_rng():
-                    self._run.log_text(f"graph/{name}", graph_text(model, example))
+                    text, own_nodes = describe_graph(name, model, example)
+                self._run.log_text(f"graph/{name}", text)
+                nodes += own_nodes
+        if nodes:
+            self._run.emit(Graph(nodes=nodes))
 
     def _record_update(self) -> None:
         optimizers = self._optimizers()

@@ -23,6 +23,7 @@ class SummariesOptions(plugin.Options):
     bins: int = Field(64, ge=1, le=4096, description="Bins in a histogram.")
     images: int = Field(4, ge=0, le=64, description="How many images of the batch to keep.")
     graph: bool = Field(True, description="Record the model's graph, once.")
+    trace: bool = Field(False, description="Keep a Chrome trace of the step after each summary.")
     debug: ImportString[Callable[..., Any]] | None = Field(
         None,
         description="A function, or module:callable, from (model, batch) to a mapping of "

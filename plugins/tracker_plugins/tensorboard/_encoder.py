@@ -1,7 +1,7 @@
 """Turns events into TensorBoard's records. A new kind of event needs a case in ``_fill``."""
 
 import json
-import re
+import mimetypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 from tracker import events
 from tracker.errors import LogError
 from tracker.plugin import SinkContext, flatten, warn
-from tracker_plugins.tensorboard._protos import DATA_TYPES, HParams, Layout, Record
+from tracker_plugins.tensorboard._markdown import markdown_table, markdown_text
+from tracker_plugins.tensorboard._protos import DATA_TYPES, GraphDef, HParams, Layout, Record
 
 _HYPERPARAMETERS_TAG = "_hparams_/session_start_info"
 _LAYOUT_TAG = "custom_scalars__config__"
@@ -22,8 +23,9 @@ _RESERVED_TAGS = (
     "",
 )
 _OVERLAID = ("clients/loss", "client_costs/compute_seconds", "client_costs/communication_seconds")
-_MAX_IMAGE_BYTES = 32 * 2**20
+_MAX_FILE_BYTES = 32 * 2**20
 _LARGEST_EXACT_INTEGER = 2**53
+_GRAPH_VERSION = 22
 
 
 class _Series(BaseModel):
@@ -65,7 +67,7 @@ class Encoder:
         except (OSError, LogError, ValueError) as error:
             warn(f"tensorboard: left out the {event.type} event at step {event.step}: {error}")
             return None
-        return record.SerializeToString() if record.summary.value else None
+        return record.SerializeToString() if record.graph_def or record.summary.value else None
 
     def hyperparameters(self, event: events.Event) -> bytes | None:
         """Returns the record that puts a config in the HParams dashboard."""
@@ -110,6 +112,36 @@ class Encoder:
                 self._add_run_text(record, event, "client failures", text)
             case events.Image():
                 self._image(record, event)
+            case events.Video() if event.path.endswith(".gif"):
+                self._image(record, event)  # the Images tab plays it
+            case events.Audio():
+                audio = record.summary.value.add(tag=self._tag("audio", event.name)).audio
+                audio.sample_rate, audio.num_channels = event.rate, event.channels
+                audio.length_frames, audio.encoded_audio_string = (
+                    event.frames,
+                    self._read(event.path),
+                )
+                audio.content_type = mimetypes.guess_type(event.path)[0] or "audio/wav"
+            case events.Video():
+                text = (
+                    f"TensorBoard cannot play this video. It is {event.path} in the run's folder."
+                )
+                self._text(record, self._tag("video file", event.name), text)
+            case events.Table():
+                table = markdown_table(json.loads(self._read(event.path)))
+                self._markdown(record, self._tag("table", event.name), table)
+            case events.Output():
+                self._add_run_text(record, event, "output", event.text)
+            case events.Graph():
+                record.graph_def = _graph(event)
+            case events.Layers():
+                values = {
+                    f"layers/{reading}/{event.name}/{block}": value
+                    for reading, column in event.values.items()
+                    for block, value in zip(event.blocks, column, strict=True)
+                    if value is not None
+                }
+                self._scalars(record, "layers", values)
             case events.Histogram():
                 self._histogram(record, event)
             case events.Text():
@@ -152,12 +184,15 @@ class Encoder:
         values |= {f"client_costs/{name}/{client}": value for name, value in costs.items()}
         self._scalars(record, "client", values)
 
-    def _image(self, record: Any, event: events.Image) -> None:
-        path = self._context.path(event.path)
-        if path.stat().st_size > _MAX_IMAGE_BYTES:
-            raise ValueError(f"{event.path} is over 32 MiB")
-        png = path.read_bytes()
-        image = record.summary.value.add(tag=self._tag("image", event.name)).image
+    def _read(self, relative: str) -> bytes:
+        path = self._context.path(relative)
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise ValueError(f"{relative} is over 32 MiB")
+        return path.read_bytes()
+
+    def _image(self, record: Any, event: events.Image | events.Video) -> None:
+        png = self._read(event.path)
+        image = record.summary.value.add(tag=self._tag(event.type, event.name)).image
         image.width, image.height, image.encoded_image_string = event.width, event.height, png
 
     def _histogram(self, record: Any, event: events.Histogram) -> None:
@@ -180,12 +215,25 @@ class Encoder:
         self._text(record, self._tag("run", name), text)
 
     def _text(self, record: Any, tag: str, text: str) -> None:
+        self._markdown(record, tag, markdown_text(text))
+
+    def _markdown(self, record: Any, tag: str, markdown: str) -> None:
         value = record.summary.value.add(tag=tag)
         value.metadata.plugin_data.plugin_name = "text"
         value.tensor.dtype = DATA_TYPES["DT_STRING"].number
-        # TensorBoard renders Markdown; an indented block is shown as it is.
-        block = "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
-        value.tensor.string_val.append(block.encode())
+        value.tensor.string_val.append(markdown.encode())
+
+
+def _graph(event: events.Graph) -> bytes:
+    graph = GraphDef()
+    graph.versions.producer = _GRAPH_VERSION
+    for node in event.nodes:
+        added = graph.node.add(name=node.name, op=node.operation, input=node.inputs)
+        if node.shape is not None:
+            shape = added.attr["_output_shapes"].list.shape.add()
+            for size in node.shape:
+                shape.dim.add(size=size)
+    return bytes(graph.SerializeToString(deterministic=True))
 
 
 def _cost_breakdown(costs: events.Costs) -> dict[str, float]:

@@ -37,5 +37,6 @@ def _message(schema: str, name: str) -> Any:
 
 Record = _message("event", "Event")
 HParams = _message("plugin_hparams", "HParamsPluginData")
+GraphDef = _message("graph", "GraphDef")
 Layout = _message("layout", "Layout")
 DATA_TYPES = _load("tensorboardX/proto/types.proto").enum_types_by_name["DataType"].values_by_name

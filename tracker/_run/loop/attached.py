@@ -7,6 +7,7 @@ from typing import Any
 
 from tracker._run.loop import settings, stages
 from tracker._run.loop.gradients import Gradients, is_optimizer
+from tracker._run.loop.rates import Given, Rates
 from tracker._run.recording.counter import StepCounter
 from tracker.errors import UsageError
 from tracker.events import Parameters
@@ -27,7 +28,6 @@ class _Entry:
     kind_before_epochs: str | None
     #: The epoch in whose body it was last attached, or 0.
     epoch: int
-    first_step: int
     groups: int
     #: A model's settings when the loops first saw it, and how they differed at the latest look.
     first_settings: dict[tuple[str, str], Any] | None = None
@@ -37,10 +37,11 @@ class _Entry:
 class Attached:
     """Owns the attached objects by name, and the record of how the script has changed them."""
 
-    def __init__(self, counter: StepCounter) -> None:
+    def __init__(self, counter: StepCounter, may_change_rates: bool = False) -> None:
+        self.rates = Rates()
+        self._may_change_rates = may_change_rates
         self.objects: dict[str, Any] = {}
         self.gradients = Gradients(counter)
-        self._counter = counter
         self._entries: dict[str, _Entry] = {}
         self._replaced_models: set[str] = set()
 
@@ -58,15 +59,13 @@ class Attached:
             entry
             and _is_model(old)
             and any(True for _ in old.parameters())
-            and self._counter.value > entry.first_step
+            and entry.first_settings is not None
         ):
             kept = _is_model(item) and {*map(id, old.parameters())} <= {*map(id, item.parameters())}
             self._replaced_models.update([] if kept else [name])
         kind = (entry and entry.kind_before_epochs) if epoch else type(item).__name__
         groups = len(item.param_groups) if is_optimizer(item) else 0
-        self._entries[name] = _Entry(
-            self.generation(name) + 1, kind or None, epoch, self._counter.value, groups
-        )
+        self._entries[name] = _Entry(self.generation(name) + 1, kind or None, epoch, groups)
 
     def generation(self, name: str) -> int:
         return self._entries[name].generation if name in self._entries else 0
@@ -77,6 +76,17 @@ class Attached:
         from tracker._shared.models import unwrap
 
         return {name: unwrap(item) for name, item in self.objects.items() if _is_model(item)}
+
+    @property
+    def optimizers(self) -> dict[str, Any]:
+        return {name: item for name, item in self.objects.items() if is_optimizer(item)}
+
+    def restore_rates(self, name: str, saved: Given, *, same_stage: bool) -> list[str]:
+        """Follows the optimizer's own restoring. Returns a line for each rate that has changed."""
+        if self._may_change_rates and same_stage:
+            return list(dict.fromkeys(self.rates.apply(name, saved, self.objects)))
+        self.rates.keep(name, saved)
+        return []
 
     def states(self, training_data: object) -> dict[str, Any]:
         """Returns each object's state. The training pass saves the position of its data itself."""

@@ -25,6 +25,8 @@ class Exactness:
     hints: Hints
 
     _unsaved: UnsavedState = field(default_factory=UnsavedState)
+    #: By phase, the loaders that start each pass afresh, so that a change in them does not matter.
+    _evaluation_data: dict[str, object] = field(default_factory=dict)
 
     @property
     def _saving(self) -> bool:
@@ -32,7 +34,12 @@ class Exactness:
 
     def _saved(self, source: Source | None = None) -> list[object]:
         data = [source.data] if source and source.keeps_its_state else []
-        return [*self.attached.objects.values(), *self.generators.known, *data]
+        objects = [*self.attached.objects.values(), *self.dispatcher.stateful]
+        return [*objects, *self.generators.known, *data, *self._evaluation_data.values()]
+
+    def begin_evaluation(self, phase: str, source: Source) -> None:
+        if self._saving and source.is_resumable:
+            self._evaluation_data[phase] = source.data
 
     def begin_loops(self) -> None:
         self.attached.look_at_settings(only_new=True)

@@ -121,6 +121,7 @@ class Resume:
 
     def enter_loops(self) -> None:
         """Updates the stage after the loops have begun or moved."""
+        self._attached.rates.end_setup(self._attached.objects)
         if target := self.target:
             behind = self._state.position < target.place or target.kind == "step"
             self.stage = Stage.CATCHING_UP if behind else Stage.WAITING
@@ -163,11 +164,25 @@ class Resume:
     def _go_live(self, target: SavedLoop) -> None:
         self.stage, self.target = Stage.LIVE, None
         self._counter.move_to(target.step)
+        self._attached.rates.end_setup(self._attached.objects)
+        same_stage = {
+            name: self._attached.generation(name) == stage["generation"]
+            for name, stage in target.stages.items()
+        }
         for name, item in self._attached.objects.items():
             if stage := target.stages.get(name):
                 self._attached.restore_stage(name, stage)
             _restore(name, item, self._objects.pop(name, None))
         self._attached.restore_settings(target.settings)
+        for name in self._attached.optimizers:
+            # An older checkpoint has no given rates, so only one that is set after attach counts.
+            given = target.rates.get(name) or [
+                (r, None) for r, _ in self._attached.rates.given[name]
+            ]
+            for line in self._attached.restore_rates(
+                name, given, same_stage=same_stage.get(name, True)
+            ):
+                self._recorder.emit(Alert(kind="learning_rate", message=line, level="info"))
         for risk in target.risks:
             self.report_inexact(risk)
         if self._objects:

@@ -110,6 +110,7 @@ class Saving:
             carried=carried,
             settings=self.attached.saved_settings(),
             stages=self.attached.saved_stages(),
+            rates=dict(self.attached.rates.given),
             risks=risks,
             epoch_rng=epoch.rng if epoch else None,
             epoch_seconds=time.perf_counter() - epoch.began if epoch else 0.0,

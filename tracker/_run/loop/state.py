@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, Literal, NamedTuple, Self
 
 from tracker._run.loop.passes import Pass, SavedPass
+from tracker._run.loop.rates import Given
 from tracker._run.loop.rng import RandomState
 from tracker._run.loop.settings import Settings
 from tracker._run.loop.source import SavedSource
@@ -52,6 +53,7 @@ class SavedLoop:
     carried: list[bool] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
     stages: dict[str, SavedStage] = field(default_factory=dict)
+    rates: dict[str, Given] = field(default_factory=dict)
     #: The known reasons why a resume from here may not be exact.
     risks: list[str] = field(default_factory=list)
 

@@ -118,6 +118,8 @@ class StepLoop:
         if main:
             self._record_horizon(progress, options.until)
             self.exactness.begin_pass(source, in_epoch=epoch is not None)
+        elif not training:
+            self.exactness.begin_evaluation(options.phase, source)
         return current
 
     def _all_have_a_batch(self, own: bool) -> bool:

@@ -80,7 +80,7 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
         return [(each, value.__globals__[each]) for each in names] + _contents(cells)
     attributes = {} if issubclass(kind, type | ModuleType) else _attributes(value)
     if not is_users_module(kind.__module__):
-        is_data = kind.__module__.startswith("torch.utils.data")
+        is_data = any(each.__module__.startswith("torch.utils.data") for each in kind.__mro__)
         attributes = {key: attributes[key] for key in _DATA_PARTS if is_data and key in attributes}
     return [(f"{name}.{key}", item) for key, item in attributes.items()]
 

@@ -44,7 +44,7 @@ def abandon(run_dir: Path) -> None:
         warn(
             f"{run_dir} was still open in this process, so that attempt ends and this one resumes it: "
             "finished steps are skipped, and attach puts the saved weights and learning rate back. "
-            "To train afresh, use another folder or rewind_to=0"
+            'To train afresh, pass resume="restart"'
         )
         run.abandon("opened again in the same process")
 

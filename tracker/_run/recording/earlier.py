@@ -6,6 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from tracker._log.history import History, series_names
+from tracker._record.record import Record
 from tracker._record.summary import summarise
 from tracker._run.recording.rerun import Names
 from tracker.events import Horizon
@@ -22,6 +23,16 @@ class EarlierAttempts:
 
     def last_step(self, event_type: str, name: str) -> int | None:
         return self._last_steps.get((event_type, name))
+
+    def was_logged_by(self, time: float, name: str) -> bool:
+        """Whether the metric has a point from before that time."""
+        return name in self._record.names and bool(
+            self._record.metric(name).to_numpy()[1][0] <= time
+        )
+
+    @cached_property
+    def _record(self) -> Record:
+        return Record(self._dir)
 
     @cached_property
     def _setup_names(self) -> Names:

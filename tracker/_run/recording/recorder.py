@@ -140,6 +140,10 @@ class Recorder:
         with self.lock:
             self._dispatcher.call(hook, *arguments)
 
+    def notify_of_end(self, end: Event) -> None:
+        """This holds no lock, because a callback may wait here for a thread that still records."""
+        self._dispatcher.call("on_run_end", end)
+
     def announce(self, event: Event) -> None:
         """Has the next ``drain`` tell callbacks of an event that is in the log. It takes no lock."""
         self._announced.append(event)

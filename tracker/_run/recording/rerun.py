@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
 from tracker._log.history import CONFIRM_REWIND, series_names
+from tracker._shared.text import warn
 from tracker.events import Event, Metrics, Supersede
 
 #: Series names by event type.
@@ -52,6 +53,8 @@ class Rerun:
     finished_step: int | None = None
     #: Given if events before the loops may be additions, which must then replace nothing.
     history: EarlierHistory | None = None
+    #: In an edit, this tells the metrics that the run itself logged, whose curves must not change.
+    is_trained: Callable[[str], bool] | None = None
 
 
 class RerunFilter:
@@ -91,6 +94,8 @@ class RerunFilter:
             return event
         if self.muted:
             return None
+        if self._rerun.is_trained and isinstance(event, Metrics):
+            event = _off_the_curves(event, self._rerun.is_trained)
         if self._may_add and self._is_setup(event):
             self._held.append((event, own_step))
             if len(self._held) > _MOST_HELD:
@@ -161,3 +166,13 @@ class RerunFilter:
             "seen": {kind: list(names) for kind, names in self._seen.items()},
             "prelude": {kind: list(names) for kind, names in (self._setup or {}).items()},
         }
+
+
+def _off_the_curves(event: Metrics, is_trained: Callable[[str], bool]) -> Metrics:
+    values = {}
+    for name, value in event.values.items():
+        if is_trained(name):
+            warn(f"the run's own {name!r} stays as it is, so this value is 'evaluation/{name}'")
+            name = f"evaluation/{name}"
+        values[name] = value
+    return event.model_copy(update={"values": values})

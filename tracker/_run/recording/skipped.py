@@ -16,16 +16,16 @@ class SkippedValues:
     """Owns the count of unusable values, by name."""
 
     def __init__(
-        self, recorder: Recorder, counter: StepCounter, hints: Hints, reopened: bool
+        self, recorder: Recorder, counter: StepCounter, hints: Hints, reopened: bool, edit: bool
     ) -> None:
-        self._counter = counter
+        self._counter, self._edit = counter, edit
         self._recorder, self._hints, self._reopened = recorder, hints, reopened
         self._counts: Counter[str] = Counter()
 
     def reject(self, name: object, error: UsageError) -> None:
-        """Raises if a new run has recorded nothing yet, since the error then costs nothing."""
+        """Raises in an edit, or if a new run has recorded nothing yet. No training is lost then."""
         under_way = self._reopened or self._recorder.has_metrics or self._counter.value > 1
-        if self._recorder.closed or not under_way:
+        if self._recorder.closed or self._edit or not under_way:
             raise error
         label = encodable(str(name))[:100]
         label = label if label in self._counts or len(self._counts) < _MOST_NAMES else "others"

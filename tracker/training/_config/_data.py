@@ -30,16 +30,16 @@ def digits(*, valid: _Share = 0.2, test: _Share = 0.0, seed: _Seed = 0) -> Data:
     from sklearn.datasets import load_digits
 
     loaded = load_digits()
-    parts = _split({"train": (loaded.images[:, None] / 16, loaded.target)}, valid, test, seed)
-    return _in_memory(parts, 10)
+    parts, rows = _split({"train": (loaded.images[:, None] / 16, loaded.target)}, valid, test, seed)
+    return _with_rows(_in_memory(parts, 10), rows)
 
 
 def breast_cancer(*, valid: _Share = 0.2, test: _Share = 0.0, seed: _Seed = 0) -> Data:
     from sklearn.datasets import load_breast_cancer
 
     loaded = load_breast_cancer()
-    parts = _split({"train": (loaded.data, loaded.target)}, valid, test, seed)
-    return _standardized(parts, 2, loaded.target_names.tolist())
+    parts, rows = _split({"train": (loaded.data, loaded.target)}, valid, test, seed)
+    return _with_rows(_standardized(parts, 2, loaded.target_names.tolist()), rows)
 
 
 def folder(
@@ -100,8 +100,8 @@ def npz(
         count = len(names) if names else int(every.max()) + 1
         if continuous is None and not classes and every.dtype.kind != "U":
             _refuse_regression_targets(every, count, path)
-    parts = _split(parts, valid, test, seed, stratified=count is not None)
-    data = (_standardized if standardize else _in_memory)(parts, count, names)
+    parts, rows = _split(parts, valid, test, seed, stratified=count is not None)
+    data = _with_rows((_standardized if standardize else _in_memory)(parts, count, names), rows)
     with zipfile.ZipFile(path) as file:
         checksums = sorted((member.filename, member.CRC) for member in file.infolist())
     warning = (
@@ -129,8 +129,11 @@ def _digest(listing: object) -> str:
 
 def _split(
     parts: dict[str, Arrays], valid: float, test: float, seed: int, *, stratified: bool = True
-) -> dict[str, Arrays]:
-    """Takes the splits that the data lacks from its training examples, the same share of each class."""
+) -> tuple[dict[str, Arrays], dict[str, NDArray[Any]]]:
+    """Takes the splits that the data lacks from its training examples, the same share of each class.
+
+    It also returns the rows that went to each.
+    """
     shares = _shares(parts, valid, test)
     x, y = parts["train"]
     groups = y if stratified else np.zeros(len(y))
@@ -144,7 +147,15 @@ def _split(
             goes_to[members[taken : taken + count]] = split
             taken += count
     _refuse_empty([split for split in shares if split not in goes_to])
-    return parts | {k: (x[goes_to == k], y[goes_to == k]) for k in ("train", *shares)}
+    rows = {split: np.flatnonzero(goes_to == split) for split in ("train", *shares)}
+    return parts | {split: (x[own], y[own]) for split, own in rows.items()}, rows
+
+
+def _with_rows(data: Data, rows: dict[str, NDArray[Any]]) -> Data:
+    """Saved predictions carry these, so that they can be matched with the user's file."""
+    for split, own in rows.items():
+        getattr(data, split).source_rows = own
+    return data
 
 
 def _shares(present: Container[str], valid: float, test: float) -> dict[str, float]:

@@ -121,12 +121,12 @@ def digest_of(data: Data) -> str:
     for dataset in _datasets(data):
         while isinstance(dataset, Subset):
             rows = torch.as_tensor(dataset.indices, dtype=torch.int64)
-            checksum, dataset = zlib.crc32(rows.contiguous().numpy(), checksum), dataset.dataset
+            checksum, dataset = zlib.crc32(rows.numpy().tobytes(), checksum), dataset.dataset
         for tensor in dataset.tensors if isinstance(dataset, TensorDataset) else ():
             if tensor.layout == torch.strided and tensor.numel():
                 sample = tensor.detach()[:: 1 + tensor.nbytes // _MOST_DIGESTED_BYTES].cpu()
                 checksum = zlib.crc32(
-                    sample.flatten().contiguous().view(torch.uint8).numpy(), checksum
+                    sample.flatten().contiguous().view(torch.uint8).numpy().data, checksum
                 )
     return f"{checksum:08x}"
 

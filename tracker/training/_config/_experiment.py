@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import tracker
 from tracker._shared.urls import location_of, url_of
-from tracker.errors import UsageError
+from tracker.errors import ResumeError, UsageError
 from tracker.plugin import warn
 from tracker.training._blocks import check_blocks
 from tracker.training._config._augment import add_augmentation, augmentation_of
@@ -163,8 +163,8 @@ class Experiment:
                 warn(warning)
         return data
 
-    def model(self, *data: Data) -> nn.Module:
-        """Builds the seeded model and its augmentation, with an output for each class in ``data``."""
+    def model_inputs(self, *data: Data) -> dict[str, Any]:
+        """Works out from the data what the model's function takes and the config does not give."""
         call, supplied = self._model, {}
         for name in SUPPLIED:
             if name in call.parameters and name not in call.options:
@@ -174,6 +174,18 @@ class Experiment:
                     supplied[name] = found
                 elif call.parameters[name].default is call.parameters[name].empty:
                     raise call.node.error(f"the data does not show {name}; set model.{name}")
+        return supplied
+
+    def bare_model(self, inputs: Mapping[str, Any]) -> nn.Module:
+        model = self._model(**inputs)
+        if not isinstance(model, nn.Module):
+            kind = type(model).__name__
+            raise self._model.node.error(f"{self._model.name} gave a {kind}; return an nn.Module")
+        return model
+
+    def model(self, *data: Data) -> nn.Module:
+        """Builds the seeded model and its augmentation, with an output for each class in ``data``."""
+        call, supplied = self._model, self.model_inputs(*data)
         if call.built_in and self.recipe.step is None and "classes" in call.options:
             needed = max((each.classes or 0 for each in data), default=0)
             if max(2, call.options["classes"]) < needed:  # one logit does for two
@@ -182,9 +194,7 @@ class Experiment:
                     "leave it out"
                 )
         seed_all(self.recipe.seed)
-        model = call(**supplied)
-        if not isinstance(model, nn.Module):
-            raise call.node.error(f"{call.name} gave a {type(model).__name__}; return an nn.Module")
+        model = self.bare_model(supplied)
         if self._augment:
             if self._augment.built_in and len(shape := _shape(data) or (1, 1, 1)) != 3:
                 raise self._augment.node.error(
@@ -231,6 +241,12 @@ class Experiment:
         if check_config:
             check_config(config)
         run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
+        if sources := [
+            each for each in (data, *(clients or {}).values()) if each.train is not None
+        ]:
+            # With these, `load_model` needs no data. They are no setting, so a resume ignores them.
+            with suppress(ResumeError):
+                run.update_config({"model_inputs": self.model_inputs(*loaded)})
         if data.standardization:
             run.attach(standardize=data.standardization)
         return run

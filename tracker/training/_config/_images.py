@@ -25,7 +25,7 @@ class ImageFiles(Dataset[tuple[torch.Tensor, int]]):
     """A dataset of image files, which it decodes on demand to squares with values from 0 to 1."""
 
     def __init__(self, pictures: list[Picture], size: int, channels: int, span: Range) -> None:
-        self.paths = [picture.path for picture in pictures]
+        self.paths = self.source_files = [picture.path for picture in pictures]
         self.targets = [picture.label for picture in pictures]
         self._size, self._channels, self._span = size, channels, span
 

@@ -32,7 +32,7 @@ DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", 
 MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
 AUGMENTATIONS = {"jitter": "_augment:Jitter"}
 #: A run adds these to its own config.yaml. They are not settings, so loading drops them.
-_DERIVED_KEYS = ("classes", "class_names", "data_found", "trainable_parameters")
+_DERIVED_KEYS = ("classes", "class_names", "data_found", "model_inputs", "trainable_parameters")
 
 _Section = dict[str, Any]
 _Folder = Annotated[str, Field(pattern=r"^[^\x00-\x1f]+$")]
@@ -63,7 +63,13 @@ def load(
     file, the line and how to fix the fault.
     """
     file = expanded(path)
-    tree = overridden(file, overrides)
+    return experiment_of(overridden(file, overrides), file, client_paths)
+
+
+def experiment_of(
+    tree: Node, file: Path, client_paths: Mapping[str, str] | None = None
+) -> "Experiment":
+    """Checks a config that was read from ``file``."""
     sections: dict[str, Node] = tree.value
 
     root = sections["root"].spelling or str(sections["root"].value) if "root" in sections else "."
@@ -115,7 +121,10 @@ def load(
 
 def overridden(file: Path, overrides: Iterable[str]) -> Node:
     """Reads a config, expands its short forms and applies the overrides, without checking it."""
-    tree = _yaml.read(file)
+    return prepared(_yaml.read(file), overrides)
+
+
+def prepared(tree: Node, overrides: Iterable[str] = ()) -> Node:
     if tree.value is None:
         raise tree.error("the config is empty; `tracker init` writes one to start from")
     if not isinstance(tree.value, dict):

@@ -68,7 +68,8 @@ def _link_file_store(source: Path, view: Path) -> None:
     MLflow writes into a store that it opens, and skips a run that lacks an empty folder. Git and
     object stores drop those.
     """
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     own = source / "meta.yaml"
     for meta in [own] if own.is_file() else source.glob("*/meta.yaml"):
