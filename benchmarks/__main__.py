@@ -23,6 +23,7 @@ USUAL = (
     "checkpoint",
     "saving",
     "fit",
+    "diagnosis",
     "scale",
     "reading",
     "federated",

@@ -78,35 +78,40 @@ def continuation(model, prompt, length):
     return bytes(tokens.tolist()).decode(errors="replace")
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("run", nargs="?", default="runs/language-model", help="a folder or a URL")
-parser.add_argument("--text", help="a file of any size; by default some of Python's manual")
-parser.add_argument("--steps", type=int, default=1000)
-args = parser.parse_args()
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("run", nargs="?", default="runs/language-model", help="a folder or a URL")
+    parser.add_argument("--text", help="a file of any size; by default some of Python's manual")
+    parser.add_argument("--steps", type=int, default=1000)
+    args = parser.parse_args()
 
-if args.text:
-    text = np.memmap(args.text, np.uint8, "r")
-else:
-    text = np.frombuffer("".join(topics.values()).encode(), np.uint8)
-cut = len(text) - min(len(text) // 10, 8192)
+    if args.text:
+        text = np.memmap(args.text, np.uint8, "r")
+    else:
+        text = np.frombuffer("".join(topics.values()).encode(), np.uint8)
+    cut = len(text) - min(len(text) // 10, 8192)
 
-torch.manual_seed(0)
-model = Transformer()
-recipe = Recipe(
-    steps=args.steps,
-    batch_size=24,  # over all ranks, so their number can change
-    step=next_byte,
-    shard=True,
-    optimizer="adamw",
-    lr=1e-2,
-    schedule="cosine",
-    warmup_steps=args.steps // 20,
-    clip_norm=1.0,
-    valid_every_steps=max(1, args.steps // 5),
-)
+    torch.manual_seed(0)
+    model = Transformer()
+    recipe = Recipe(
+        steps=args.steps,
+        batch_size=24,  # over all ranks, so their number can change
+        step=next_byte,
+        shard=True,
+        optimizer="adamw",
+        lr=1e-2,
+        schedule="cosine",
+        warmup_steps=args.steps // 20,
+        clip_norm=1.0,
+        valid_every_steps=max(1, args.steps // 5),
+    )
 
-plugins = [{"console": {"perplexity": True}}, "tensorboard", "stats", "checkpoint"]
-with tracker.start(args.run, plugins=plugins, deadline=120) as run:
-    fit(run, model, Windows(text[:cut]), Windows(text[cut:]), recipe)
-    run.load_best()
-    run.log_text("sample", continuation(model, b"The ", 60))
+    plugins = [{"console": {"perplexity": True}}, "tensorboard", "stats", "checkpoint"]
+    with tracker.start(args.run, plugins=plugins, deadline=120) as run:
+        fit(run, model, Windows(text[:cut]), Windows(text[cut:]), recipe)
+        run.load_best()
+        run.log_text("sample", continuation(model, b"The ", 60))
+
+
+if __name__ == "__main__":
+    main()

@@ -26,6 +26,7 @@ MODULES = [
     "tracker.training.federated",
     "tracker_integrations.flower",
     "tracker_integrations.lightning",
+    "tracker_integrations.optuna",
     "tracker_integrations.transformers",
 ]
 

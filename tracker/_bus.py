@@ -108,6 +108,9 @@ class Dispatcher:
         """The callbacks whose state a checkpoint holds."""
         return [each.instance for each in self._plugins if hasattr(each.instance, "state_dict")]
 
+    def implements(self, hook: str) -> bool:
+        return bool(self._calls[hook])
+
     def call(self, hook: str, *arguments: object) -> None:
         failed: tuple[Plugin, ...] = ()
         for plugin, function in self._calls[hook]:

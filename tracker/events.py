@@ -29,6 +29,7 @@ __all__ = [
     "EpochEnd",
     "Event",
     "FileEvent",
+    "Fingerprint",
     "Goal",
     "Graph",
     "GraphNode",
@@ -48,6 +49,7 @@ __all__ = [
     "PersistentEvent",
     "Position",
     "RankTime",
+    "Recovery",
     "Role",
     "RoundEnd",
     "Score",
@@ -66,7 +68,7 @@ __all__ = [
 
 Status = Literal["running", "finished", "failed", "killed"]
 Mode = Literal["min", "max"]
-Role = Literal["last", "best", "periodic", "final"]
+Role = Literal["last", "best", "periodic", "final", "guard"]
 
 _classes: dict[str, type["Event"]] = {}
 
@@ -370,6 +372,33 @@ class Checkpoint(Event):
     shards: list[StoredFile] = []
     #: How long the save held the training loop.
     seconds: float = 0.0
+
+
+class Fingerprint(Event):
+    """Digests that tell where two runs part. Step 0 is the state before the first update."""
+
+    type: Literal["fingerprint"] = "fingerprint"
+    #: By rank, a digest of the step's batches.
+    batches: list[str] = []
+    #: By rank, a digest of each global random generator.
+    rng: list[dict[str, str]] = []
+    #: By attached name and block. It is rank 0's, or for sharded state that of all ranks together.
+    state: dict[str, dict[str, str]] = {}
+
+
+class Recovery(Event):
+    """The guard undid the updates after ``restored_step``, up to and including ``step``."""
+
+    type: Literal["recovery"] = "recovery"
+    #: The metric that spiked, and where.
+    name: str
+    value: float
+    spike_step: int
+    restored_step: int
+    checkpoint: str
+    #: The skipped batches come after the first of these and end with the second: (epoch, index).
+    skipped_after: tuple[int, int]
+    skipped_through: tuple[int, int]
 
 
 # Federated training. A round is one step and one epoch.

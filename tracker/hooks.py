@@ -78,10 +78,25 @@ class CallbackHooks:
         """
 
     @_hookspec
+    def on_batch(self, run: Run, progress: Progress) -> None:
+        """``progress.batch`` is about to go to the loop's body, in a pass of any phase.
+
+        With ``accumulate`` it fires for each batch of a step. Keep it as cheap as ``on_step``.
+        """
+
+    @_hookspec
     def on_step(self, run: Run, progress: Progress) -> None:
         """The loop's body has finished a step of a pass, of any phase.
 
         It fires very often: keep the usual case to a comparison or two, and read no device value.
+        """
+
+    @_hookspec
+    def on_report(self, run: Run, kind: str, report: dict[str, Any]) -> None:
+        """A boundary of this ``kind`` is next, and every value logged so far is known.
+
+        It fires on every rank. Put plain data into ``report`` under a key of your own, and rank 0
+        gets it in ``boundary.reports``, with no exchange between ranks beyond the boundary's own.
         """
 
     @_hookspec

@@ -103,6 +103,9 @@ class Boundary:
     checkpoint_requested: bool
     #: The checkpoints of the surviving history, oldest first, one still being written included.
     kept: Sequence[Checkpoint]
+    #: What ``on_report`` gave on any rank since the previous boundary. Each has the key ``rank``.
+    reports: Sequence[Mapping[str, Any]] = ()
+    _restore: tuple[Checkpoint, tuple[str, ...]] | None = field(default=None, init=False)
     _keep: dict[Role, int | None] = field(default_factory=dict, init=False)
     _score: Score | None = field(default=None, init=False)
 
@@ -114,6 +117,13 @@ class Boundary:
         """
         self._keep[role] = keep
         self._score = score or self._score
+
+    def restore(self, checkpoint: Checkpoint, names: Iterable[str]) -> None:
+        """Has every rank load these attached objects from a kept checkpoint, before any save.
+
+        Their gradients are dropped. The step, the data and the random state go on as they are.
+        """
+        self._restore = checkpoint, tuple(names)
 
 
 class _WatchedRun(Protocol):

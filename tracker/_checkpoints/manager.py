@@ -70,9 +70,19 @@ class CheckpointManager:
             return best
 
         best = self._ranks.agree_or_raise("run.load_best", None, choose)
-        if not loading.verify_on_ranks(self._dir, best, self._ranks):
-            raise storage.damaged(self._dir, best)
-        return best, loading.read_on_ranks(self._dir, best, self._ranks)
+        return best, self.read(best)
+
+    def read(self, checkpoint: Checkpoint) -> Contents:
+        """Opens a kept checkpoint, which may still be on its way to disk. Every rank calls it."""
+
+        def written(_: object) -> Checkpoint:
+            self.wait()
+            return next((each for each in self.kept if each.path == checkpoint.path), checkpoint)
+
+        stored = self._ranks.agree_or_raise("reading a checkpoint", None, written)
+        if not loading.verify_on_ranks(self._dir, stored, self._ranks):
+            raise storage.damaged(self._dir, stored)
+        return loading.read_on_ranks(self._dir, stored, self._ranks)
 
     def use_shards(self) -> None:
         """From now on every rank writes its own shards. Every rank calls it."""

@@ -22,9 +22,10 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._log.liveness import is_open
     from tracker._record.goodput import measure
     from tracker._record.readable import readable_history
+    from tracker._record.resumes import resumes_of
     from tracker._record.summary import summary_of
     from tracker._view.fields import chosen_metrics, for_samples, matches
-    from tracker._view.pages import details
+    from tracker._view.pages import details, resume_lines
     from tracker._view.points import Line, read_samples
     from tracker._view.terminal import emit, strict_json, summary_data
     from tracker.events import Alert
@@ -55,10 +56,16 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
         return Line(columns.array(name, "steps"), columns.array(name, "values"))
 
     goodput, advice = measure(history)
+    resumes = resumes_of(history)
     if as_json:
+        fields = ("step", "attempt", "verdict", "message")
         times = {"goodput": vars(goodput) | {"share": goodput.share}, "save_advice": advice}
-        more = {"checkpoints": checkpoints, "alerts": alerts, **times}
+        verdicts = [{key: getattr(each, key) for key in fields} for each in resumes]
+        more = {"checkpoints": checkpoints, "alerts": alerts, "resumes": verdicts, **times}
         emit([strict_json(summary_data(summary.name, summary) | more, indent=2)])
     else:
         chosen = names if patterns else None
-        emit(details(summary, line_of, chosen, checkpoints, alerts, goodput, advice))
+        emit(
+            details(summary, line_of, chosen, checkpoints, alerts, goodput, advice)
+            + resume_lines(resumes)
+        )

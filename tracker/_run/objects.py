@@ -28,18 +28,13 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
 
 
 def load_best(attempt: Attempt) -> None:
-    from tracker._checkpoints.state import restore
-
     parts = attempt.parts
     if after_training := not parts.state.running:
         attempt.end_training()  # the last evaluation may not have reached the checkpointer yet
     best, contents = parts.manager.read_best()
     if after_training:
         parts.state.record_best_loaded(best)
-    saved = contents["objects"]
-    for name, item in parts.attached.objects.items():
-        if saved.get(name) is not None:
-            restore(name, item, saved[name])
+    parts.attached.load(contents["objects"], parts.attached.objects)
 
 
 def _require_all_ranks(tracking: int) -> None:

@@ -301,8 +301,15 @@ class Run:
         name = checked_text("name", name)
         self.emit(Goal(name=name, mode=direction(name, mode)))
 
-    def decide_at(self, *, every: int | None = None, after: Iterable[str] = ()) -> None:
-        """For callbacks: asks for a boundary every so many steps, or after a name is recorded."""
+    def decide_at(
+        self, *, every: int | None = None, after: Iterable[str] = (), start: bool = False
+    ) -> None:
+        """For callbacks: asks for a boundary every so many steps, or after a name is recorded.
+
+        ``start`` asks for one before the first training pass.
+        """
+        if start:
+            self._parts.boundaries.add_one_at_start()
         if every is not None:
             self._parts.boundaries.add_interval(integer("every", every, 1))
         self._recorder.watched.watch([after] if isinstance(after, str) else after)

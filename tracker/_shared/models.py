@@ -1,7 +1,7 @@
 """Looking at a model through DDP, ``DataParallel`` and ``torch.compile`` wrappers."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
@@ -57,3 +57,19 @@ def count_parameters(models: Iterable[nn.Module]) -> Parameters:
     }.values()
     trainable = sum(parameter.numel() for parameter in distinct if parameter.requires_grad)
     return Parameters(trainable=trainable, total=sum(parameter.numel() for parameter in distinct))
+
+
+def block_of(key: str, modules: Mapping[str, nn.Module], depth: int) -> str:
+    """Names the module ``depth`` levels down that holds a tensor. A list of layers is not a level."""
+    parts, end = key.split("."), 0
+    for _ in range(depth):
+        end += 1
+        while isinstance(modules.get(".".join(parts[:end])), nn.ModuleList | nn.ModuleDict):
+            end += 1
+    return ".".join(parts[: min(end, max(1, len(parts) - 1))])
+
+
+def is_data(item: object) -> bool:
+    """Whether an attached object gives batches, so that its state is a position in the data."""
+    iterates = hasattr(item, "__iter__") or hasattr(item, "__next__")
+    return iterates and not isinstance(item, nn.Module | Mapping)

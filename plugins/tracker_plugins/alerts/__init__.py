@@ -126,8 +126,12 @@ class Alerts:
     @hookimpl
     def on_record(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Alert):
+            if event.kind == "non_finite":  # another plugin may have said it, with more detail
+                self._last_raised[event.kind] = time.monotonic()
             if self._webhook and event.time != self._posted.get(event.kind):
                 self._webhook.send(event)
+        elif isinstance(event, events.Recovery):
+            self._first_non_finite = ""
         elif isinstance(event, events.PassEnd) and event.ranks:
             # Rank 0 may have seen nothing of what another rank logged.
             self._check_finite(run, event.phase, event.means, event.step)

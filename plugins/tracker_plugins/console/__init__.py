@@ -14,6 +14,7 @@ from tracker_plugins.console._display import Background, Display, Lines, Noteboo
 from tracker_plugins.console._meters import Meters
 from tracker_plugins.console._options import ConsoleOptions
 from tracker_plugins.console._pace import Pass, RunTimer
+from tracker_plugins.console._resume import ResumeCheck
 from tracker_plugins.console._terminal import Terminal
 
 _TERMINAL_INTERVAL = 0.2
@@ -42,6 +43,7 @@ class Console:
         self._interval = self._options.interval
         self._started = 0.0
         self._due = math.inf
+        self._resume_check: ResumeCheck | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -81,6 +83,7 @@ class Console:
             self._interval = math.inf
         self._started = self._clock()
         self._due = self._started + self._interval
+        self._resume_check = ResumeCheck(run)
         resumed = f", resumed at step {run.step}" if run.resumed else ""
         self._print_line(printable(f"run {location_of(run.dir)}{resumed}"))
 
@@ -161,7 +164,16 @@ class Console:
                 self._print_line(printable(f"{event.level} at step {event.step}: {event.message}"))
 
     @hookimpl
+    def on_boundary(self, run: Run) -> None:
+        self._check_resume(run, ending=False)
+
+    def _check_resume(self, run: Run, *, ending: bool) -> None:
+        if self._resume_check and (message := self._resume_check.message(run.step, ending=ending)):
+            self._print_line(printable(message))
+
+    @hookimpl
     def on_run_end(self, run: Run, event: events.End) -> None:
+        self._check_resume(run, ending=True)
         reason = f" ({printable(event.reason)})" if event.reason else ""
         title = f"{event.status} at step {run.step}{reason}"
         self._print_line(str(_text.Row(title, [self._elapsed()], self._values(None))))

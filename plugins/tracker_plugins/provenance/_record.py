@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker import Run
+from tracker._shared.gpus import gpu_names
 from tracker.events import Start, Tags
 from tracker.plugin import SinkContext, warn, write_atomically
 from tracker_plugins.provenance import _git
@@ -38,6 +39,7 @@ def write_provenance(
         "world_size": start.world_size,
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
+        "gpus": gpu_names(),
         "python": {"version": platform.python_version(), "executable": sys.executable},
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
         "git": git,

@@ -1,9 +1,10 @@
 """Looks inside the attached model every so often: norms, histograms, images and its graph."""
 
+import math
 from typing import TYPE_CHECKING
 
 from tracker import Run, hookimpl, plugin
-from tracker.events import End
+from tracker.events import Alert, End, Metrics
 from tracker_plugins.summaries._options import STEPS_WITHOUT_EPOCHS, SummariesOptions
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Summaries:
         self._inspector: Inspector | None = None
         self._tracer: Tracer | None = None
         self._step = self._epoch = 0
+        self._non_finite = False
 
     def state_dict(self) -> dict[str, int]:
         return {"step": self._step, "epoch": self._epoch}
@@ -44,6 +46,26 @@ class Summaries:
         if steps and run.step % steps == 0:
             return True
         return epochs is not None and run.epoch != self._epoch and run.epoch % epochs == 0
+
+    @hookimpl
+    def on_batch(self, progress: plugin.Progress) -> None:
+        if self._options.layers and self._inspector and progress.phase == "train":
+            self._inspector.begin_step()
+
+    @hookimpl(tryfirst=True)  # the alerts plugin then leaves out its own alert, which says less
+    def on_log(self, run: Run, event: Metrics, phase: str | None) -> None:
+        if not (self._options.layers and self._inspector and phase == "train" and event.n):
+            return
+        losses = {name: value for name, value in event.values.items() if "loss" in name.lower()}
+        bad = [f"train {name} was {v}" for name, v in losses.items() if not math.isfinite(v)]
+        if (
+            bad
+            and not self._non_finite
+            and (block := self._inspector.first_non_finite_block(event.step))
+        ):
+            message = f"{bad[0]}; the first block with a non-finite output was {block}"
+            run.emit(Alert(step=event.step, kind="non_finite", message=message, level="error"))
+        self._non_finite = bool(bad) if losses else self._non_finite
 
     @hookimpl
     def on_step(self, run: Run, progress: plugin.Progress) -> None:

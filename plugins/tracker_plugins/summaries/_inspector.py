@@ -18,7 +18,9 @@ from tracker._shared.models import is_dtensor, unwrap
 from tracker._shared.text import describe
 from tracker.events import Graph, GraphNode, Metrics
 from tracker_plugins.summaries import _reductions as reductions
+from tracker_plugins.summaries._blocks import blocks_of, parameters_of, tensors_in
 from tracker_plugins.summaries._graph import describe_graph
+from tracker_plugins.summaries._layers import LayerReadings
 from tracker_plugins.summaries._options import SummariesOptions
 
 
@@ -32,12 +34,38 @@ class Inspector:
         #: For each optimizer: the step, rates and squared gradients from just before its update.
         self._updates: dict[int, tuple[int, list[float], list[Tensor]]] = {}
         self._failed: set[str] = set()
+        self._layers: dict[str, LayerReadings] = {}
         # The hook is for all optimizers, since none is attached yet and the very next step may be due.
         before_update = weakref.WeakMethod(self._before_update)
         handle = register_optimizer_step_pre_hook(
             lambda optimizer, *_: hook(optimizer) if (hook := before_update()) else None
         )
-        self.close = weakref.finalize(self, handle.remove)
+        self._remove_hook = weakref.finalize(self, handle.remove)
+
+    def close(self) -> None:
+        self._remove_hook()
+        for readings in self._layers.values():
+            readings.close()
+
+    def begin_step(self) -> None:
+        """Follows the blocks of the models that are attached by now."""
+        attached = self._run.attached
+        if self._layers and all(attached.get(k) is v.attached for k, v in self._layers.items()):
+            models = {}  # which is the usual case, and must stay cheap
+        else:
+            models = self.models() if self.takes_part() else {}
+        for name, model in models.items():
+            if earlier := self._layers.get(name):
+                earlier.close()
+            self._layers[name] = LayerReadings(attached[name], model, self._options.depth)
+        for readings in self._layers.values():
+            readings.begin_step(self._run.step)
+
+    def first_non_finite_block(self, step: int) -> str | None:
+        for name, readings in self._layers.items():
+            if (block := readings.first_non_finite(step)) is not None:
+                return f"{name}.{block}" if len(self._layers) > 1 else block
+        return None
 
     def models(self) -> dict[str, nn.Module]:
         """Returns the attached modules that have parameters, without averages and duplicates."""
@@ -45,7 +73,7 @@ class Inspector:
         for name, item in self._run.attached.items():
             if isinstance(item, nn.Module) and not isinstance(item, AveragedModel):
                 found.setdefault(unwrap(item), name)
-        return {name: model for model, name in found.items() if _parameters(model)}
+        return {name: model for model, name in found.items() if parameters_of(model)}
 
     def is_sharded(self) -> bool:
         models = self.models().values()
@@ -73,12 +101,20 @@ class Inspector:
             if (scale := getattr(optimizer, "grad_scale", None)) is not None:
                 squares = [each / scale.to(each).reshape(()) ** 2 for each in squares]
             self._updates[id(optimizer)] = (self._run.step, _rates(optimizer), squares)
+            for readings in self._layers.values():
+                readings.before_update(optimizer)
 
     def record_step(self, batch: Any, *, graph: bool) -> None:
         # An extra forward pass would leave some of a sharded model's weights gathered.
-        example = None if self.is_sharded() else next(_tensors(batch), None)
+        example = None if self.is_sharded() else next(tensors_in(batch), None)
         self.record_weights(graph=graph, example=example)
         self._record_update()
+        for name, readings in self._layers.items() if "layers" not in self._failed else ():
+            with self._guarded("layers"):
+                if not readings.saw_forward:
+                    with _forked_rng(), _evaluating([readings.model]):
+                        readings.run_uncompiled(next(tensors_in(batch), None))
+                self._run.emit(readings.event(name))
         if self._options.images and (images := _images_in(batch)) is not None:
             self._record_images("input", images)
             augment = self._run.attached.get("augment")
@@ -95,9 +131,9 @@ class Inspector:
         nodes: list[GraphNode] = []
         for name, model in models.items():
             prefix = f"{name}/" if len(models) > 1 else ""
-            statistics = reductions.weight_statistics(list(_parameters(model).values()))
+            statistics = reductions.weight_statistics(list(parameters_of(model).values()))
             self._record({prefix + key: value for key, value in statistics.items()})
-            blocks = _blocks(model, self._options.depth) if self._options.histograms else {}
+            blocks = blocks_of(model, self._options.depth) if self._options.histograms else {}
             for block, tensors in blocks.items():
                 self._record_histogram(f"weights/{prefix}{block}", tensors)
             if graph:
@@ -176,42 +212,14 @@ def _is_fsdp(model: nn.Module) -> bool:
     return hasattr(model, "reshard")
 
 
-def _parameters(model: nn.Module) -> dict[str, Tensor]:
-    named = model.named_parameters()
-    return {name: p for name, p in named if not nn.parameter.is_lazy(p) and p.numel()}
-
-
-def _blocks(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
-    """Groups parameters by the module ``depth`` levels down. A list of layers is not a level."""
-    modules = dict(model.named_modules())
-    blocks: dict[str, list[Tensor]] = {}
-    for name, parameter in _parameters(model).items():
-        parts, end = name.split("."), 0
-        for _ in range(depth):
-            end += 1
-            while isinstance(modules.get(".".join(parts[:end])), nn.ModuleList | nn.ModuleDict):
-                end += 1
-        block = ".".join(parts[: min(end, max(1, len(parts) - 1))])
-        blocks.setdefault(block, []).append(parameter)
-    return blocks
-
-
 def _rates(optimizer: Optimizer) -> list[float]:
     """Returns each group's learning rate, or a single rate if they are all the same."""
     rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
     return rates[:1] if len(set(rates)) == 1 else rates
 
 
-def _tensors(batch: Any) -> Iterator[Tensor]:
-    if isinstance(batch, Tensor):
-        yield batch
-    elif isinstance(batch, Mapping | list | tuple):
-        for item in batch.values() if isinstance(batch, Mapping) else batch:
-            yield from _tensors(item)
-
-
 def _images_in(batch: Any) -> Tensor | None:
-    shaped = (t for t in _tensors(batch) if t.ndim == 4 and t.numel() and not t.is_complex())
+    shaped = (t for t in tensors_in(batch) if t.ndim == 4 and t.numel() and not t.is_complex())
     return next((t for t in shaped if t.shape[1] in (1, 3, 4)), None)
 
 

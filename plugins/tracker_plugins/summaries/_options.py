@@ -19,6 +19,7 @@ class SummariesOptions(plugin.Options):
         f"interval: each epoch, or every {STEPS_WITHOUT_EPOCHS} steps in a loop without epochs.",
     )
     histograms: bool = Field(True, description="A histogram of each block's weights.")
+    layers: bool = Field(False, description="Each block's gradient, update and activations.")
     depth: int = Field(1, ge=1, description="How many levels down the model's blocks are.")
     bins: int = Field(64, ge=1, le=4096, description="Bins in a histogram.")
     images: int = Field(4, ge=0, le=64, description="How many images of the batch to keep.")

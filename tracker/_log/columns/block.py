@@ -17,7 +17,9 @@ from tracker._log.stamps import SETTLE_SECONDS
 from tracker.events import Metrics, Model
 
 #: Lines of these types can be as many as metric lines, and no reader of columns asks for them.
-_UNLISTED = frozenset({"system", "histogram", "image", "text", "artifact", "supersede"})
+_UNLISTED = frozenset(
+    {"system", "histogram", "image", "text", "artifact", "supersede", "fingerprint", "output"}
+)
 _MOST_DAMAGE = 20
 _THREADS = min(4, os.cpu_count() or 1)
 _bytes_parsed = 0

@@ -88,6 +88,15 @@ class Attached:
         self.rates.keep(name, saved)
         return []
 
+    @staticmethod
+    def load(saved: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+        """Restores those of the objects that a checkpoint holds."""
+        from tracker._checkpoints.state import restore
+
+        for name, item in objects.items():
+            if saved.get(name) is not None:
+                restore(name, item, saved[name])
+
     def states(self, training_data: object) -> dict[str, Any]:
         """Returns each object's state. The training pass saves the position of its data itself."""
         from tracker._checkpoints.state import state_of

@@ -2,7 +2,9 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._run.distributed.ranks import Ranks
@@ -30,7 +32,7 @@ class Preempted(BaseException):
 
 
 class Boundaries:
-    """Owns the requests to stop or save, and the intervals between routine boundaries."""
+    """Owns the requests to stop or save, this rank's unsent reports, and when boundaries are due."""
 
     def __init__(
         self,
@@ -44,6 +46,8 @@ class Boundaries:
     ) -> None:
         self.stop_requested = False
         self._save_requested = self._urgent = False
+        self._at_start = False
+        self._reports: list[dict[str, Any]] = []
         self._intervals = [every]
         self._poll_serial = self._poll_at = 0
         self._state, self._recorder, self._ranks = state, recorder, ranks
@@ -51,6 +55,9 @@ class Boundaries:
 
     def add_interval(self, steps: int) -> None:
         self._intervals.append(steps)
+
+    def add_one_at_start(self) -> None:
+        self._at_start = True
 
     def request(self, *, stop: bool = False, save: bool = False) -> None:
         with self._recorder.lock:
@@ -62,9 +69,8 @@ class Boundaries:
 
     def is_due(self, step: int | None) -> bool:
         """Whether a boundary follows ``step``, or with None precedes a pass. All ranks agree."""
-        if self._state.pass_closed or (
-            step is not None and policy.is_routine(step, self._intervals)
-        ):
+        routine = self._at_start if step is None else policy.is_routine(step, self._intervals)
+        if routine or self._state.pass_closed:
             return True
         return self._ranks.size == 1 and bool(
             self._urgent
@@ -95,13 +101,19 @@ class Boundaries:
     def run(self, kind: BoundaryKind, within: tuple[int, int] | None = None) -> None:
         """Decides and acts. In the middle of a pass, ``within`` is its serial and the step."""
         self._recorder.drain()
-        began = perf_counter()
+        began, self._at_start = perf_counter(), False
+        report: dict[str, Any] = {}
+        self._recorder.notify("on_report", kind, report)
+        self._reports += [report | {"rank": self._ranks.rank}] if report else []
         if isinstance(decision := self._agree(kind, within), CheckpointError):
             raise decision
         self._state.record_boundary(kind, stop=bool(decision and decision.stop))
         if decision is None:
             return
         self._recorder.watched.clear()
+        self._reports = []
+        if decision.restore:
+            self._saving.restore(*decision.restore)
         if decision.keep:
             self._saving.save(kind, decision.keep, decision.score, began)
         if decision.signal:
@@ -114,13 +126,16 @@ class Boundaries:
     ) -> Decision | CheckpointError | None:
         """Returns None if another rank has run out of data, so that the pass's end must decide."""
 
-        def ask_callbacks(requested: bool) -> Verdict:
-            boundary = Boundary(kind, self._recorder.watched.latest, requested, self._manager.kept)
+        def ask_callbacks(requests: Sequence[Requests], requested: bool) -> Verdict:
+            values, kept = self._recorder.watched.latest, self._manager.kept
+            reports = [report for each in requests for report in each.reports]
+            boundary = Boundary(kind, values, requested, kept, reports)
             self._recorder.notify("on_boundary", boundary)
-            return Verdict(self.stop_requested, boundary._keep, boundary._score)
+            return Verdict(self.stop_requested, boundary._keep, boundary._score, boundary._restore)
 
         def decide(requests: Sequence[Requests]) -> Decision | CheckpointError:
-            decision = policy.decide(kind, requests, ask_callbacks, self._saving.has_objects)
+            ask = partial(ask_callbacks, requests)
+            decision = policy.decide(kind, requests, ask, self._saving.has_objects)
             try:
                 if decision.keep or self._manager.error:
                     self._manager.wait()
@@ -129,7 +144,9 @@ class Boundaries:
             return decision
 
         with self._recorder.lock:
-            own = Requests(self.stop_requested, self._save_requested, self._signals.received)
+            own = Requests(
+                self.stop_requested, self._save_requested, self._signals.received, self._reports
+            )
             self._save_requested = self._urgent = False
         if within is None:
             return self._ranks.agree(_LABELS[kind], own, decide)

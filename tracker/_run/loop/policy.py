@@ -1,10 +1,13 @@
 """When a boundary is due, and what it decides. These functions keep no state."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracker._run.loop.state import BoundaryKind
-from tracker.events import Role, Score
+from tracker.events import Checkpoint, Role, Score
+
+#: A checkpoint, and the names of the attached objects to load from it.
+Restore = tuple[Checkpoint, tuple[str, ...]]
 
 
 class Requests(NamedTuple):
@@ -14,6 +17,7 @@ class Requests(NamedTuple):
     save: bool = False
     #: The number of the signal that it received, or 0.
     signal: int = 0
+    reports: Sequence[Mapping[str, Any]] = ()
 
 
 class Verdict(NamedTuple):
@@ -22,6 +26,7 @@ class Verdict(NamedTuple):
     stop: bool
     keep: Mapping[Role, int | None]
     score: Score | None
+    restore: Restore | None = None
 
 
 class Decision(NamedTuple):
@@ -31,6 +36,7 @@ class Decision(NamedTuple):
     keep: Mapping[Role, int | None]
     score: Score | None
     signal: int
+    restore: Restore | None = None
 
 
 def is_routine(step: int, intervals: Sequence[int]) -> bool:
@@ -56,4 +62,6 @@ def decide(
     signal = 0 if kind == "end" else max(each.signal for each in requests)
     verdict = ask_callbacks(bool(signal) or any(each.save for each in requests))
     stop = verdict.stop or any(each.stop for each in requests)
-    return Decision(stop, verdict.keep if has_objects else {}, verdict.score, signal)
+    return Decision(
+        stop, verdict.keep if has_objects else {}, verdict.score, signal, verdict.restore
+    )

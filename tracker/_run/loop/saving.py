@@ -1,7 +1,7 @@
-"""Collecting what a checkpoint holds from the parts that own it."""
+"""Collecting what a checkpoint holds from the parts that own it, and putting objects back."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,7 +15,7 @@ from tracker._run.loop.resume import Resume
 from tracker._run.loop.state import BoundaryKind, LoopPosition, LoopState, SavedLoop
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.recorder import Recorder
-from tracker.events import Role, Score
+from tracker.events import Checkpoint, Role, Score
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,14 @@ class Saving:
             self.recorder.writer,
             self.recorder.announce,
         )
+
+    def restore(self, checkpoint: Checkpoint, names: Sequence[str]) -> None:
+        """Serves ``boundary.restore``. Every rank calls it."""
+        objects = {name: self.attached.objects[name] for name in names}
+        self.attached.load(self.manager.read(checkpoint)["objects"], objects)
+        for item in objects.values():
+            if hasattr(item, "zero_grad"):
+                item.zero_grad()
 
     def _object_states(self, kind: BoundaryKind = "end") -> dict[str, object]:
         main = self.state.main_pass

@@ -149,6 +149,7 @@ class StepLoop:
         )
         source, progress, training = current.source, current.progress, current.training
         limit, until, several = options.limit, options.until, self.ranks.size > 1
+        announces = recorder.has_listener("on_batch")
         while not (training and state.stopped) and (until is None or counter.value < until):
             began = perf_counter()
             try:
@@ -172,6 +173,8 @@ class StepLoop:
                 progress.batch = batch
                 if training:
                     self.update_due = last
+                if announces and not recorder.filter.muted:
+                    recorder.notify("on_batch", progress)
                 yield batch
                 if current.closed:
                     raise UsageError(

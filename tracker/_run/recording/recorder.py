@@ -140,6 +140,9 @@ class Recorder:
         with self.lock:
             self._dispatcher.call(hook, *arguments)
 
+    def has_listener(self, hook: str) -> bool:
+        return self._dispatcher.implements(hook)
+
     def notify_of_end(self, end: Event) -> None:
         """This holds no lock, because a callback may wait here for a thread that still records."""
         self._dispatcher.call("on_run_end", end)

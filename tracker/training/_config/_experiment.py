@@ -241,9 +241,7 @@ class Experiment:
         if check_config:
             check_config(config)
         run = tracker.start(self.dir, config=config, plugins=[self._plugins], **options)
-        if loaded := [
-            each for each in (data, *(clients or {}).values()) if each.train is not None
-        ]:
+        if loaded := [each for each in (data, *(clients or {}).values()) if each.train is not None]:
             # With these, `load_model` needs no data. They are no setting, so a resume ignores them.
             with suppress(ResumeError):
                 run.update_config({"model_inputs": self.model_inputs(*loaded)})

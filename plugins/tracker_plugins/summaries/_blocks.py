@@ -1,0 +1,30 @@
+"""Finds a model's blocks, and the tensors in a batch or an output."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracker._shared.models import block_of
+
+
+def parameters_of(model: nn.Module) -> dict[str, Tensor]:
+    named = model.named_parameters()
+    return {name: p for name, p in named if not nn.parameter.is_lazy(p) and p.numel()}
+
+
+def blocks_of(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
+    """Groups parameters by the module ``depth`` levels down."""
+    modules = dict(model.named_modules())
+    blocks: dict[str, list[Tensor]] = {}
+    for name, parameter in parameters_of(model).items():
+        blocks.setdefault(block_of(name, modules, depth), []).append(parameter)
+    return blocks
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

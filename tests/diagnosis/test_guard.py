@@ -1,0 +1,136 @@
+"""The guard, in one process and across ranks."""
+
+import math
+import os
+import random
+import runpy
+import signal
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import tracker
+from support import diagnosis
+from support.diagnosis import SAVING, crash, poison, train
+from support.fitting import assert_identical, events, points
+from support.manual import ROOT
+from support.torchrun import torchrun
+from tracker_plugins.guard._detector import SpikeDetector
+
+
+def not_a_number(model, x):
+    return x * math.nan
+
+
+@pytest.mark.parametrize("fault", [poison, not_a_number])
+def test_a_spike_is_undone_and_stays_in_the_log(run_dir, fault):
+    every_step = {"checkpoint": {"every_steps": 1, "keep_periodic": None}}
+    weights = train(run_dir, "guard", every_step, at={33: fault})
+    (recovery,) = events(run_dir, "recovery")
+    assert (recovery.restored_step, recovery.spike_step, recovery.step) == (30, 33, 40)
+    assert (recovery.skipped_after, recovery.skipped_through) == ((2, 9), (2, 19))
+    assert_identical(*(tracker.checkpoints.read(run_dir, step)["model"] for step in (30, 40)))
+    losses = dict(points(run_dir)["loss"])
+    assert list(losses) == list(range(1, 61)) and not losses[33] < 100 and losses[60] < 0.1
+    assert all(each.isfinite().all() for each in weights.values())
+
+
+def test_a_checkpoint_from_after_the_spike_is_never_the_best_or_the_way_back(run_dir):
+    model = torch.nn.Linear(1, 1)
+    with tracker.start(run_dir, plugins=["checkpoint", "guard"]) as run:
+        run.attach(model=model)
+        for _ in run.steps(range(40)):
+            model.bias.data.fill_(run.step)
+            run.log(loss=math.inf if run.step == 21 else 1.0)  # the update of step 20 did this
+            if run.step in (15, 25):
+                run.log({"valid/loss": 1 / run.step})
+            if run.step == 31:
+                assert tracker.load(run_dir).best.step == 15
+    assert events(run_dir, "recovery")[0].restored_step == 10
+
+
+def signalled(*_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    "stop", [{31: crash}, {36: crash}, {35: signalled}, {41: crash}, {49: crash}]
+)
+def test_an_interrupted_guarded_run_equals_an_uninterrupted_one(tmp_path, stop):
+    bad = {33: poison, 47: not_a_number}
+    whole = train(tmp_path / "whole", "guard", SAVING, at=bad)
+    with pytest.raises(SystemExit) if signalled in stop.values() else nullcontext():
+        train(tmp_path / "cut", "guard", SAVING, at=bad | stop)
+    assert_identical(train(tmp_path / "cut", "guard", SAVING, at=bad), whole)
+    found = [
+        [(e.step, e.restored_step) for e in events(tmp_path / k, "recovery")]
+        for k in ("whole", "cut")
+    ]
+    assert found == 2 * [[(40, 30), (50, 40)]]
+
+
+def test_it_stops_a_run_that_makes_no_progress(run_dir):
+    weights = train(
+        run_dir, {"guard": {"max_recoveries": 2}}, at=dict.fromkeys(range(25, 61), poison)
+    )
+    assert tracker.load(run_dir).step == 40
+    assert "2 recoveries in a row brought no progress" in events(run_dir, "alert")[-1].message
+    assert all(each.abs().max() < 10 for each in weights.values())
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_noise_is_no_spike(seed):
+    draw = random.Random(seed)
+    for noise in (
+        lambda: draw.lognormvariate(0, 0.5),
+        lambda: sum(draw.gauss(0, 1) ** 2 for _ in range(4)) / 4,
+        lambda: draw.expovariate(1),
+    ):
+        detector = SpikeDetector(4.0)
+        assert not any(detector.is_spike((0.1 + 2 * 0.995**step) * noise()) for step in range(2000))
+        assert detector.is_spike(100.0)
+
+
+def test_the_language_model_is_ruined_without_it_and_saved_by_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = runpy.run_path(str(ROOT / "examples/guarded.py"))["train"]
+    clean = example(tmp_path / "clean", 100, plugins=["guard"])
+    assert not events(tmp_path / "clean", "recovery")
+    assert not example(tmp_path / "ruined", 100, poisoned={55}) < 2 * clean
+    assert example(tmp_path / "saved", 100, poisoned={55}, plugins=["guard"]) < 1.05 * clean
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    codes, output = torchrun(diagnosis.__file__, (folder,), ranks=2)
+    assert codes == [0], output
+    return folder
+
+
+@pytest.mark.parametrize("name", ["ddp", "sharded"])
+def test_all_ranks_recover_together_from_one_ranks_spike(ranks, name):
+    (whole, resumed), (other, _) = (torch.load(ranks / f"{name}-{rank}.pt") for rank in (0, 1))
+    assert_identical(whole, resumed)
+    assert_identical(whole, other)
+    assert [(e.spike_step, e.step) for e in events(ranks / name, "recovery")] == [(33, 40)]
+    assert [e.kind for e in events(ranks / name, "alert")] == ["recovery"]
+    digests = [
+        [(e.step, e.batches, e.state) for e in events(ranks / each, "fingerprint")]
+        for each in (name, f"{name}-cut")
+    ]
+    assert digests[0] == digests[1] and len(digests[0]) == 61
+
+
+def test_sharded_layers_read_as_plain_ones(ranks):
+    plain, sharded = (events(ranks / name, "layers")[0] for name in ("ddp", "sharded"))
+    assert sharded.blocks == ["0", "2"]
+    for reading, values in plain.values.items():
+        assert sharded.values[reading] == pytest.approx(values, rel=1e-4)
+
+
+def test_replicas_that_drift_apart_are_named(ranks):
+    (alert,) = events(ranks / "drift", "alert")
+    assert (alert.kind, alert.step) == ("replica_drift", 30)
+    assert "rank 1 differs in block 2" in alert.message
