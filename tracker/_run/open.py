@@ -81,6 +81,7 @@ def start(
 
     Args:
         dir: A folder, or a URL such as ``s3://bucket/runs/a`` that a local folder is mirrored to.
+            The default is ``TRACKER_DIR``, if that is set.
         config: A mapping, dataclass, pydantic model or argparse namespace.
         plugins: Entry-point names, ``{name: options}`` mappings and plugin objects. None means
             console, tensorboard, stats and checkpoint. ``TRACKER_PLUGINS=+a,-b`` edits the list.
@@ -97,6 +98,7 @@ def start(
         decide_every: Steps between routine decision points: 100, or 20 across ranks.
         rank_timeout: Seconds to wait for another rank.
     """
+    dir = os.environ.get("TRACKER_DIR") or None if dir is None else dir
     if rewind_to is not None and (step is not None or dir is None):
         raise UsageError("rewind_to needs the run's folder, and cannot be combined with step")
     for name, seconds in (("deadline", deadline), ("rank_timeout", rank_timeout)):

@@ -135,6 +135,10 @@ class FileLock:
             os.close(self._descriptor)
             self._descriptor = None
 
+    def fileno(self) -> int:
+        assert self._descriptor is not None
+        return self._descriptor
+
     @property
     def is_in_place(self) -> bool:
         """Whether it is held, and its folder has not been moved or deleted since."""

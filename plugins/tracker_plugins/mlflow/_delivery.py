@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tracker.events import ClientFailure, ClientResult, End, Event, Metrics, SystemSample
+from tracker.events import ClientFailure, ClientResult, End, Event, Metrics, SystemSample, Tags
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow._clients import Clients
 from tracker_plugins.mlflow._history import Digest, Watermark
 from tracker_plugins.mlflow._outbox import Outbox
-from tracker_plugins.mlflow._runs import Runs, set_tags
+from tracker_plugins.mlflow._runs import Runs, set_tags, sweep_parent
 from tracker_plugins.mlflow._store import Refused, Store
 from tracker_plugins.mlflow._translate import Translator
 
@@ -41,6 +41,7 @@ class Delivery:
         self._skip = 0 if names.REFUSED in self.run.data.tags else self.watermark.delivered
         self._delivered = self.watermark.delivered
         self._ended = False
+        self._sweep: Mapping[str, str] = {}
         self._clients = Clients(self.store, self.outbox)
 
     @property
@@ -60,6 +61,11 @@ class Delivery:
         self._translate_all(waiting)
         waiting.clear()
         self._send()
+        sweep = self.outbox.tag_value("sweep_id") or self._sweep.get("sweep_id")
+        if sweep and (self._ended or not self.outbox.tag_value(names.PARENT)):
+            name = self.outbox.tag_value("sweep") or self._sweep.get("sweep") or "sweep"
+            self.outbox.tag(names.PARENT, sweep_parent(self.store, self.run, sweep, name))
+            self._send()
         if self._ended:
             self._save_watermark()
             self.runs.delete_duplicates(self.run)
@@ -76,6 +82,8 @@ class Delivery:
                 self._clients.add(event)
             else:
                 self._ended = self._ended or isinstance(event, End)
+                if isinstance(event, Tags) and "sweep_id" in event.tags:
+                    self._sweep = event.tags
                 self.translator.add(event, self.digest)
 
     def _send(self) -> None:

@@ -17,6 +17,7 @@ GOAL = "tracker.goal"
 OUTPUT = "tracker.output"
 CHECKPOINT = "tracker.checkpoint"
 ALIAS = "tracker.alias"
+SWEEP = "tracker.sweep"
 FEDERATED = "tracker.federated"
 CLIENT = "tracker.client"
 #: These prefix the tags for a mapped key's original name, a changed config value and an alert.

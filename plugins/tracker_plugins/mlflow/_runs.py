@@ -184,3 +184,25 @@ class Runs:
                 "which keeps its name; restore it or set the option 'experiment' to another"
             )
         return str(experiment.experiment_id)
+
+
+def sweep_parent(store: Store, child: Run, sweep_id: str, name: str) -> str:
+    """Returns the id of the run that a sweep's trials are children of, and makes it if need be."""
+    key, experiment = uuid.uuid5(uuid.NAMESPACE_OID, ascii(sweep_id)).hex, child.info.experiment_id
+    query = f"tags.`{names.SWEEP}` = '{key}'"
+    if not any(search(store, [experiment], query)):
+        with store.request() as client:
+            made = client.create_run(experiment, tags={names.SWEEP: key}, run_name=name)
+            client.set_terminated(made.info.run_id)
+    # Trials that start together may each make one. All agree on the oldest.
+    first, *others = sorted(
+        search(store, [experiment], query), key=lambda run: (run.info.start_time, run.info.run_id)
+    )
+    for other in others:
+        for run in list(
+            search(store, [experiment], f"tags.`{names.PARENT}` = '{other.info.run_id}'")
+        ):
+            set_tags(store, run.info.run_id, {names.PARENT: first.info.run_id})
+        with suppress(Refused), store.request() as client:
+            client.delete_run(other.info.run_id)
+    return str(first.info.run_id)

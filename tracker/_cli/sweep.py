@@ -1,0 +1,70 @@
+import shlex
+import statistics
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracker._cli._common import say
+from tracker.errors import TrackerError, UsageError
+
+
+@click.command("sweep")
+@click.argument("file", type=click.Path(path_type=Path), metavar="SWEEP.yaml")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, 256),
+    default=1,
+    metavar="N",
+    help="Trials at once: one per GPU.",
+)
+@click.option("--check", is_flag=True, help="Check the file; do not train.")
+def command(file: Path, jobs: int, check: bool) -> None:
+    """Search for the best settings. Run it again to resume, or on more machines to join."""
+    from tracker._sweep.spec import read
+
+    spec = read(file)
+    if not find_spec("optuna"):
+        raise UsageError(
+            'a sweep needs Optuna; install it with pip install ".[sweep]" in the clone'
+        )
+    import optuna
+
+    from tracker._sweep.commands import Workers
+    from tracker._sweep.in_process import local_folder
+
+    folder = local_folder(spec.dir or Path("runs", file.stem))
+    say(f"{file} is fine. Its runs go in {folder}." if check else f"Sweeping in {folder}")
+    if check:
+        return
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    workers = Workers(spec, folder, lambda trial: say(_line(trial, spec.watch)))
+    study = workers.run(jobs)
+    if workers.signal:
+        say("Interrupted. Run the same command to go on.")
+        raise click.exceptions.Exit(128 + workers.signal)
+    counts = Counter(trial.state.name.lower() for trial in study.trials)
+    say(f"{len(study.trials)} trials: " + ", ".join(f"{n} {state}" for state, n in counts.items()))
+    if not counts["complete"]:
+        raise TrackerError(f"no trial has a result; their output is in {folder / 'output'}")
+    say(f"Best is {_line(study.best_trial, spec.watch)}")
+    values = study.best_params | ({spec.seed_key: 0} if spec.seeds else {})
+    words = spec.arguments(values, again := folder.with_name(f"{folder.name}-best"))
+    prefix = "" if spec.train else f"TRACKER_DIR={shlex.quote(str(again))} "
+    say(f"To repeat it: {prefix}{shlex.join(words[2:] if spec.train else words)}")
+
+
+def _line(trial: Any, watch: str) -> str:
+    result = "failed" if trial.state.name == "FAIL" else trial.state.name.lower()
+    if trial.state.name == "COMPLETE":
+        seeds = trial.user_attrs["values"]
+        finite = len(seeds) > 1 and abs(trial.value) < float("inf")
+        result = f"{watch} {trial.value:.5g}" + (
+            f" ± {statistics.stdev(seeds):.2g}" if finite else ""
+        )
+    shown = (
+        f"{k}={v:.4g}" if isinstance(v, float) else f"{k}={v}" for k, v in trial.params.items()
+    )
+    return f"trial {trial.number}: {result}  {' '.join(shown)}"
