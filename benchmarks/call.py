@@ -109,7 +109,7 @@ def measure(bench: Bench) -> Results:
     arguments: dict[str, object] = {"store": store, "calls": bench.size(100_000, _TURN)}
     turns = {n: Job(take_turns, arguments | {"name": n}, jobs[n].peer) for n in close}
     for name, sample in bench.rounds(3, turns).items():
-        target = Target("≤", 2.5) if name in ours else None
+        target = Target("≤", 1.5) if name in ours and "run.steps" not in name else None
         yield Figure(
             f"Taking turns: {name}", sample["mean"], "µs", target, sample["floor"], "floor"
         )

@@ -101,7 +101,7 @@ def measure(bench: Bench) -> Results:
     """Federated training."""
     sizes = bench.size(SIZES, [1000, 10])
     result = bench.run(Job(aggregate, {"sizes": sizes, "repeats": bench.size(5, 1)}))
-    secure, target = result["secure"], Target("≤", 20)
+    secure, target = result["secure"], Target("≤", 10)
     what = f"{sum(sizes):,} parameters, {len(EXAMPLES)} clients"
     means = {
         "usual": "plain mean",

@@ -106,7 +106,7 @@ def train(folder: Path, name: str, steps: int, toy: bool) -> dict[str, float]:
     return {"ms": 1e3 * whole / steps, "inside": 1e3 * (inside or whole) / steps}
 
 
-def take_turns(folder: Path, steps: int, toy: bool, foreach: bool | None) -> dict[str, float]:
+def take_turns(folder: Path, steps: int, toy: bool, alike: bool) -> dict[str, float]:
     """``fit``, pausing for as many untracked steps: a drift in the machine's speed hits both."""
     import itertools
 
@@ -114,7 +114,7 @@ def take_turns(folder: Path, steps: int, toy: bool, foreach: bool | None) -> dic
     from torch.utils.data import TensorDataset
 
     import tracker
-    from benchmarks._loops import loss_alone, updater, warm_up
+    from benchmarks._loops import loss_alone, loss_and_accuracy, updater, warm_up
     from benchmarks._models import Batches, workload
     from tracker.training import Recipe, fit
 
@@ -122,7 +122,7 @@ def take_turns(folder: Path, steps: int, toy: bool, foreach: bool | None) -> dic
     torch.set_flush_denormal(True)
     ours, theirs = (workload("wide MLP", steps // _EPOCHS, toy=toy) for _ in range(2))
     warm_up(ours)
-    update = updater(theirs.model, loss_alone, foreach)
+    update = updater(theirs.model, *((loss_and_accuracy, True) if alike else (loss_alone, None)))
     batches = itertools.chain.from_iterable(Batches(theirs) for _ in range(_EPOCHS))
     turn, untracked = min(_TURN, steps), []
 
@@ -162,9 +162,9 @@ def measure(bench: Bench) -> Results:
     yield Figure(whole, ours, "ms", None, bare, "no tracking")
     for name, theirs in times.items():
         yield Figure(whole, ours, "ms", Target("<", 1), theirs, name)
-    loops = {"no tracking": None, "no tracking, with fit's foreach Adam": True}
-    jobs = {name: Job(take_turns, sizes | {"foreach": on}) for name, on in loops.items()}
+    loops = {"no tracking": False, "no tracking, with fit's foreach Adam and accuracy": True}
+    jobs = {name: Job(take_turns, sizes | {"alike": on}) for name, on in loops.items()}
     for name, turns in bench.rounds(5, jobs).items():
-        target = None if loops[name] else Target("≤", 1.05)
+        target = Target("≤", 1.02 if loops[name] else 1.05)
         label = "fit, taking turns in one process"
         yield Figure(label, turns["fit"], "ms", target, turns["bare"], name)

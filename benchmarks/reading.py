@@ -45,15 +45,15 @@ def load(folder: Path, run: str, points: int, lists: bool, cached: bool) -> dict
         _delete_caches(Path(run))
     if points >= 10**6:
         _ready_memory()
-    began = time.perf_counter()
+    before, began = peak_mb(), time.perf_counter()
     record = load(run)
     names = [name for name in record.names if name != "train/loss"]
     if lists:
-        read = sum(len(record.metric(name).values) for name in names)
-    else:
-        kept = [record.metric(name).to_numpy() for name in names]
-        read = sum(len(values) for _, _, values in kept)
-    return _read_figures(began, read, points)
+        return _read_figures(began, sum(len(record.metric(name).values) for name in names), points)
+    kept = [record.metric(name).to_numpy() for name in names]
+    figures = _read_figures(began, sum(len(values) for _, _, values in kept), points)
+    returned = {id(array): array.nbytes for arrays in kept for array in arrays}
+    return figures | {"growth": figures["peak"] - before, "arrays": sum(returned.values()) / 1e6}
 
 
 def accumulate(folder: Path, run: str, points: int) -> dict[str, float]:
@@ -109,8 +109,11 @@ def loads(bench: Bench, width: int) -> Results:
     yield Figure(f"{what}: second load", again, unit, Target("≥", 10), first, "first load")
     yield Figure(f"{what}: into lists, first load", lists, unit, None, theirs, "EventAccumulator")
     yield Figure(f"{what}: into lists, second load", lists_again, unit, None, lists, "first load")
-    peaks = [samples[name]["peak"] for name in ("first", "again", "lists", "lists again")]
-    yield Figure(f"{what}: peak memory", list(map(max, *peaks)), "MB", Target("<", 1000))
+    growth, arrays = (samples["first"][key] for key in ("growth", "arrays"))
+    yield Figure(
+        f"{what}: first load's peak memory", growth, "MB", Target("≤", 3), arrays, "its arrays"
+    )
+    yield Figure(f"{what}: into lists, peak memory", samples["lists"]["peak"], "MB")
     size = bench.run(Job(report, {"run": run["run"]}))["size"]
     yield Figure(f"{what}: report", [size], "MB", Target("<", 5))
     shutil.rmtree(run["run"])

@@ -305,3 +305,12 @@ def test_a_configs_model_is_rebuilt_without_its_data(tmp_path, monkeypatch):
     )
     outputs = tracker.training.load_model("runs/a")(torch.tensor(x[saved["index"]]))
     torch.testing.assert_close(outputs, torch.tensor(saved["output"]))
+
+
+@pytest.mark.parametrize("schedule", ["constant", lambda each: lr_scheduler.StepLR(each, 99)])
+def test_fit_goes_on_from_a_fork_at_the_recipes_rate(run_dir, schedule):
+    options = {"plugins": ["checkpoint", "summaries"], "schedule": schedule}
+    trained(run_dir, mlp(), blobs(9), epochs=1, lr=0.5, **options)
+    fork = tracker.fork(run_dir, run_dir.with_name("fork"))
+    trained(fork, mlp(), blobs(9), epochs=3, lr=0.125, **options)
+    assert tracker.load(fork).metric("summary/lr").values == [0.5, 0.125, 0.125]

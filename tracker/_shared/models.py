@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 
 from tracker.events import Parameters
 
@@ -73,3 +73,12 @@ def is_data(item: object) -> bool:
     """Whether an attached object gives batches, so that its state is a position in the data."""
     iterates = hasattr(item, "__iter__") or hasattr(item, "__next__")
     return iterates and not isinstance(item, nn.Module | Mapping)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """Yields the tensors in a batch, an output or a state."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)

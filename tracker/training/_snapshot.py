@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from tracker import Run, checkpoints
+from tracker._shared.models import tensors_in
 from tracker.errors import CheckpointError
 
 
@@ -36,13 +35,5 @@ def best_weights(run: Run) -> Iterator[None]:
 
 def _on_host(state: Any) -> Any:
     """Makes a deep copy that takes no device memory."""
-    copies: dict[int, Any] = {id(t): t.detach().to("cpu", copy=True) for t in _tensors(state)}
+    copies: dict[int, Any] = {id(t): t.detach().to("cpu", copy=True) for t in tensors_in(state)}
     return copy.deepcopy(state, copies)
-
-
-def _tensors(state: Any) -> Iterator[Tensor]:
-    if isinstance(state, Tensor):
-        yield state
-    elif isinstance(state, dict | list | tuple):
-        for item in state.values() if isinstance(state, dict) else state:
-            yield from _tensors(item)

@@ -1,7 +1,5 @@
-"""Finds a model's blocks, and the tensors in a batch or an output."""
+"""Finds a model's blocks."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,11 +18,3 @@ def blocks_of(model: nn.Module, depth: int) -> dict[str, list[Tensor]]:
     for name, parameter in parameters_of(model).items():
         blocks.setdefault(block_of(name, modules, depth), []).append(parameter)
     return blocks
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)

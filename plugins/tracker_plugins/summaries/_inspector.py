@@ -14,11 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from tracker import Run, plugin
-from tracker._shared.models import is_dtensor, unwrap
+from tracker._shared.models import is_dtensor, tensors_in, unwrap
 from tracker._shared.text import describe
 from tracker.events import Graph, GraphNode, Metrics
 from tracker_plugins.summaries import _reductions as reductions
-from tracker_plugins.summaries._blocks import blocks_of, parameters_of, tensors_in
+from tracker_plugins.summaries._blocks import blocks_of, parameters_of
 from tracker_plugins.summaries._graph import describe_graph
 from tracker_plugins.summaries._layers import LayerReadings
 from tracker_plugins.summaries._options import SummariesOptions

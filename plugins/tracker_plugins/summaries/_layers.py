@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tracker._shared.models import is_dtensor, without_compile_prefix
+from tracker._shared.models import is_dtensor, tensors_in, without_compile_prefix
 from tracker.events import Layers
 from tracker_plugins.summaries import _reductions as reductions
-from tracker_plugins.summaries._blocks import blocks_of, tensors_in
+from tracker_plugins.summaries._blocks import blocks_of
 
 #: A loss on a device arrives some steps late, so this many steps' activations are remembered.
 _REMEMBERED_STEPS = 128

@@ -51,10 +51,13 @@ class Rates:
             if set_to is not None and set_to != was_set_to:
                 new, factor = set_to, set_to / old if old else 1.0
             elif built != was_built and "lr" in group:
-                factor = built / was_built if was_built else 1.0
+                base = float(group.get("initial_lr", 0))
+                factor = built / base if base else 1.0
                 new = old * factor if "initial_lr" in group else built
             else:
                 continue
+            if (new, factor) == (old, 1):
+                continue  # `fit` has its optimizer keep the new settings itself
             _set(group, "lr", new)
             for key in group.keys() & {"initial_lr", "max_lr", "min_lr"}:
                 _set(group, key, float(group[key]) * factor)
