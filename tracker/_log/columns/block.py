@@ -31,7 +31,7 @@ _Bulk = tuple[Table | None, list[tuple[int, int]]]
 class Thresholds:
     """The sizes at which the column reader changes its method. None of them changes the result."""
 
-    block_bytes: int = 2**22
+    block_bytes: int = 2**21
     #: A shorter log gets no cache, and neither does a shorter end of a file that may still grow.
     cache_bytes: int = 2**18
     #: The bulk parser is slower than the decoder on less than this.
@@ -87,7 +87,7 @@ def parse_blocks(
             yield _block(path, start, chunk, (None, [(0, len(chunk))]))
         return
 
-    from tracker._log.columns.bulk import parse_bulk
+    from tracker._log.columns.bulk import parse_bulk, release_memory
 
     # NumPy and Arrow release the interpreter's lock, so threads parse ahead side by side.
     pending: deque[tuple[int, bytes, Future[_Bulk]]] = deque()
@@ -103,6 +103,7 @@ def parse_blocks(
                 yield oldest()
         while pending:
             yield oldest()
+    release_memory()
 
 
 def _block(path: Path, start: int, chunk: bytes, bulk: _Bulk) -> Block:

@@ -46,6 +46,11 @@ def parse_bulk(chunk: bytes) -> tuple[Table | None, list[tuple[int, int]]]:
     return table, list(zip(edges[others].tolist(), edges[others + 1].tolist(), strict=True))
 
 
+def release_memory() -> None:
+    """Arrow keeps what it has freed for its next call, and the caller's arrays cannot use that."""
+    pa.default_memory_pool().release_unused()
+
+
 def _parse_regular(data: Integers, starts: Integers, offsets: Integers) -> Table | None:
     """Returns None if a name is not valid text, or is given twice in a line."""
     quotes = np.flatnonzero(data == _QUOTE)

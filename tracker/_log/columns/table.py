@@ -44,7 +44,8 @@ class Table:
             lines, values = lines[order], values[order]
         bounds = np.zeros(len(names) + 1, np.int64)
         np.bincount(name_ids, minlength=len(names)).cumsum(out=bounds[1:])
-        return cls(names, bounds, lines.astype(np.uint32, copy=False), values, *per_line)
+        narrow = np.uint16 if len(per_line[0]) <= 2**16 else np.uint32
+        return cls(names, bounds, lines.astype(narrow, copy=False), values, *per_line)
 
     @classmethod
     def of_events(cls, events: Iterable[tuple[int, Metrics]]) -> Self:
@@ -76,7 +77,7 @@ class Table:
         for table in tables:
             own_ids = np.array([ids.setdefault(name, len(ids)) for name in table.names], np.uint32)
             name_ids.append(own_ids.repeat(np.diff(table.bounds)))
-            lines.append(table.lines + first_line)
+            lines.append(table.lines.astype(np.uint32) + first_line)
             first_line += len(table.steps)
         columns = zip(*((t.values, t.offsets, t.steps, t.times) for t in tables), strict=True)
         values, offsets, steps, times = map(np.concatenate, columns)
