@@ -17,6 +17,7 @@ from benchmarks._harness import ROOT, Bench, WorkerError
 #: Each is a module with ``measure(bench)``, whose docstring's first line is the table's title.
 USUAL = (
     "call",
+    "adapters",
     "startup",
     "sinks",
     "follower",

@@ -24,10 +24,13 @@ MODULES = [
     "tracker.testing",
     "tracker.training",
     "tracker.training.federated",
+    "tracker_integrations.accelerate",
     "tracker_integrations.flower",
     "tracker_integrations.lightning",
     "tracker_integrations.optuna",
+    "tracker_integrations.tensorboard",
     "tracker_integrations.transformers",
+    "tracker_integrations.wandb",
 ]
 
 

@@ -63,4 +63,5 @@ def _is_known(scheme: str) -> bool:
         return True
     if scheme == "file":
         return os.environ.get("MLFLOW_ALLOW_FILE_STORE", "").lower() in ("1", "true")
-    return scheme in entry_points(group="mlflow.tracking_store").names
+    # tracker's own store would turn each delivery into another run.
+    return scheme != "tracker" and scheme in entry_points(group="mlflow.tracking_store").names

@@ -22,6 +22,7 @@ from tracker_plugins.mlflow._address import Address
 from tracker_plugins.mlflow._delivery import Delivery
 from tracker_plugins.mlflow._history import Digest, Watermark, compare
 from tracker_plugins.mlflow._models import Models
+from tracker_plugins.mlflow._nesting import Nesting
 from tracker_plugins.mlflow._outbox import Outbox, milliseconds
 from tracker_plugins.mlflow._store import Store, StoreError, configure
 from tracker_plugins.mlflow._translate import Translator
@@ -107,6 +108,8 @@ class MlflowSink:
         """Owns the events that wait for a flush, and the delivery that a first flush sets up."""
         self._options = options
         uri = options.uri or os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+        if uri.startswith("tracker:") and not options.uri:
+            uri = uri.partition("?server=")[2]  # the rest names where runs come from
         self._address = Address.parse(uri) if uri else None
         self.destination = self._address.public if self._address else ""
         named = options.experiment.startswith("/") if options.experiment else options.experiment_id
@@ -135,6 +138,7 @@ class MlflowSink:
         import mlflow  # noqa: F401  # takes seconds, better spent before the first event
 
         self._context = context
+        self._nesting = Nesting(context.run_id)
         self._folder = context.dir.resolve().parent
         self._store = Store(self._address or Address.of_database(self._folder / "mlflow.db"))
         chosen = (self._options.experiment, self._options.experiment_id)
@@ -144,6 +148,7 @@ class MlflowSink:
     @tracker.hookimpl
     def on_events(self, events: Sequence[Event]) -> None:
         self._waiting += events
+        self._nesting.add(events)
 
     @tracker.hookimpl
     def on_flush(self) -> None:
@@ -155,6 +160,8 @@ class MlflowSink:
         roles = options.models or (("best", "final") if options.register_as else ())
         try:
             delivery.deliver(self._waiting)
+            info = delivery.run.info
+            self._nesting.send(self._store, info.experiment_id, info.run_id)
             if self._ended and roles and delivery.outbox.status.name == "FINISHED":
                 models = Models(self._store, delivery.outbox, self._context.dir)
                 models.send(roles, options.register_as, options.alias)

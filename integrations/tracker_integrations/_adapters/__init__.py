@@ -1,0 +1,1 @@
+"""What the adapters for W&B, TensorBoard, MLflow and Accelerate share."""

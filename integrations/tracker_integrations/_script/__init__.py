@@ -1,0 +1,1 @@
+"""``tracker run``: running a script, and leading its imports to the adapters."""
