@@ -20,6 +20,7 @@ __all__ = [
     "Alert",
     "Artifact",
     "Audio",
+    "BestCheckpoint",
     "Checkpoint",
     "ClientFailure",
     "ClientResult",
@@ -399,6 +400,15 @@ class Recovery(Event):
     #: The skipped batches come after the first of these and end with the second: (epoch, index).
     skipped_after: tuple[int, int]
     skipped_through: tuple[int, int]
+
+
+class BestCheckpoint(Event):
+    """Another library's trainer keeps its best checkpoint so far, from ``step``, at ``location``."""
+
+    type: Literal["best_checkpoint"] = "best_checkpoint"
+    #: A file or folder that the trainer owns. It is relative if it is inside the run folder.
+    location: str
+    score: Score
 
 
 # Federated training. A round is one step and one epoch.

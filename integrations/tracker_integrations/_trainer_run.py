@@ -60,6 +60,8 @@ class _Attempt:
     #: The names that belong to an earlier training. It is None if there was none, or in a training.
     curves: set[str] | None = None
     warned_of_stop: bool = False
+    #: The path and the score of the best checkpoint that the history names.
+    best: tuple[Path, float] | None = None
     earlier_error: object = field(default_factory=lambda: getattr(sys, "last_value", None))
 
 
@@ -219,6 +221,19 @@ class TrainerRun:
         if step is None:
             return run.step
         return step if self.training else max(step, run.step)
+
+    def note_best(self, location: str, score: events.Score, step: int) -> None:
+        """Records the trainer's best checkpoint, unless the history names that one already."""
+        if self._open is None or not self._open.training:
+            return
+        if "://" not in location:
+            location = os.path.realpath(location).removeprefix(f"{os.path.realpath(self.dir)}/")
+        if self._open.best is None and (record := self._record()) and record.best:
+            self._open.best = record.best.path, record.best.value
+        best = Path(location) if "://" in location else self.dir / location, score.value
+        if best != self._open.best:
+            self._open.best = best
+            self._open.run.emit(events.BestCheckpoint(step=step, location=location, score=score))
 
     def update_config(self, values: Mapping[str, Any]) -> None:
         with self.attempt() as run:

@@ -21,7 +21,8 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 import tracker
 from tracker._shared.resume_policy import Resume
 from tracker._shared.urls import location_of
-from tracker.events import Horizon
+from tracker.events import Horizon, Score
+from tracker_integrations._run_proxy import RunProxy
 from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
 from tracker_integrations._values import flat_values
 
@@ -30,7 +31,6 @@ __all__ = ["TrackerLogger"]
 _OWN_AXIS = "tracker_own_step_axis"
 _ORIGIN = "tracker_origin"
 _ONCE_AN_EPOCH = ("on_train_start", "on_train_epoch_start", "on_train_epoch_end")
-_TAKE_A_STEP = ("log", "log_text", "log_image", "log_histogram", "log_artifact")
 
 
 class TrackerLogger(Logger):
@@ -85,7 +85,15 @@ class TrackerLogger(Logger):
         if self._stage is None and (trainer := _calling_trainer(self)):
             self._stage = _Stage(self._run, trainer)
             trainer.callbacks.insert(0, self._stage)  # type: ignore[attr-defined]
-        return cast(tracker.Run, _Experiment(self))
+        return cast(tracker.Run, RunProxy(self._run, self._position))
+
+    def _position(self) -> tuple[int | None, bool]:
+        return (self._stage.step, self._stage.evaluating) if self._stage else (None, False)
+
+    @rank_zero_only
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        if self._stage is not None:
+            self._stage.note_best(checkpoint_callback)
 
     @rank_zero_only
     def log_hyperparams(
@@ -131,6 +139,8 @@ class _Stage(Callback):
         #: The values that were logged for the batches of the evaluation in progress, if any.
         self._batches: dict[str, list[Any]] | None = None
         self._saw_epoch_begin = False
+        #: Scores are logged at this step, though Lightning's count moves on before an epoch ends.
+        self._last_batch_step = 0
         #: The means that cover only the part of this epoch after a resume.
         self._partial: set[str] = set()
 
@@ -158,6 +168,12 @@ class _Stage(Callback):
         self._run.log(metrics, step, keep_open=self.evaluating)
         self._stop_if_asked()
 
+    def note_best(self, saver: Any) -> None:
+        # Without a monitor, Lightning calls its latest checkpoint the best.
+        if saver == self._trainer.checkpoint_callback and saver.monitor and saver.best_model_path:
+            score = Score(name=saver.monitor, mode=saver.mode, value=float(saver.best_model_score))
+            self._run.note_best(saver.best_model_path, score, self._last_batch_step)
+
     def _stop_if_asked(self) -> None:
         if self._run.must_stop(self._trainer.world_size):
             self._trainer.should_stop = True
@@ -168,6 +184,7 @@ class _Stage(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
+        self._last_batch_step = self.step
         if batch_idx == 0:
             self._saw_epoch_begin, self._partial = True, set()
 
@@ -193,6 +210,7 @@ class _Stage(Callback):
     def _begin(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run.training:
             return
+        self._last_batch_step = max(self.step - 1, 0)
         run = self._run.begin_training(self.step, pl_module, self._origin, own_axis=self._own_axis)
         checkpointer: Any = trainer.checkpoint_callback
         if getattr(checkpointer, "monitor", None):
@@ -223,38 +241,6 @@ class _Stage(Callback):
     ) -> None:
         self._own_axis = _OWN_AXIS in checkpoint
         self._origin = checkpoint.get(_ORIGIN)
-
-
-class _Experiment:
-    """A proxy for the run, which cannot be opened until the trainer has read its checkpoint."""
-
-    def __init__(self, logger: TrackerLogger) -> None:
-        self._logger = logger
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-
-        is_method = callable(getattr(tracker.Run, name, None))
-
-        def use(*args: Any, **kwargs: Any) -> Any:
-            stage, trainer_run = self._logger._stage, self._logger._run
-            with trainer_run.attempt(keep_open=stage is not None and stage.evaluating) as run:
-                step = stage.step if stage else None
-                if trainer_run.training and step is not None:
-                    run.log({}, step=step)  # the trainer may have logged nothing for a while
-                if name in _TAKE_A_STEP and kwargs.get("step") is None:
-                    names = _metric_names(*args, **kwargs) if name == "log" else []
-                    kwargs["step"] = trainer_run.reserve_step(dict.fromkeys(names), step)
-                found = getattr(run, name)
-                return found(*args, **kwargs) if is_method else found
-
-        return use if is_method else use()
-
-
-def _metric_names(metrics: object = None, /, *_: object, **values: object) -> list[str]:
-    """Returns the names in a call of ``run.log``, which itself checks the arguments later."""
-    return [*(metrics if isinstance(metrics, Mapping) else ()), *(values.keys() - {"step", "n"})]
 
 
 def _summary(values: list[Any]) -> Any:

@@ -4,12 +4,15 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tracker import Run
 from tracker._shared.resume_policy import Resume
-from tracker.events import Horizon
+from tracker.events import Horizon, Mode, Score
+from tracker_integrations._adapters.session import rank
+from tracker_integrations._run_proxy import RunProxy, SilentRun
 from tracker_integrations._trainer_run import ATTEMPT, TrainerRun, is_taken
 
 __all__ = ["TrackerCallback"]
@@ -48,10 +51,22 @@ class TrackerCallback(TrainerCallback):
         self._run = TrainerRun(dir, config, plugins, resume, secret_keys)
         self._dir = self._run.dir
         self._first_step = 0
+        #: The trainer's own state, which it keeps up to date while it trains.
+        self._state: TrainerState | None = None
+
+    @property
+    def run(self) -> Run:
+        """The run, for samples, images, tags and the rest. On other ranks every call does nothing."""
+        writes = self._state.is_world_process_zero if self._state else rank() == 0
+        return cast(Run, RunProxy(self._run, self._position) if writes else SilentRun())
+
+    def _position(self) -> tuple[int | None, bool]:
+        return self._state.global_step if self._state and self._run.training else None, False
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._state = state
         if not state.is_world_process_zero:
             return
         self._run.dir = self._dir
@@ -65,9 +80,19 @@ class TrackerCallback(TrainerCallback):
         run = self._run.begin_training(state.global_step, kwargs.get("model"), saved.get("tracker"))
         saved["tracker"] = self._run.origin
         run.emit(Horizon(last_step=state.max_steps))
-        if watched := args.metric_for_best_model:
-            name = _metric_name(f"eval_{watched.removeprefix('eval_')}")
-            run.set_goal(name, "max" if args.greater_is_better else "min")
+        if args.metric_for_best_model:
+            run.set_goal(*_goal(args))
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved = re.search(r"checkpoint-(\d+)$", folder := state.best_model_checkpoint or "")
+        if not saved or state.best_metric is None or not args.metric_for_best_model:
+            return
+        # The best score may be from an evaluation at which nothing was saved.
+        if getattr(state, "best_global_step", None) in (None, step := int(saved[1])):
+            name, mode = _goal(args)
+            self._run.note_best(folder, Score(name=name, mode=mode, value=state.best_metric), step)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -104,6 +129,11 @@ class TrackerCallback(TrainerCallback):
             if not self._run.hyperparameters:
                 self._run.hyperparameters = _hyperparameters(args, state, model)
             self._run.log({_metric_name(str(k)): v for k, v in logs.items()}, state.global_step)
+
+
+def _goal(args: TrainingArguments) -> tuple[str, Mode]:
+    name = _metric_name(f"eval_{str(args.metric_for_best_model).removeprefix('eval_')}")
+    return name, "max" if args.greater_is_better else "min"
 
 
 def _attempt_name(key: str) -> str:

@@ -429,3 +429,14 @@ def test_the_example_runs(tmp_path, monkeypatch):
     record = tracker.load("runs/lightning")
     assert record.status == "finished"
     assert record.metric("valid/accuracy").values[-1] > 0.85
+
+
+@pytest.mark.parametrize(("mode", "step"), [("min", 11), ("max", 3)])
+def test_the_record_names_the_trainers_best_checkpoint_across_a_resume(run_dir, mode, step):
+    crash(logger(run_dir), callbacks=keeper(monitor="val_loss", mode=mode))
+    savers = keeper(monitor="val_loss", mode=mode)
+    fit(logger(run_dir), checkpoint=saved(run_dir, 8), callbacks=savers)
+    best = tracker.load(run_dir).best
+    assert best.path == Path(savers[0].best_model_path) == saved(run_dir, step + 1)
+    assert (best.name, best.step) == ("val_loss", step)
+    assert (best.step, best.value) in curves(run_dir)["val_loss"]

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from transformers import TrainerCallback
 
 import tracker
@@ -12,6 +13,7 @@ from support import transformers_job
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
 from support.transformers_job import DATA, Hook, crash_at, trainer
+from tracker._cli import cli
 from tracker._record.summary import summarise
 from tracker.errors import ResumeError
 from tracker_integrations.transformers import TrackerCallback
@@ -231,3 +233,21 @@ def test_the_example_runs(tmp_path, monkeypatch):
     losses = tracker.load("runs/counting").metric("valid/loss").values
     assert len(losses) == 10
     assert losses[-1] < losses[0]
+
+
+def test_the_callback_gives_its_run_and_names_the_best_checkpoint(run_dir, out):
+    tracking = callback(run_dir)
+    tracking.run.tag("before")
+    sample = Hook(lambda step: step % 5 or tracking.run.log_text("sample", f"at {step}"))
+    options = {"metric_for_best_model": "loss", "greater_is_better": True}  # the first is the best
+    job = trainer(out, tracking, sample, logging_steps=4, **options)
+    job.train()
+    tracking.run.log_table("generations", [{"prompt": "a", "reply": "b"}])
+
+    record = tracker.load(run_dir)
+    assert [(e.step, e.text) for e in of_type(run_dir, "text")] == [(5, "at 5"), (10, "at 10")]
+    assert [event.step for event in of_type(run_dir, "table")] == [12]
+    assert "before" in record.tags
+    assert record.best.path == Path(job.state.best_model_checkpoint) == out / "checkpoint-4"
+    assert (record.best.step, record.best.value) == curves(run_dir)["valid/loss"][0]
+    assert "checkpoint-4" in CliRunner().invoke(cli, ["show", str(run_dir)]).output

@@ -28,7 +28,7 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._view.pages import details, resume_lines
     from tracker._view.points import Line, read_samples
     from tracker._view.terminal import emit, strict_json, summary_data
-    from tracker.events import Alert
+    from tracker.events import Alert, BestCheckpoint
 
     run = one_run(run)
     alive = is_open(run)
@@ -43,6 +43,8 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
         print_warning(str(error))
         checkpoints = []
     alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
+    named = [e for _, e in columns.events(["best_checkpoint"]) if isinstance(e, BestCheckpoint)]
+    trainers_best = named[-1] if named else None
     samples = read_samples(history, patterns)
     asked = for_samples(patterns)
     names = chosen_metrics([*summary.metrics, *samples], patterns)
@@ -62,10 +64,11 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
         times = {"goodput": vars(goodput) | {"share": goodput.share}, "save_advice": advice}
         verdicts = [{key: getattr(each, key) for key in fields} for each in resumes]
         more = {"checkpoints": checkpoints, "alerts": alerts, "resumes": verdicts, **times}
-        emit([strict_json(summary_data(summary.name, summary) | more, indent=2)])
+        best = {"best_checkpoint": trainers_best} if trainers_best else {}
+        emit([strict_json(summary_data(summary.name, summary) | more | best, indent=2)])
     else:
         chosen = names if patterns else None
         emit(
-            details(summary, line_of, chosen, checkpoints, alerts, goodput, advice)
+            details(summary, line_of, chosen, checkpoints, alerts, goodput, advice, trainers_best)
             + resume_lines(resumes)
         )

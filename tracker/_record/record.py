@@ -18,7 +18,7 @@ from tracker._shared.files import inside
 from tracker._shared.text import choices
 from tracker._shared.urls import url_of
 from tracker.errors import UnknownMetricError
-from tracker.events import Event, Output, Parent, Status
+from tracker.events import BestCheckpoint, Event, Output, Parent, Status
 
 if TYPE_CHECKING:
     import numpy as np
@@ -213,8 +213,16 @@ class Record:
         """The best checkpoint. It is None until one has been saved after an evaluation."""
         best = best_of(self._history.surviving(read_index(self._history)))
         if best is None or best.score is None:
-            return None
+            return self._trainers_best()
         return Best(best.score.name, best.step, best.score.value, inside(self.dir, best.path))
+
+    def _trainers_best(self) -> Best | None:
+        named = [e for e in self._history.events(metrics=False) if isinstance(e, BestCheckpoint)]
+        if not named:
+            return None
+        best = named[-1]
+        path = Path(best.location) if "://" in best.location else self.dir / best.location
+        return Best(best.score.name, best.step, best.score.value, path)
 
 
 def load(dir: str | os.PathLike[str]) -> Record:

@@ -25,7 +25,7 @@ from tracker._view.terminal import (
     table,
     tag_list,
 )
-from tracker.events import Alert, Checkpoint
+from tracker.events import Alert, BestCheckpoint, Checkpoint
 
 if TYPE_CHECKING:
     from tracker._record.goodput import Goodput, SaveAdvice
@@ -91,6 +91,7 @@ def details(
     alerts: Sequence[Alert],
     goodput: "Goodput",
     advice: "SaveAdvice | None",
+    trainers_best: BestCheckpoint | None = None,
 ) -> list[str]:
     """Lays out one run. If metrics are ``chosen``, it lists only those, and draws them if few."""
     from tracker._view.curves import plot, sparkline
@@ -129,8 +130,10 @@ def details(
         kept = thin(values, 4000, steps)
         drawn = plot(steps[kept], values[kept], screen_width() or 100, 14)
         lines += ["", heading(name), *map(str.rstrip, drawn)]
-    if checkpoints:
+    if checkpoints or trainers_best:
         rows = [[c.path, f"{c.step:,}", ", ".join(c.roles)] for c in checkpoints]
+        if trainers_best:
+            rows.append([trainers_best.location, f"{trainers_best.step:,}", "best, by the trainer"])
         lines += ["", *table([["checkpoint", "step", "kept as"], *rows], right=[1])]
     if alerts:
         latest = alerts[-_MOST_ALERTS:]
