@@ -78,19 +78,30 @@ def test_a_log_that_ends_before_every_checkpoint_is_damage(run_dir, whole, caplo
     ]
 
 
-def test_a_folder_that_is_moved_while_live_fails_and_resumes_under_its_new_name(
-    run_dir, tmp_path, whole
-):
+def test_a_run_follows_its_folder_when_that_is_renamed(run_dir, tmp_path, whole, caplog):
+    moved = tmp_path / "moved"
+
     def move(run, where):
         if (run.step, where) == (8, "step"):
             wait_for(lambda: checkpoints.kept(run_dir)[-1].step == 5)
-            run_dir.rename(tmp_path / "moved")
+            run_dir.rename(moved)
+            run.log_image("later", [[0.5]])
 
-    with pytest.raises(CheckpointError, match="was moved or deleted"):
-        train(run_dir, plugins=EACH_EPOCH, during=move)
-    assert not run_dir.exists()
-    assert tracker.load(tmp_path / "moved").status == "failed"
-    assert finish(tmp_path / "moved") == whole
+    assert train(run_dir, plugins=EACH_EPOCH, during=move) == whole
+    assert not run_dir.exists() and str(moved) in caplog.text
+    record = tracker.load(moved)
+    assert (record.status, checkpoints.find(moved, "final").step) == ("finished", record.step)
+    assert [(moved / e.path).is_file() for e in record.events() if e.type == "image"] == [True]
+
+
+def test_a_folder_that_is_deleted_while_live_fails_at_the_next_save(run_dir):
+    def delete(run, where):
+        if (run.step, where) == (8, "step"):
+            wait_for(lambda: checkpoints.kept(run_dir)[-1].step == 5)
+            shutil.rmtree(run_dir)
+
+    with pytest.raises(CheckpointError, match="was deleted"):
+        train(run_dir, plugins=EACH_EPOCH, during=delete)
 
 
 @pytest.mark.parametrize("when", ["before", "later"])

@@ -123,6 +123,7 @@ class CheckpointManager:
 
         The background thread calls ``announce`` once the checkpoint is listed in the index.
         """
+        self._dir = log.current_dir()
         tensors, items = self._own_part(states)
         staged = self._snapshot.take(tensors)
 
@@ -206,8 +207,9 @@ class CheckpointManager:
         announce: Callable[[Checkpoint], None],
     ) -> None:
         try:
+            self._dir = log.current_dir()
             if not log.is_in_place:
-                raise FileNotFoundError("the run's folder was moved or deleted while it was open")
+                raise FileNotFoundError("the run's folder was deleted, or moved to another disk")
             written = write()
             # The event goes first. If the index never follows, the resume abandons it again.
             log.write(written)

@@ -71,6 +71,20 @@ class LogWriter:
         """Whether the run's folder still has the name that it was opened under."""
         return is_same_file(self._descriptor, self.path)
 
+    def current_dir(self) -> Path:
+        """Returns the run's folder. If that has been renamed, the open log tells its new name."""
+        if not self.is_in_place:
+            with suppress(OSError):
+                path = Path(os.readlink(f"/proc/self/fd/{self._descriptor}"))
+                if is_same_file(self._descriptor, path) and path.parent.name == LOG_DIR:
+                    self.path, self.dir = path, path.parent.parent
+                    if self.rank == 0:
+                        warn(
+                            f"the run's folder is now {self.dir}, and the run goes on there; "
+                            "afterwards, `tracker sync` on it feeds the sinks"
+                        )
+        return self.dir
+
     def write(self, event: Event) -> bool:
         """Returns False if the disk refused the event, which is then counted as lost."""
         line = encode(event)

@@ -208,7 +208,9 @@ class Run:
         if isinstance(event, Goal):
             self._recorder.watched.watch([event.name])
         if isinstance(event, FileEvent):
-            self._recorder.emit_with_file(partial(media.with_stored_file, self.dir, event), None)
+            self._recorder.emit_with_file(
+                partial(media.with_stored_file, self._folder, event), None
+            )
         else:
             self._recorder.emit(event)
 
@@ -253,7 +255,7 @@ class Run:
         with self._skipping_errors(name):
             if data is not None:
                 warn = partial(self._parts.hints.once, topic=f"media {name}")
-                store = partial(encode, self.dir, checked_text("name", name), data, *more, warn)
+                store = partial(encode, self._folder, checked_text("name", name), data, *more, warn)
                 self._recorder.emit_with_file(store, _step(step))
 
     def log_artifact(
@@ -262,8 +264,12 @@ class Run:
         """Copies a file, or a folder's files, into the run."""
         with self._skipping_errors(name or path):
             for file, kept_as in media.files_of(path, name and checked_text("name", name)):
-                store = partial(media.artifact, self.dir, file, kept_as)
+                store = partial(media.artifact, self._folder, file, kept_as)
                 self._recorder.emit_with_file(store, _step(step))
+
+    @property
+    def _folder(self) -> Path:
+        return self._recorder.writer.current_dir()
 
     @contextmanager
     def _skipping_errors(self, name: object) -> Iterator[None]:

@@ -18,7 +18,7 @@ class ResumeCheck:
         try:
             resumes = tracker.load(self._dir).resumes
         except tracker.TrackerError:
-            return None  # the folder has been moved, which the next save reports
+            return None  # the folder has been moved
         if not resumes or (latest := resumes[-1]).step != self._resumed_at:
             return None
         if step < latest.last_repeated_step and not ending:

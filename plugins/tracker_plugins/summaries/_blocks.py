@@ -1,6 +1,5 @@
 """Finds a model's blocks."""
 
-
 from torch import Tensor, nn
 
 from tracker._shared.models import block_of
