@@ -87,7 +87,7 @@ def test_a_run_follows_its_folder_when_that_is_renamed(run_dir, tmp_path, whole,
             run_dir.rename(moved)
             run.log_image("later", [[0.5]])
 
-    assert train(run_dir, plugins=EACH_EPOCH, during=move) == whole
+    assert train(run_dir, plugins=EACH_EPOCH, during=move) == whole[0]
     assert not run_dir.exists() and str(moved) in caplog.text
     record = tracker.load(moved)
     assert (record.status, checkpoints.find(moved, "final").step) == ("finished", record.step)
