@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tracker
-from benchmarks import _models, fit, gpu, saving, sinks
+from benchmarks import _models, adapters, fit, gpu, saving, sinks
 from benchmarks._figures import Figure, Target, table
 from benchmarks._harness import ROOT, Bench, Job, WorkerError
 
@@ -80,6 +80,15 @@ def test_fit_runs_at_toy_size(tmp_path):
     labels = [figure.label for figure in fit.measure(InProcess(tmp_path, quick=True))]
     ours = ["fit", "fit, with start and finish", *["fit, taking turns in one process"] * 2]
     assert labels == ["A hand-written loop, no tracking", *ours]
+
+
+def test_an_adapter_is_measured_beside_its_library_at_toy_size(tmp_path):
+    arguments = {"library": "wandb.log, against W&B offline", "seconds": 0.01}
+    assert Bench(tmp_path).run(Job(adapters.time_calls, arguments), tmp_path).keys() == {
+        "ours",
+        "theirs",
+    }
+    assert len(tracker.load(next(tmp_path.glob("runs/*"))).names) == 10
 
 
 def test_a_sharded_save_is_measured_at_toy_size(tmp_path):

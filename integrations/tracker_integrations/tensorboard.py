@@ -50,9 +50,12 @@ class SummaryWriter:
         self, tag: str, scalar_value: Any, global_step: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         try:
-            session, name, step = self._at(tag, global_step)
+            if global_step is None:
+                session, name, global_step = self._at(tag, None)
+            else:  # this is the hot path, and is spared a call
+                session, name = self._place.find(tag)
             self._curves.add(tag)
-            session.log("tensorboard", {name: scalar_value}, step)
+            session.log("tensorboard", {name: scalar_value}, global_step)
         except Exception as error:
             skip("SummaryWriter.add_scalar", error)
 

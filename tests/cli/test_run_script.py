@@ -51,7 +51,8 @@ def test_a_script_runs_as_under_python(tmp_path, ending, status):
     ("init", "number", "lost"),
     [("", signal.SIGTERM, 2), ("id='x', resume='allow'", signal.SIGKILL, 0)],
 )
-def test_a_rerun_leaves_one_value_per_step(tmp_path, init, number, lost):
+def test_a_rerun_leaves_one_value_per_step(tmp_path, init, number, lost, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))  # SIGKILL leaves a folder there
     script = f"""
         import signal, sys, wandb
         first, mark = map(int, sys.argv[1:])
@@ -71,8 +72,10 @@ def test_a_rerun_leaves_one_value_per_step(tmp_path, init, number, lost):
 def test_several_runs_and_a_finished_one_is_left_alone(tmp_path):
     script = """
         import sys, wandb
+        from tracker_integrations.tensorboard import SummaryWriter
         for lr in map(int, sys.argv[1:]):
             with wandb.init(config={"lr": lr}):
+                SummaryWriter(f"logs/{lr}").add_scalar("score", lr)
                 print("rate", lr)
                 wandb.log({"loss": lr})
     """
@@ -82,8 +85,9 @@ def test_several_runs_and_a_finished_one_is_left_alone(tmp_path):
         record = tracker.load(tmp_path / name)
         assert (record.status, record.config) == ("finished", {"lr": lr})
         assert (record.metric("loss").values, record.output.count("rate")) == ([lr], 1)
+        assert record.metric("score").values == [lr]
     tracker_run(tmp_path, script, 4, options=["--dir", "run", "--resume"])
-    assert curves(tmp_path / "run") == {"loss": [(0, 4)]}
+    assert curves(tmp_path / "run") == {"loss": [(0, 4)], "score": [(0, 4)]}
 
 
 def test_spawned_and_forked_workers_log_to_the_one_run(tmp_path):

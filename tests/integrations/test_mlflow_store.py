@@ -116,3 +116,14 @@ def test_the_sink_never_delivers_to_trackers_own_store(monkeypatch):
         assert resolve(["mlflow"])[0].instance.destination == destination
     with pytest.raises(UsageError, match="not an MLflow tracking URI"):
         resolve([{"mlflow": {"uri": "tracker://runs"}}])
+
+
+def test_the_server_is_remembered_when_the_script_replaces_the_uri():
+    code = """
+import os
+from tracker_integrations._adapters.destination import sink_options
+os.environ["MLFLOW_TRACKING_URI"] = "tracker://runs"
+print(sink_options()["uri"], sink_options("tracker://runs?server=http://127.0.0.1:2")["uri"])
+"""
+    done = python(code, env=os.environ | {"MLFLOW_TRACKING_URI": "http://127.0.0.1:1"})
+    assert done.stdout.split() == ["http://127.0.0.1:1", "http://127.0.0.1:2"], done.stderr

@@ -21,10 +21,11 @@ class Place:
     def __init__(self, folder: Path, on: bool) -> None:
         self._folder = Path(os.path.abspath(folder))
         self._session = None if on else Session(folder)
-        self._prefix: str | None = None if on else ""
+        self._prefix = ""
+        #: Under ``tracker run``, the id of the run that the prefix is for.
+        self._prefixed_for = ""
         if on and (script := runs.script()):
-            with suppress(OSError), (script.launch.scratch / "writers").open("a") as file:
-                file.write(json.dumps(str(self._folder)) + "\n")
+            _note(script.launch.scratch, self._folder)
         elif on:
             self._open()
 
@@ -34,8 +35,9 @@ class Place:
         if session is None or session.ended:
             script = runs.script()
             session = script.current() if script else self._open()
-            if script and self._prefix is None:
-                self._prefix = _prefix_among(self._folder, script.launch.scratch / "writers")
+            if script and self._prefixed_for != session.id:
+                self._prefix = _choose_prefix(script.launch.scratch, self._folder, session.id)
+                self._prefixed_for = session.id
         return session, f"{self._prefix}{tag}"
 
     def _open(self) -> Session:
@@ -59,21 +61,27 @@ class Place:
                 session.end(error)
 
 
-def _prefix_among(folder: Path, listing: Path) -> str:
-    """A lone writer has no prefix. One of several has the part of its folder that they do not share."""
-    try:
-        folders = [json.loads(line) for line in listing.read_text().splitlines()]
-    except (OSError, ValueError):
-        return ""
-    known = listing.with_name("prefixes")
-    with suppress(OSError, ValueError):  # a folder that is opened again keeps its prefix
-        for name, prefix in map(json.loads, known.read_text().splitlines()):
-            if name == str(folder):
-                return str(prefix)
-    prefix = _as_prefix(folder.relative_to(os.path.commonpath([folder, *folders])))
-    with suppress(OSError), known.open("a") as file:
-        file.write(json.dumps([str(folder), prefix]) + "\n")
-    return prefix
+def _note(scratch: Path, folder: Path, run_id: str = "", prefix: str = "") -> None:
+    """Tells the job's other processes that a writer exists, or which prefix it has in a run."""
+    with suppress(OSError), (scratch / "writers").open("a") as file:
+        file.write(json.dumps([str(folder), run_id, prefix]) + "\n")
+
+
+def _choose_prefix(scratch: Path, folder: Path, run_id: str) -> str:
+    """A lone writer has none. One of several has the part of its folder that they do not share."""
+    notes = []
+    with suppress(OSError, ValueError):
+        notes = list(map(json.loads, (scratch / "writers").read_text().splitlines()))
+    here = {name: prefix for name, id, prefix in notes if id == run_id}
+    if str(folder) not in here:
+        # Writers that have written only to other runs belong to those, as in a sweep.
+        unused = {name for name, _, _ in notes} - {name for name, id, _ in notes if id}
+        prefix = _as_prefix(folder.relative_to(os.path.commonpath([folder, *here, *unused])))
+        while prefix in here.values():  # the parent of a writer that was alone at first
+            prefix = f"{folder.name or 'root'}/{prefix}"
+        here[str(folder)] = prefix
+        _note(scratch, folder, run_id, prefix)
+    return str(here[str(folder)])
 
 
 def _as_prefix(relative: Path) -> str:
