@@ -26,12 +26,12 @@ class Artifacts(LocalArtifactRepository):
 
     @tolerant("mlflow")
     def log_artifact(self, local_file: Any, artifact_path: Any = None) -> None:
-        super().log_artifact(local_file, artifact_path)
+        super().log_artifact(local_file, artifact_path)  # type: ignore[no-untyped-call]
         self._record(posixpath.join(artifact_path or "", os.path.basename(local_file)))
 
     @tolerant("mlflow")
     def log_artifacts(self, local_dir: Any, artifact_path: Any = None) -> None:
-        super().log_artifacts(local_dir, artifact_path)
+        super().log_artifacts(local_dir, artifact_path)  # type: ignore[no-untyped-call]
         for file in sorted(filter(Path.is_file, Path(local_dir).rglob("*"))):
             self._record(posixpath.join(artifact_path or "", file.relative_to(local_dir)))
 

@@ -33,7 +33,7 @@ class Store(AbstractStore):
     """Writes runs under one folder. ``original`` builds the store that ``tracker run`` replaced."""
 
     def __init__(self, uri: str, original: Callable[[], Any] | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._uri, self._original = uri, original and cache(original)
         if original is None:
             folder = (

@@ -181,7 +181,7 @@ def _create_database(path: Path) -> None:
     with tempfile.TemporaryDirectory(prefix="tracker-") as scratch:
         fresh = Path(scratch) / path.name
         artifacts = (path.parent / _ARTIFACTS).as_uri()
-        store = SqlAlchemyStore(sqlite_uri(fresh), artifacts)  # type: ignore[no-untyped-call]
+        store = SqlAlchemyStore(sqlite_uri(fresh), artifacts)
         store.engine.dispose()
         contents = fresh.read_bytes()
     folder = os.open(path.parent, os.O_RDONLY)
