@@ -10,11 +10,16 @@ demo: .venv/.base
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
-lint: .venv/.dev
+lint: .venv/.dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm run --silent lint
+
+# TypeScript checks the browser view's scripts. Nothing else needs Node.js.
+node_modules/.package-lock.json: package.json package-lock.json
+	npm ci --silent --ignore-scripts --no-audit --no-fund
 
 # For example: make bench BENCH="call fit --json figures.json"
 bench: .venv/.dev peers

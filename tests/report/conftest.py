@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from support.reports import make_study
+from support.reports import make_seeds, make_study, make_sweep
 
 OFFLINE = [
     "--disable-gpu",
@@ -18,6 +18,16 @@ OFFLINE = [
 @pytest.fixture(scope="session")
 def study(tmp_path_factory):
     return make_study(tmp_path_factory.mktemp("report") / "étude 1")
+
+
+@pytest.fixture(scope="session")
+def seeds(tmp_path_factory):
+    return make_seeds(tmp_path_factory.mktemp("report") / "seeds")
+
+
+@pytest.fixture(scope="session")
+def sweep(tmp_path_factory):
+    return make_sweep(tmp_path_factory.mktemp("report") / "rates")
 
 
 @pytest.fixture(scope="module")

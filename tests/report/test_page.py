@@ -1,9 +1,9 @@
-"""The page in a real browser. Every test also fails on a console message or a stray request."""
+"""The page's table, charts and tabs in a real browser."""
 
 import json
 import math
 import re
-from contextlib import contextmanager
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -12,71 +12,11 @@ from playwright.sync_api import expect
 
 from support.handmade import HandmadeRun
 from support.reports import MARKUP, add_image, append_points, make_run, serving
+from support.viewer import report_of, viewing
 from tracker import events
 from tracker._cli import cli
-from tracker._report.packing import build_report
 
-
-class Viewer:
-    def __init__(self, page):
-        self.page = page
-        self.rows = page.locator("#runs tbody td:nth-child(2)")
-        self.tooltip = page.locator("#tooltip")
-
-    def chart(self, title):
-        chart = self.page.locator(".chart").filter(has=self.page.get_by_title(title, exact=True))
-        chart.scroll_into_view_if_needed()
-        expect(chart).to_have_attribute("aria-busy", "false")
-        return chart
-
-    def drawn(self, title, what):
-        """Something of the Chart object, which is ``chart`` in the expression."""
-        return self.chart(title).evaluate(f"({{card: {{chart}}}}) => {what}")
-
-    def _spot(self, title, x):
-        low, high = self.drawn(title, "chart.range")
-        box = self.chart(title).locator(".u-over").bounding_box()
-        return box["x"] + box["width"] * (x - low) / (high - low), box["y"] + box["height"] / 2
-
-    def point_at(self, title, x):
-        self.page.mouse.move(*self._spot(title, x), steps=2)
-
-    def drag(self, title, start, end):
-        self.point_at(title, start)
-        self.page.mouse.down()
-        self.point_at(title, end)
-        self.page.mouse.up()
-        expect(self.page.locator("#reset-zoom")).to_be_enabled()
-
-    def tab(self, name):
-        self.page.get_by_role("tab", name=name).click()
-        expect(self.page.get_by_role("tabpanel", name=name)).to_be_visible()
-
-    def table(self):
-        rows = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-        return self.page.locator("#panel tbody tr").evaluate_all(rows)
-
-
-@contextmanager
-def viewing(browser, url, **options):
-    complaints, requests = [], []
-    with browser.new_context(**{"viewport": {"width": 1280, "height": 900}} | options) as context:
-        page = context.new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(url)
-        yield Viewer(page)
-        assert page.evaluate("window.ran") is None
-    assert complaints == []
-    allowed = url if url.startswith("http") else "data:"
-    assert [r for r in requests if r != url and not r.startswith(allowed)] == []
-
-
-def report_of(folder):
-    path = folder.parent / "report.html"
-    path.write_bytes(build_report([folder]).html)
-    return path.as_uri()
+SVG_TAGS = {"svg", "g", "rect", "path", "text"}
 
 
 @pytest.fixture
@@ -110,6 +50,7 @@ def test_the_table_sorts_filters_and_selects(view):
     page.get_by_label("Show wild").uncheck()
     assert view.drawn("loss", "chart.lines.map(line => line.label)") == ["base"]
     page.get_by_label("Show all listed runs").check()
+    assert view.drawn("loss", "chart.lines.map(line => line.label)") == ["base", "wild"]
     page.get_by_label("Show all listed runs").uncheck()
     expect(page.locator("#panel")).to_contain_text("Select runs")
 
@@ -119,7 +60,7 @@ def test_the_time_tab_shows_the_records_goodput(browser, tmp_path):
     run.add(events.Supersede(step=1, of="metrics", names=["loss"])).log(range(1, 6), loss=0)
     with viewing(browser, report_of(tmp_path / "runs"), offline=True) as view:
         view.tab("Time")
-        assert view.table() == [["a", "22%", "4 s", "10 s", "0 s", "3 s", "1 s"]]
+        assert view.cells() == [["a", "22%", "4 s", "10 s", "0 s", "3 s", "1 s"]]
 
 
 def test_the_filter_agrees_with_ls(browser, tmp_path):
@@ -143,6 +84,9 @@ def test_the_filter_agrees_with_ls(browser, tmp_path):
             "sizes!=[1,2]": "bc",
             "about~all": "b",
             "about='big net'": "a",
+            "max.loss>=1": "abc",
+            "started>2023-01-31": "abc",
+            "time<1": "",
         }.items():
             listed = CliRunner().invoke(cli, ["ls", str(tmp_path / "runs"), "--json", "-w", text])
             assert [run["run"] for run in json.loads(listed.stdout)] == list(names), text
@@ -161,10 +105,10 @@ def test_news_is_listed_but_not_marked_as_an_alert(browser, tmp_path):
 
 def test_curves_show_seeds_spikes_nans_and_marks(view):
     page = view.page
-    view.point_at("loss", 15)
+    view.point_at("loss", 15, 50)
     # The mean of 1, 2 and 6 is 3, and their sample variance (4 + 1 + 9) / 2 = 7.
     expect(view.tooltip).to_contain_text(f"base3± {math.sqrt(7):.3} (n = 3)step 15")
-    expect(view.tooltip).to_contain_text("wild50step 15")
+    assert view.cells("#tooltip")[0] == ["wild", "50", "", "step 15"]
     view.point_at("loss", 30)
     expect(view.tooltip).to_contain_text("wild: NaN at step 30")
     expect(view.tooltip).to_contain_text("wild: loss is nan")
@@ -188,7 +132,7 @@ def test_curves_show_seeds_spikes_nans_and_marks(view):
     page.get_by_label("Smoothing").fill("1")
     weights = {step: 1 - abs(step - 15) / (0.12 * 39) for step in range(11, 20)}
     total = sum(w * (50 if step == 15 else 3 - step / 20) for step, w in weights.items())
-    smoothed = view.drawn("loss", "chart.lines.at(-1).ys")
+    smoothed = view.drawn("loss", "[...chart.lines.at(-1).smoothed.ys]")
     assert smoothed[14] == pytest.approx(total / sum(weights.values()))
     assert smoothed[5] == pytest.approx(3 - 6 / 20)  # a straight line stays, and the spike is far
     assert view.drawn("loss", "chart.scale.from(chart.heightRange[1])") > 50
@@ -222,14 +166,14 @@ def test_zoom_axes_and_keys(view):
     assert view.drawn("loss", "chart.range") == [2, 43]
 
     page.get_by_role("tab", name="Curves").press("ArrowRight")
-    expect(page.get_by_role("tab", name="Config")).to_be_focused()
+    expect(page.get_by_role("tab", name="Sweep")).to_be_focused()
 
 
 def test_config_images_clients_system_and_events(view):
     page = view.page
     view.tab("Config")
-    assert [row[0] for row in view.table()] == ["dir", "recipe.lr", "recipe.seed"]
-    assert view.table()[2] == ["recipe.seed", "0", "1", "2", "not set", "0"]
+    assert [row[0] for row in view.cells()] == ["dir", "recipe.lr", "recipe.seed"]
+    assert view.cells()[2] == ["recipe.seed", "0", "1", "2", "not set", "0"]
     page.get_by_label("Also show keys").check()
     expect(page.get_by_role("rowheader", name="depth")).to_be_visible()
 
@@ -248,18 +192,19 @@ def test_config_images_clients_system_and_events(view):
     panel = page.locator("#panel")
     expect(panel).to_contain_text("Compute 12 s 40%Data copy 3 s 10%Communication 9 s 30%")
     expect(panel).to_contain_text("Without data copy 27 s; without communication too 18 s")
-    north, south = view.table()
+    north, south = view.cells()
     assert north[:6] == ["north", "3", "0", "30", "10", "9 s"]
     assert (south[:3], south[-1]) == (["south", "2", "1"], "round 2, no_answer: gone")
-    assert view.drawn("loss by client", "chart.lines[0].ys") == [30, 15, 10]
+    assert view.drawn("loss by client", "[...chart.lines[0].ys]") == [30, 15, 10]
+    expect(view.chart("loss by client").locator(".key > span")).to_have_text(["north", "south"])
 
     view.tab("System")
     view.chart("memory/used").locator(".plot").press("End")
     expect(view.tooltip).to_contain_text("3 GB")
 
     view.tab("Events")
-    kinds = [row[3] for row in view.table() if row[0] == "wild"]
-    assert kinds == ["best checkpoint", "checkpoint", "resume", "non_finite", "failed"]
+    kinds = [row[3] for row in view.cells() if row[0] == "wild"]
+    assert kinds == ["killed", "resume", "failed", "best checkpoint", "checkpoint", "non_finite"]
     expect(panel.locator("pre")).to_contain_text("line 3")
 
 
@@ -268,13 +213,13 @@ def test_dark_and_narrow(browser, study):
     with viewing(browser, report_of(study), **options) as view:
         body = view.page.locator("body")
         expect(body).to_have_css("background-color", "rgb(16, 19, 24)")
-        for name in ["Config", "Images", "Clients", "System", "Events", "Curves"]:
+        for name in ["Sweep", "Config", "Images", "Clients", "System", "Events", "Curves"]:
             view.tab(name)
             assert view.page.evaluate("document.documentElement.scrollWidth") == 360
-        dark = view.drawn("loss", "chart.lines[0].color")
+        dark = view.drawn("loss", "chart.lines[0].style.color")
         view.page.get_by_label("Switch between light and dark").click()
         expect(body).to_have_css("background-color", "rgb(245, 246, 248)")
-        assert view.drawn("loss", "chart.lines[0].color") != dark
+        assert view.drawn("loss", "chart.lines[0].style.color") != dark
 
 
 def test_markup_stays_text_and_odd_numbers_draw(browser, tmp_path):
@@ -305,6 +250,11 @@ def test_markup_stays_text_and_odd_numbers_draw(browser, tmp_path):
                 assert view.drawn(title, "chart.heightRange.every(Number.isFinite)")
         view.chart(MARKUP).locator(".plot").press("End")
         expect(view.tooltip).to_contain_text(MARKUP)
+        picture = ElementTree.fromstring(view.download(f"Save {MARKUP} as SVG"))
+        assert {node.tag.partition("}")[2] for node in picture.iter()} <= SVG_TAGS
+        assert all(text in "".join(picture.itertext()) for text in (MARKUP, name))
+        view.pick("Metric as the horizontal axis", "tiny")
+        assert view.drawn("constructor", "[...chart.lines[0].xs]") == odd["tiny"]
         for tab in ["Config", "Images", "Clients", "Events"]:
             view.tab(tab)
             expect(page.locator("#panel")).to_contain_text(MARKUP)
@@ -325,7 +275,7 @@ def test_live_updates_keep_zoom_and_selection(browser, tmp_path):
         expect(page.locator("#runs")).to_contain_text("19,999")
         page.get_by_label("Show idle").uncheck()
 
-        gaps = """chart.lines[0].xs.flatMap((x, i, xs) =>
+        gaps = """[...chart.lines[0].xs].flatMap((x, i, xs) =>
             x > chart.range[0] && x < chart.range[1] ? [x - xs[i - 1]] : [])"""
         assert max(view.drawn("loss", gaps)) > 7
         view.drag("loss", 5000, 6200)
@@ -337,7 +287,8 @@ def test_live_updates_keep_zoom_and_selection(browser, tmp_path):
         make_run(folder / "sweep" / "new", loss=[3]).end()
         expect(view.rows).to_have_text(["idle", "long", "sweep/new"])
         view.chart("accuracy")
-        assert view.drawn("loss", "chart.lines.map(line => line.xs.at(-1))") == [30_000, 1]
+        assert view.drawn("loss", "chart.whole") == [0, 30_000]
+        assert view.drawn("loss", "chart.lines.map(line => line.label)") == ["long", "sweep/new"]
         assert view.drawn("loss", "chart.range") == zoom
         expect(page.get_by_label("Show idle")).not_to_be_checked()
         assert box.evaluate("box => box.isConnected")  # or a click on it could have been lost

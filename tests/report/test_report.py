@@ -1,6 +1,5 @@
 """What goes into a report, and the command that writes it."""
 
-import json
 import math
 import re
 import subprocess
@@ -12,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracker
-from support.reports import add_image, append_points, curve_of, make_run, unpack
+from support.reports import add_image, append_points, curve_of, decoded, embedded, make_run, unpack
 from tracker import events
-from tracker._report.curves import Clock, Curve, curve_data
+from tracker._report.curves import Clock, Curve, aligned
 from tracker._report.packing import build_report
-from tracker._report.plain import evenly_spaced, line, settings, to_json
+from tracker._report.plain import evenly_spaced, line, settings
 from tracker.errors import LogError
 
 
@@ -102,6 +101,17 @@ def test_groups_are_named_after_their_runs_or_else_their_settings(tmp_path):
     assert [group["label"] for group in overview["groups"]] == ["low", "lr=2"]
 
 
+@pytest.mark.parametrize(
+    ("rates", "labels"),
+    [((0.12345, 0.5), ["lr≈0.123", "lr=0.5"]), ((0.12345, 0.12346), ["lr=0.12345", "lr=0.12346"])],
+)
+def test_a_label_rounds_a_setting_only_while_it_stays_distinct(tmp_path, rates, labels):
+    for trial in range(4):
+        make_run(tmp_path / str(trial), {"recipe": {"lr": rates[trial % 2], "seed": trial}})
+    overview, _ = unpack(build_report([tmp_path]).html)
+    assert [group["label"] for group in overview["groups"]] == labels
+
+
 def test_a_run_of_another_kind_does_not_flood_the_table(tmp_path):
     for name, rate in [("a", 1), ("b", 2)]:
         make_run(tmp_path / name, dict.fromkeys("abcdefgh", 0) | {"rate": rate})
@@ -116,13 +126,37 @@ def test_ten_million_points_keep_their_spikes_nans_and_mean():
     values = (steps % 10 == 0).astype(float)  # its extremes average 0.5, and it averages 0.1
     values[[1_234_567, 7_654_321, 5_000_001]] = 99, -99, math.nan
     curve = Curve(len(steps), lambda: (steps, steps / 10, values))
-    points = json.loads(to_json(curve_data(curve, Clock([(0, 1e6)]), 2000)))
+    points = decoded(aligned([(curve, Clock([(0, 1e6)]))], 2000)[0])
     at = dict(zip(points["steps"], points["values"], strict=True))
     assert len(at) <= 2000
-    assert (at[1_234_567], at[7_654_321], at[5_000_001]) == (99, -99, "NaN")
+    assert (at[1_234_567], at[7_654_321], math.isnan(at[5_000_001])) == (99, -99, True)
+    assert {step + side for step in (1_234_567, 5_000_001) for side in (-1, 1)} <= at.keys()
     pairs = [(n, mean) for n, mean in zip(points["counts"], points["means"], strict=True) if n]
     assert sum(n for n, _ in pairs) == 9_999_999
     assert sum(n * mean for n, mean in pairs) == pytest.approx(1_000_000)
+
+
+@given(
+    st.lists(st.dictionaries(st.integers(0, 300), st.floats(), min_size=1), min_size=1, max_size=3),
+    st.integers(1, 60),
+    st.none() | st.tuples(st.integers(-5, 150), st.integers(150, 400)),
+)
+def test_thinned_curves_hold_logged_points_at_the_same_steps(series, limit, window):
+    series = [dict.fromkeys(range(0, 300, 3 + i), 1.0) | own for i, own in enumerate(series)]
+    curves = [Curve.of([(step, 0.0, value) for step, value in each.items()]) for each in series]
+    sent = [decoded(each) for each in aligned([(c, Clock([])) for c in curves], limit, window)]
+    low, high = window or (0, 300)
+    anywhere = {step for curve in sent for step in curve["steps"] if low <= step <= high}
+    for logged, curve in zip(series, sent, strict=True):
+        np.testing.assert_array_equal(curve["values"], [logged[step] for step in curve["steps"]])
+        assert anywhere & logged.keys() <= set(curve["steps"])
+
+
+def test_curves_that_fit_are_whole_and_exact(seeds):
+    _, runs = unpack(build_report([seeds]).html)
+    for name, run in runs.items():
+        logged = tracker.load(seeds / name).metric("loss").values
+        np.testing.assert_array_equal(curve_of(run, "loss")["values"], logged)
 
 
 def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path):
@@ -136,10 +170,10 @@ def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path):
     run.add(*(events.Alert(kind="k", message=random.bytes(300).hex()) for _ in range(300)))
 
     report = build_report([tmp_path], shared_bytes=200_000)
-    assert len(json.loads(re.search(b'"packed":({.*?})', report.html)[1])["a"]) <= 200_000
-    details = unpack(report.html)[1]["a"]["details"]
-    assert details["metrics"][0]["name"] == "valid/loss"
-    assert {0, 8, 24, 40} <= {frame["step"] for frame in details["images"][0]["frames"]}
+    assert 150_000 < len(dict(embedded(report.html)["packed"])["a"]) <= 200_000
+    packed = unpack(report.html)[1]["a"]
+    assert packed["details"]["metrics"][0]["name"] == "valid/loss"
+    assert {0, 8, 24, 40} <= {frame["step"] for frame in packed["extras"]["albums"][0]["frames"]}
     for total in ["301 metrics", "41 images", "600 config keys", "300 k events"]:
         assert any(f" of {total}" in text for text in report.omissions)
 
@@ -154,7 +188,7 @@ def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path):
     assert "1 of 3 runs" in overview["omissions"][0]
 
 
-def test_images_come_only_from_inside_the_run(tmp_path):
+def test_files_come_only_from_inside_the_run(tmp_path):
     pixels = np.zeros((2, 2), np.uint8)
     outside = add_image(make_run(tmp_path / "outside"), "i", 1, pixels).dir / "media/0.png"
     run = add_image(make_run(tmp_path / "a"), "good", 1, pixels)
@@ -163,8 +197,15 @@ def test_images_come_only_from_inside_the_run(tmp_path):
     paths = ["media/link.png", "linked/0.png", "../outside/media/0.png", str(outside)]
     for path in [*paths, "log/0001.jsonl", "media/absent.png", "media"]:
         run.add(events.Image(name="bad", path=path, width=2, height=2))
+    (run.dir / "media/link.wav").symlink_to(outside)
+    (run.dir / "media/page.html").write_text("<script></script>")
+    for path in [*paths, "media/link.wav", "media/page.html"]:
+        run.add(events.Audio(name="bad", path=path))
+        run.add(events.Table(name="bad", path=path, rows=1, columns=1))
     report = build_report([run.dir])
-    assert list(unpack(report.html)[1]["a"]["images"]) == ["media/0.png"]
+    packed = unpack(report.html)[1]["a"]
+    assert [album["name"] for album in packed["extras"]["albums"]] == ["good"]
+    assert len(packed["attachments"]) == 1
     assert "media/link.png" in report.problems[0]
 
 

@@ -21,7 +21,7 @@ from tracker.errors import LogError, UsageError
 
 def get(port, route, host="localhost", **query):
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
-        connection.putrequest("GET", f"{route}?{urlencode(query)}", skip_host=True)
+        connection.putrequest("GET", f"{route}?{urlencode(query, doseq=True)}", skip_host=True)
         if host is not None:
             connection.putheader("Host", host)
         connection.endheaders()
@@ -68,17 +68,29 @@ def test_a_foreign_host_header_is_refused(port, host):
         assert get(port, route, host) == (403, b"open this page as localhost or 127.0.0.1")
 
 
+def ask(port, route, **query):
+    return json.loads(get(port, f"/api/{route}", **query)[1])
+
+
 def test_bad_requests_get_a_reason(port):
-    key = json.loads(get(port, "/api/run", run="wild")[1])["metrics"][0]["id"]
-    assert get(port, "/api/curve", run="wild", id=key)[0] == 200
-    assert (
-        get(port, "/api/curve", run="wild", id=key, **{"from": -(10**30), "to": 10**30})[0] == 200
-    )
-    assert get(port, "/api/curve", run="wild", id=key, to="x")[0] == 400
-    assert get(port, "/api/curve", run="wild", id="x") == (404, b"the run has no such curve")
+    wild, future = ask(port, "details", run=["wild", "future"])
+    assert "upgrade" in future["error"]
+    sets = json.dumps([[["wild", wild["value"]["metrics"][0]["id"]]], [["wild", "x"]]])
+    found, missing = ask(port, "curves", sets=sets, **{"from": -(10**30), "to": 10**30})
+    assert (found["value"][0]["total"], missing["error"]) == (1, "the run has no such curve")
+    assert get(port, "/api/curves", sets=sets, to="x")[0] == 400
+    assert get(port, "/api/curves", sets="[1]")[0] == 400
     assert get(port, "/wild/log/0001.jsonl")[0] == 404
-    status, body = get(port, "/api/run", run="future")
-    assert (status, b"upgrade" in body) == (422, True)
+
+
+def test_the_list_of_runs_is_sent_again_only_when_it_has_changed(tmp_path):
+    run = make_run(tmp_path / "a", loss=[1]).end()
+    with serving(tmp_path) as server:
+        port = server.server_address[1]
+        known = ask(port, "runs")["version"]
+        assert ask(port, "runs", known=known) is None
+        run.start(edit=True).add(events.Tags(tags={"good": ""})).end()
+        assert ask(port, "runs", known=known)["runs"][0]["tags"] == {"good": ""}
 
 
 def test_nothing_outside_the_folder_is_served(tmp_path):
@@ -103,16 +115,18 @@ def test_nothing_outside_the_folder_is_served(tmp_path):
         (root / "swapped").rename(tmp_path / "moved")
         (root / "swapped").symlink_to(outside)
         for name in ["swapped", "link", "linked-log", "../outside", str(outside), "a/.."]:
-            assert get(port, "/api/run", run=name)[0] in (404, 422)
+            assert ask(port, "details", run=name)[0].keys() == {"error"}
 
-        assert get(port, "/api/image", run="a", path="media/0.png")[1].startswith(b"\x89PNG")
-        assert [get(port, "/api/image", run="a", path=path)[0] for path in logged] == [422] * 3
-        assert get(port, "/api/image", run="a", path="log/0001.jsonl")[0] == 404
+        frames = ask(port, "extras", run="a")[0]["value"]["albums"][0]["frames"]
+        good, *bad = (get(port, "/api/attachment", run="a", id=frame["id"]) for frame in frames)
+        assert good[1].startswith(b"\x89PNG")
+        assert [status for status, _ in bad] == [422] * 3
+        assert get(port, "/api/attachment", run="a", id="log/0001.jsonl")[0] == 404
 
 
 def test_the_folder_may_be_one_run(study):
     with serving(study / "wild") as server:
-        assert get(server.server_address[1], "/api/run", run="wild")[0] == 200
+        assert "value" in ask(server.server_address[1], "details", run="wild")[0]
 
 
 def test_a_busy_port_is_an_error_only_if_it_was_asked_for(port, study, tmp_path):

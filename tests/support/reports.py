@@ -101,16 +101,107 @@ def make_study(folder):
     return folder
 
 
+SPIKE, SECOND_SPIKE, LOST = 7003, 7011, 7019
+
+
+def make_seeds(folder):
+    """Five noisy seeds of 10,000 steps. One has two spikes and a NaN, all close together."""
+    steps = np.arange(1, 10_001)
+    for seed in range(5):
+        losses = 0.5 + 1 / steps + np.random.default_rng(seed).normal(0, 0.03, len(steps))
+        if seed == 2:
+            losses[[SPIKE - 1, SECOND_SPIKE - 1, LOST - 1]] = 50, 20, math.nan
+        run = make_run(folder / f"adam-seed{seed}", {"seed": seed})
+        rows = enumerate(losses.tolist(), 1)
+        append_points(run, ((s, {"loss": loss, "tokens": 512.0 * s}) for s, loss in rows)).end()
+    return folder
+
+
+def make_sweep(folder):
+    """Twenty settings with three seeds. The rate matters most, and the last setting is pruned."""
+    random = np.random.default_rng(0)
+    configs = [
+        {
+            "lr": float(f"{10 ** random.uniform(-4, -1):.3g}"),
+            "model": {"depth": int(random.integers(1, 5)), "act": ["relu", "gelu"][i % 2]},
+            "dropout": round(random.uniform(0, 0.5), 2),
+        }
+        for i in range(20)
+    ]
+    for trial in range(60):
+        config, seed = configs[trial % 20], trial // 20
+        level = 0.3 + 0.2 * (math.log10(config["lr"]) + 3) ** 2 + 0.02 * config["model"]["depth"]
+        pruned = trial % 20 == 19
+        run = make_run(folder / str(trial), config | {"seed": seed})
+        tags = {"sweep": "rates", "trial": str(trial)} | ({"pruned": ""} if pruned else {})
+        run.add(events.Tags(tags=tags))
+        for step in range(1, 4 if pruned else 11):
+            loss = level + 1 / step + random.normal(0, 0.02)
+            values = {"valid/loss": loss, "valid/accuracy": 1 / (1 + loss), "train/loss": loss / 2}
+            append_points(run, [(step, values | {"z/fourth": 2 * loss, "z/fifth": -loss})])
+        run.end()
+    return folder
+
+
+def add_media(run):
+    """Logs one of everything, twice, to a real run."""
+    for step in (1, 2):
+        run.log(loss=1 / step, step=step)
+        run.log_image("wide", np.full((300, 900, 3), 100 * step, np.uint8), step=step)
+        run.log_audio("tone", 0.5 * np.sin(np.arange(4000 * step) / 5), 8000, step=step)
+        frames = np.linspace(0, 255, 4 * 8 * 12 * 3).astype(np.uint8).reshape(4, 8, 12, 3)
+        run.log_video("rollout", frames, 10, step=step)
+        picture = PIL.Image.new("RGB", (6, 4), "red")
+        rows = [
+            {"input": MARKUP, "score": 0.25 * step, "id": 2**60 + 1, "picture": picture},
+            {"input": "=1+1", "score": -3.0, "id": 7, "picture": None},
+        ]
+        run.log_table("guesses", rows, step=step)
+        run.emit(events.Output(text=f"\x1b[32mepoch {step}\x1b[0m\n"))
+    run.emit(events.Output(stream="stderr", text=f"{MARKUP}\n"))
+    random, blocks = np.random.default_rng(0), ["embed", "blocks.0", "blocks.1", "head"]
+    for step in range(3, 303):
+        run.log(loss=1 / step, step=step)
+        run.emit(events.Text(name="story", text=f"At step {step}:\n" + "and so on " * 300))
+        if step % 30 == 0:
+            weights = random.normal(0, step / 300, 1000)
+            counts, edges = np.histogram(weights, 12)
+            moments = {"sum": weights.sum(), "sum_squares": (weights**2).sum()}
+            run.emit(events.Histogram(name="w", edges=edges, counts=counts.tolist(), **moments))
+            norms = [0.01 * step, 3.0, math.nan if step == 150 else 0.5, 1 / step]
+            values = {"gradient_norm": norms, "update_ratio": [1e-3, None, 2e-3, 4e-3]}
+            run.emit(events.Layers(name="model", blocks=blocks, values=values))
+
+
+def _unpacked(text):
+    return json.loads(gzip.decompress(base64.b64decode(text)))
+
+
+def embedded(html):
+    found = re.search(r'<script id="data" type="application/json">(.*?)</script>', html.decode())
+    return json.loads(found[1])
+
+
 def unpack(html):
-    """A report's overview, and by name each run's details, curves and images."""
-    text = re.search(r'<script id="data" type="application/json">(.*?)</script>', html.decode())[1]
-    data = json.loads(text)
-    packed = {name: gzip.decompress(base64.b64decode(b)) for name, b in data["packed"].items()}
-    return data["overview"], {name: json.loads(text) for name, text in packed.items()}
+    """A report's overview, and by name each run's details, extras, curves and attachments."""
+    data = embedded(html)
+    return _unpacked(data["overview"]), {name: _unpacked(text) for name, text in data["packed"]}
+
+
+def decoded(curve):
+    """A curve as the page gets it, with lists for its columns."""
+    columns = {
+        name: np.frombuffer(base64.b64decode(text), np.uint8).reshape(8, -1).T.copy().view("<f8")
+        for name, text in curve.items()
+        if name != "total"
+    }
+    columns["steps"] = columns["steps"].cumsum()
+    return {name: column.ravel().tolist() for name, column in columns.items()}
 
 
 def curve_of(run, name):
-    return next(run["curves"][m["id"]] for m in run["details"]["metrics"] if m["name"] == name)
+    [key] = (metric["id"] for metric in run["details"]["metrics"] if metric["name"] == name)
+    return decoded(run["curves"][key])
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 """The browser view: ``tracker report`` writes it to a file and ``tracker ui`` serves it.
 
-``overview``, ``details`` and ``curves`` turn runs into plain data, and ``page/`` draws that.
+``overview``, ``details``, ``attachments`` and ``curves`` turn runs into plain data, whose shapes
+``page/types.d.ts`` declares, and ``page/`` draws that.
 """

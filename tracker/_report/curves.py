@@ -1,25 +1,29 @@
-"""Reduces a series to the few points that the page draws, and keeps its spikes, NaNs and means."""
+"""Sends series to the page: whole if they fit, or else thinned to points that were really logged."""
 
+import base64
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tracker._report.spikes import Indices, Spikes
 from tracker._view.thin import thin
 
 Floats = NDArray[np.float64]
 Points = tuple[NDArray[np.int64], Floats, Floats]
-_DIGITS = 8
+#: Times travel as whole ticks, which compress far better than seconds. ``source.js`` knows this too.
+_TICKS_PER_SECOND = 10_000
+_FEWEST_POINTS = 16
 
 
-@dataclass(frozen=True)
 class Curve:
-    """A series that is read on demand. ``read`` returns its steps, times and values."""
+    """A series that is read on first use. ``read`` returns its steps, times and values."""
 
-    count: int
-    read: Callable[[], Points]
+    def __init__(self, count: int, read: Callable[[], Points]) -> None:
+        self.count = count
+        self._read = read
 
     @classmethod
     def of(cls, points: Sequence[tuple[int, float, float]]) -> Self:
@@ -29,6 +33,43 @@ class Curve:
             return steps, times, values
 
         return cls(len(points), read)
+
+    @cached_property
+    def points(self) -> Points:
+        """The points in order of step."""
+        steps, times, values = self._read()
+        if (steps[1:] >= steps[:-1]).all():
+            return steps, times, values
+        order = steps.argsort(kind="stable")
+        return steps[order], times[order], values[order]
+
+    @cached_property
+    def _spikes(self) -> Spikes:
+        return Spikes(self.points[2])
+
+    def span(self, window: tuple[int, int] | None) -> range:
+        """Returns the indices between two steps, and one more on each side for the line to go to."""
+        if window is None:
+            return range(self.count)
+        low, high = (max(-(2**63), min(step, 2**63 - 1)) for step in window)
+        steps = self.points[0]
+        first, end = int(steps.searchsorted(low)), int(steps.searchsorted(high, side="right"))
+        return range(max(0, first - 1), min(self.count, end + 1))
+
+    def outline(self, span: range, limit: int) -> Indices:
+        """Chooses up to ``limit`` points: spikes and NaNs first, and then each stretch's extremes."""
+        if len(span) <= limit:
+            return np.arange(span.start, span.stop)
+        spikes = self._spikes.within(span, limit // 2)
+        extremes = thin(self.points[2][span.start : span.stop], limit - len(spikes))
+        return np.union1d(spikes, extremes + span.start)
+
+    def at(self, steps: NDArray[np.int64], span: range, neighbours: bool) -> Indices:
+        """Finds the last point at each step, or with ``neighbours`` those around a step it lacks."""
+        found = self.points[0].searchsorted(steps, side="right") - 1
+        exact = self.points[0][found] == steps
+        found = np.concatenate([found, found[~exact] + 1]) if neighbours else found[exact]
+        return found[(found >= span.start) & (found < span.stop)]
 
 
 class Clock:
@@ -49,33 +90,59 @@ class Clock:
         return round(float(self.elapsed(np.array([time]))[0]), 4)
 
 
-def curve_data(
-    curve: Curve, clock: Clock, limit: int, window: tuple[int, int] | None = None
-) -> dict[str, Any]:
-    """Returns at most ``limit`` points, and as many again between the steps of ``window``.
+def aligned(
+    curves: Sequence[tuple[Curve, Clock]], limit: int, window: tuple[int, int] | None = None
+) -> list[dict[str, Any]]:
+    """Returns about ``limit`` points at most of each curve, between the steps of ``window``.
 
-    A thinned curve also has, for each point, the ``counts`` and ``means`` of the finite values
-    nearest to it. The points are extremes, so smoothing them instead would give a biased line.
+    A step that is kept for one curve is kept for all. The page can then take the true mean over
+    any of a group's seeds, or draw one metric against another, from thinned curves.
     """
-    steps, times, values = curve.read()
-    kept = thin(values, limit)
-    if window:
-        between = np.flatnonzero((steps >= window[0]) & (steps <= window[1]))
-        kept = np.union1d(kept, between[thin(values[between], limit)])
+    spans = [(curve, curve.span(window)) for curve, _ in curves]
+    each = max(_FEWEST_POINTS, limit // len(curves)) if curves else 0
+    kept = [curve.outline(span, limit if len(span) <= limit else each) for curve, span in spans]
+    if len(curves) > 1 and any(len(span) > limit for _, span in spans):
+        # The first turn adds neighbours where a curve lacks a step, and the second shares those.
+        for neighbours in (True, False):
+            steps = [curve.points[0][own] for (curve, _), own in zip(spans, kept, strict=True)]
+            shared = np.unique(np.concatenate(steps))
+            kept = [
+                np.union1d(own, curve.at(shared, span, neighbours))
+                for (curve, span), own in zip(spans, kept, strict=True)
+            ]
+    return [
+        _encoded(curve, clock, span, own)
+        for (curve, clock), (_, span), own in zip(curves, spans, kept, strict=True)
+    ]
+
+
+def _encoded(curve: Curve, clock: Clock, span: range, kept: Indices) -> dict[str, Any]:
+    """A thinned curve also has the ``counts`` and ``means`` of the finite values nearest each point.
+
+    Its points are extremes, so smoothing them instead would give a biased line.
+    """
+    steps, times, values = curve.points
     with np.errstate(all="ignore"):
-        points = {
-            "steps": steps[kept].tolist(),
-            "times": clock.elapsed(times[kept]).round(4).tolist(),
-            "values": _rounded(values[kept]),
+        ticks = np.nan_to_num(clock.elapsed(times[kept]) * _TICKS_PER_SECOND).round()
+        data = {
+            "total": len(span),
+            "steps": _column(np.diff(steps[kept].astype(np.float64), prepend=0)),
+            "times": _column(np.diff(ticks, prepend=0)),
+            "values": _column(values[kept]),
         }
-        if len(kept) < len(values):
-            starts = np.concatenate([[0], (kept[:-1] + kept[1:]) // 2 + 1])
-            finite = np.isfinite(values)
-            counts = np.add.reduceat(finite, starts, dtype=np.int64)
-            sums = np.add.reduceat(values if finite.all() else np.where(finite, values, 0), starts)
-            points |= {"counts": counts.tolist(), "means": _rounded(sums / counts)}
-    return points
+        if len(kept) < len(span):
+            part = values[span.start : span.stop]
+            starts = np.concatenate([[0], (kept[:-1] + kept[1:]) // 2 + 1 - span.start])
+            counts, sums = np.diff(starts, append=len(part)), np.add.reduceat(part, starts)
+            if not np.isfinite(sums).all():
+                finite = np.isfinite(part)
+                counts = np.add.reduceat(finite, starts, dtype=np.int64)
+                sums = np.add.reduceat(np.where(finite, part, 0), starts)
+            data |= {"counts": _column(counts), "means": _column(sums / counts)}
+    return data
 
 
-def _rounded(values: Floats) -> list[float]:
-    return [float(f"{value:.{_DIGITS}g}") for value in values.tolist()]
+def _column(numbers: NDArray[Any]) -> str:
+    """Writes 64-bit floats exactly. All first bytes come first, and so on, which compresses well."""
+    planes = np.ascontiguousarray(numbers, "<f8").view(np.uint8).reshape(-1, 8).T
+    return base64.b64encode(planes.tobytes()).decode()

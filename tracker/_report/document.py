@@ -4,43 +4,47 @@ import base64
 import hashlib
 import html
 from importlib.resources import files
+from posixpath import dirname
 from string import Template
 
 from tracker._report.plain import line, to_json
 
-_UPLOT = "uplot-1.6.32"
-_STYLES = (f"{_UPLOT}/uPlot.min.css", "style.css")
+#: Each library's folder holds its licence too.
+_LIBRARIES = ("uplot-1.6.32/uPlot.iife.min.js", "d3-7.9.2/d3.min.js")
+_STYLES = ("uplot-1.6.32/uPlot.min.css", "style.css")
 #: Each script may use the top-level names of those before it.
 _SCRIPTS = (
-    f"{_UPLOT}/uPlot.iife.min.js",
-    "dom.js",
-    "source.js",
-    "series.js",
-    "marks.js",
-    "chart.js",
-    "table.js",
-    "curves.js",
-    "clients.js",
-    "panels.js",
-    "main.js",
+    *("dom.js", "format.js", "colors.js", "view.js", "source.js", "series.js", "lines.js"),
+    *("fields.js", "filter.js", "selection.js", "table.js", "runs.js"),
+    *("tooltip.js", "drawing.js", "figure.js", "scales.js", "marks.js", "gestures.js", "chart.js"),
+    *("grid.js", "curves.js", "clients.js", "heatmaps.js", "media.js"),
+    *("importance.js", "parallel.js", "sweep.js", "panels.js", "controls.js", "main.js"),
 )
 
 
-def document(title: str, data: object = None) -> bytes:
-    """With ``data`` embedded, the page may make no request. Without it, only to its own server."""
-    styles, scripts = [_read(name) for name in _STYLES], [_read(name) for name in _SCRIPTS]
-    scripts[0] = f"/*\n{_read(f'{_UPLOT}/LICENSE')}*/\n{scripts[0]}"
+def document(title: str, data: object = None, view: str = "") -> bytes:
+    """With ``data`` embedded, the page may make no request. Without it, only to its own server.
+
+    The page opens at ``view`` unless its address has one.
+    """
+    styles = [_read(name) for name in _STYLES]
+    scripts = [f"/*\n{_read(f'{dirname(name)}/LICENSE')}*/\n{_read(name)}" for name in _LIBRARIES]
+    scripts += map(_read, _SCRIPTS)
+    origins = "data:" if data else "data: 'self'"
     policy = [
         "default-src 'none'",
         f"script-src {_hashes(scripts)}",
         f"style-src {_hashes(styles)}",
-        "img-src data:" if data else "img-src data: 'self'; connect-src 'self'",
+        f"img-src {origins}",
+        f"media-src {origins}",
+        *([] if data else ["connect-src 'self'"]),
         "base-uri 'none'",
         "form-action 'none'",
         "require-trusted-types-for 'script'",
     ]
     page = Template(_read("index.html")).substitute(
         title=html.escape(line(title)),
+        view=html.escape(view),
         policy="; ".join(policy),
         styles="".join(f"<style>{text}</style>" for text in styles),
         scripts="".join(f"<script>{text}</script>" for text in scripts),

@@ -3,100 +3,109 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracker._record.summary import Summary, summarise
-from tracker._remote.views import Refresher
-from tracker._report.curves import curve_data
-from tracker._report.details import Details, Limits, RunData
-from tracker._report.overview import overview, version
-from tracker._report.pictures import picture
-from tracker._report.plain import line
+from tracker._report.curves import Clock, Curve, aligned
+from tracker._report.details import RunData
+from tracker._report.listing import Listing
+from tracker._report.packing import report_of
+from tracker._report.parts import Content, Limits, Part
 from tracker._shared.files import inside
-from tracker._shared.text import printable
-from tracker._view.discover import find_runs
 from tracker.errors import LogError
 
-_POINTS = 1600
-_PICTURE_SIDE = 2048
-_KEPT_RUNS = 100
+#: Each curve adds this many points to those that it is aligned with, up to the second number.
+_POINTS, _MOST_POINTS = 2400, 12_000
+_KEPT_RUNS = 200
 _KEPT_POINTS = 30_000_000
 
 
 class NotFound(Exception):
-    """A request names a run, curve or image that the folder does not have."""
+    """A request names a run, curve or attachment that the folder does not have."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Loaded:
     run: RunData
-    details: Details
     version: str
-    points: int
+    details: Part
+    extras: Part | None = None
 
 
 class Folder:
-    """Owns the list of runs and a cache of loaded ones. Requests can reach only what it has listed."""
+    """Owns a cache of loaded runs. Requests can reach only what its listing has found."""
 
     def __init__(self, path: Path) -> None:
         self.root = Path(os.path.realpath(path))
         if not self.root.is_dir():
             raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
-        self._refresher = Refresher(self.root)
-        self._runs: dict[str, Summary] = {}
-        self._versions: dict[str, str] = {}
+        self.title = self.root.name or "runs"
+        self._listing = Listing(self.root)
         self._loaded: OrderedDict[str, _Loaded] = OrderedDict()
-        # Allowing one reader at a time bounds the memory, and the CPU time taken from training.
+        # One reader at a time bounds the memory, and the CPU time taken from training. Work that
+        # takes seconds has a lock of its own, so that a zoom never waits for it.
         self._lock = threading.RLock()
+        self._slow_lock = threading.Lock()
 
-    def overview(self) -> dict[str, Any]:
-        with self._lock:
-            unlisted = [] if self._refresher.refresh() else [self._refresher.problem]
-            folders = find_runs([self.root], unlisted.append)
-            self._runs = {self._name(folder): summarise(folder) for folder in folders}
-            self._versions = {name: version(summary) for name, summary in self._runs.items()}
-            return overview(self._runs, [{"name": "", "message": line(m, 600)} for m in unlisted])
+    def overview(self, metrics: Sequence[str] = ()) -> dict[str, Any]:
+        return self._listing.overview(metrics)
 
     def details(self, name: str) -> dict[str, Any]:
         return self._load(name).details.data
 
-    def curve(self, name: str, key: str, window: tuple[int, int] | None) -> dict[str, Any]:
-        with self._lock:
-            loaded = self._load(name)
-            if key not in loaded.details.curves:
-                raise NotFound("the run has no such curve")
-            return curve_data(loaded.details.curves[key], loaded.run.clock, _POINTS, window)
+    def extras(self, name: str) -> dict[str, Any]:
+        return self._extras(self._load(name)).data
 
-    def image(self, name: str, path: str) -> tuple[str, bytes]:
+    def curves(
+        self, wanted: Sequence[tuple[str, str]], window: tuple[int, int] | None
+    ) -> list[dict[str, Any]]:
+        """Returns curves that are thinned alike. Each is given as a run's name and a key."""
+        curves = [self._curve(name, key) for name, key in wanted]
         with self._lock:
-            loaded = self._load(name)
-            galleries = loaded.details.data["images"]
-            if not any(frame["path"] == path for each in galleries for frame in each["frames"]):
-                raise NotFound("the run has no such image")
-            return picture(loaded.run.summary.dir, path, _PICTURE_SIDE)
+            return aligned(curves, min(_MOST_POINTS, _POINTS * len(curves)), window)
 
-    def _name(self, folder: Path) -> str:
-        return printable(folder.name if folder == self.root else str(folder.relative_to(self.root)))
+    def attachment(self, name: str, key: str) -> Content:
+        if not (forms := self._extras(self._load(name)).attachments.get(key)):
+            raise NotFound("the run has no such attachment")
+        return next(forms())
+
+    def report(self, view: str, shown: Sequence[str], metrics: Sequence[str]) -> bytes:
+        """Returns an offline page that opens at a view."""
+        self._listing.refresh()
+        runs = {name: run.summary for name, run in self._listing.runs.items()}
+        with self._slow_lock:
+            return report_of(self.title, runs, view=view, first=set(shown), metrics=metrics).html
+
+    def _curve(self, name: str, key: str) -> tuple[Curve, Clock]:
+        loaded = self._load(name)
+        if not (curve := loaded.details.curves.get(key) or self._extras(loaded).curves.get(key)):
+            raise NotFound("the run has no such curve")
+        return curve, loaded.run.clock
+
+    def _extras(self, loaded: _Loaded) -> Part:
+        if loaded.extras is None:
+            with self._slow_lock:
+                loaded.extras = loaded.extras or loaded.run.extras(Limits())
+        return loaded.extras
 
     def _load(self, name: str) -> _Loaded:
+        if name not in self._listing.runs:
+            self._listing.refresh()
+        if not (listed := self._listing.runs.get(name)):
+            raise NotFound("the folder has no such run")
+        inside(self.root, str(listed.summary.dir.relative_to(self.root)))  # it may be a link by now
         with self._lock:
-            if name not in self._runs:
-                self.overview()
-            if name not in self._runs:
-                raise NotFound("the folder has no such run")
-            summary = self._runs[name]
-            inside(self.root, str(summary.dir.relative_to(self.root)))  # it may be a link by now
             loaded = self._loaded.pop(name, None)
-            if loaded is None or loaded.version != self._versions[name]:
+            if loaded is None or loaded.version != listed.version:
                 loaded = None  # frees the old points before the new ones are read
-                run = RunData(summary)
-                loaded = _Loaded(run, run.details(Limits()), self._versions[name], run.points)
+                run = RunData(listed.summary)
+                loaded = _Loaded(run, listed.version, run.details(Limits()))
             self._loaded[name] = loaded
             while len(self._loaded) > 1 and (
                 len(self._loaded) > _KEPT_RUNS
-                or sum(each.points for each in self._loaded.values()) > _KEPT_POINTS
+                or sum(each.run.points for each in self._loaded.values()) > _KEPT_POINTS
             ):
                 self._loaded.popitem(last=False)
             return loaded

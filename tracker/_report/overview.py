@@ -7,16 +7,17 @@ from typing import Any
 
 from tracker._record.summary import Summary
 from tracker._report.plain import digest, line, settings
-from tracker._report.seeds import experiment, seed_groups, shared_stem
-from tracker._view.configs import config_differences, distinguishing_keys, identity, setting
+from tracker._report.seeds import experiment, named_groups, seed_groups
+from tracker._view.configs import config_differences, distinguishing_keys
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
-_FILTER_KEYS = 60
+_CONFIG_KEYS = 2000
 _METRIC_COLUMNS = 3
-_SHARED_KEYS = 500
-_TAGS = 20
-_CELL = 80
+#: The rows hold the last, least and greatest value of this many metrics in all.
+_METRIC_CELLS = 100_000
+_TAGS = 100
+_CELL = 200
 _PROBLEMS = 200
 
 
@@ -30,6 +31,12 @@ def rank(name: str, goal: str) -> int:
     if phase in ("valid", "val", "eval", "test"):
         return 1
     return 3 if phase == "train" else 5
+
+
+def shown_status(summary: Summary) -> str | None:
+    """A sweep's pruned trial finishes like any run, and only its tags say that it was cut short."""
+    pruned = summary.status == "finished" and {"trial", "pruned"} <= summary.tags.keys()
+    return "pruned" if pruned else summary.status
 
 
 def version(summary: Summary) -> str:
@@ -53,17 +60,21 @@ def overview(
     runs: Mapping[str, Summary],
     problems: Sequence[Mapping[str, str]] = (),
     detailed: Container[str] | None = None,
+    wanted: Container[str] = (),
 ) -> dict[str, Any]:
-    """``detailed`` names the runs whose curves the page can get. None means all of them."""
+    """``detailed`` names the runs whose curves the page can get. None means all of them.
+
+    If the rows have no room for every metric, they still hold the ``wanted`` ones.
+    """
     listed = newest(runs, MOST_ROWS)
     names, summaries = list(listed), list(listed.values())
     split = [experiment(summary) for summary in summaries]
     configs = [hyperparameters | seeds for hyperparameters, seeds in split]
     differing = config_differences(configs)
     distinguishing, others = distinguishing_keys(differing)
-    columns, keys = distinguishing[:_CONFIG_COLUMNS], (distinguishing + others)[:_FILTER_KEYS]
+    columns, keys = distinguishing[:_CONFIG_COLUMNS], (distinguishing + others)[:_CONFIG_KEYS]
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
-    metrics = _metric_columns(summaries)
+    metrics, absent = _metrics(summaries, wanted)
 
     groups = seed_groups(split)
     group_of = {index: number for number, members in enumerate(groups) for index in members}
@@ -81,52 +92,54 @@ def overview(
     return {
         "runs": rows,
         "keys": [line(key) for key in columns],
-        "metrics": [line(name) for name in metrics],
-        "shared": settings(islice(shared.items(), _SHARED_KEYS), _CELL),
-        "groups": _named_groups(groups, names, [hyperparameters for hyperparameters, _ in split]),
+        "seeds": sorted({line(key) for _, seeds in split for key in seeds}),
+        "metrics": list(metrics.values()),
+        "columns": list(islice(metrics.values(), _METRIC_COLUMNS)),
+        "absent": absent,
+        "shared": settings(islice(shared.items(), _CONFIG_KEYS), _CELL),
+        "groups": named_groups(groups, listed, [own for own, _ in split]),
         "problems": faults[:_PROBLEMS],
         "omissions": _omissions(runs, rows, len(faults), len(distinguishing)),
     }
 
 
-def _row(name: str, summary: Summary, metrics: Sequence[str]) -> dict[str, Any]:
+def _row(name: str, summary: Summary, metrics: Mapping[str, str]) -> dict[str, Any]:
     best = summary.best
     return {
         "name": name,
-        "version": version(summary),
-        "status": summary.status,
+        "id": line(summary.id),
+        "status": shown_status(summary),
         "started": summary.started,
+        "updated": summary.updated,
         "seconds": summary.seconds,
         "step": summary.step,
+        "epoch": summary.epoch,
+        "attempts": summary.attempts,
         "tags": {line(k, _CELL): line(v, _CELL) for k, v in islice(summary.tags.items(), _TAGS)},
-        "best": best and {"name": line(best.name), "value": best.value, "step": best.step},
-        "last": {line(m): summary.metrics[m].last for m in metrics if m in summary.metrics},
+        "best": best and best.model_dump() | {"name": line(best.name)},
+        "metrics": {
+            metrics[metric]: (stat.last, stat.min, stat.max)
+            for metric, stat in summary.metrics.items()
+            if metric in metrics
+        },
     }
 
 
-def _metric_columns(summaries: Sequence[Summary]) -> list[str]:
+def _metrics(
+    summaries: Sequence[Summary], wanted: Container[str]
+) -> tuple[dict[str, str], list[str]]:
+    """Returns the metrics that the rows hold, each with its name on the page, and the rest."""
     counts = Counter(name for summary in summaries for name in summary.metrics)
-    goal = next((summary.goal.name for summary in summaries if summary.goal), "")
-    names = sorted(counts, key=lambda name: (-counts[name], rank(name, goal), name))
-    return names[:_METRIC_COLUMNS]
-
-
-def _named_groups(
-    groups: Sequence[Sequence[int]],
-    names: Sequence[str],
-    hyperparameters: Sequence[Mapping[str, Any]],
-) -> list[dict[str, str]]:
-    """Labels groups of seeds by their runs' names if those differ, or else by their settings."""
-    stems = [shared_stem([names[index] for index in members]) for members in groups]
-    differing = config_differences([hyperparameters[members[0]] for members in groups])
-    uses = Counter(stems)
-    named = []
-    for stem, (first, *_) in zip(stems, groups, strict=True):
-        config = hyperparameters[first]
-        own = ", ".join(f"{key}={setting(config[key])}" for key in differing if key in config)
-        label = stem if stem and uses[stem] == 1 else own or f"like {names[first]}"
-        named.append({"id": digest(identity(config)), "label": line(label, 80)})
-    return named
+    goals = [summary.goal.name for summary in summaries if summary.goal]
+    goal = goals[0] if goals else ""
+    held, absent, cells = {}, [], 0
+    for name in sorted(counts, key=lambda name: (-counts[name], rank(name, goal), name)):
+        cells += counts[name]
+        if cells <= _METRIC_CELLS or line(name) in wanted or name in goals:
+            held[name] = line(name)
+        else:
+            absent.append(line(name))
+    return held, absent
 
 
 def _omissions(
@@ -141,7 +154,7 @@ def _omissions(
             len(rows),
             "The newest {} of {} runs have curves; tracker ui draws any of them.",
         ),
-        (_CONFIG_COLUMNS, keys, "The table has {} of the {} config keys that differ."),
+        (_CONFIG_COLUMNS, keys, "The table opens with {} of the {} config keys that differ."),
         (_PROBLEMS, faults, "{} of {} problems are listed; tracker check names them all."),
     ]
     return [text.format(f"{had:,}", f"{of:,}") for had, of, text in counts if had < of]

@@ -1,35 +1,28 @@
-"""Builds the self-contained report, and fits each run's details, curves and pictures to a size."""
+"""Builds the self-contained report, and decides which runs have room in it."""
 
-import base64
-import gzip
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tracker._record.summary import summarise
-from tracker._report.curves import curve_data
-from tracker._report.details import Details, Limits, RunData
+from tracker._record.summary import Summary, summarise
+from tracker._report.details import RunData
 from tracker._report.document import document
+from tracker._report.fitting import FittedRun, pack_together
 from tracker._report.overview import MOST_ROWS, newest, overview, problem
-from tracker._report.pictures import picture
-from tracker._report.plain import line, to_json
+from tracker._report.plain import line, packed
+from tracker._report.seeds import experiment, seed_groups
 from tracker._shared.text import printable
 from tracker._view.discover import labels, require_runs
 from tracker.errors import LogError, TrackerError
 
 #: Each run may take this many bytes, however many runs there are.
 _LEAST_BYTES = 200_000
-_TEXT_SHARE = 0.25
-_PICTURE_SHARE = 0.4
-_PICTURE_SIDE = 640
-_PICTURE_MISSES = 5
-_MOST_POINTS = 2000
-_LEAST_POINTS = 48
-#: About what a point of a noisy, thinned curve takes, once compressed and in base 64.
-_POINT_BYTES = 24
+_SHARED_BYTES = 4_400_000
+_MOST_BYTES = 20_000_000
+#: The page draws no more runs at once, and each takes memory while its group is packed.
+_LARGEST_GROUP = 60
 
 
 @dataclass(frozen=True)
@@ -42,126 +35,72 @@ class Report:
 
 
 def build_report(
-    paths: Sequence[Path], *, shared_bytes: int = 4_400_000, most_bytes: int = 20_000_000
+    paths: Sequence[Path], *, shared_bytes: int = _SHARED_BYTES, most_bytes: int = _MOST_BYTES
 ) -> Report:
-    """Reports the runs at or under the paths. Raises ``LogError`` if none can be read.
-
-    The runs share ``shared_bytes`` equally. Once the newer runs have taken ``most_bytes``, the older
-    ones get only their rows in the table.
-    """
+    """Reports the runs at or under the paths. Raises ``LogError`` if none can be read."""
     unlisted: list[str] = []
     folders = require_runs(paths, unlisted.append)
-    problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
     runs = dict(zip(map(printable, labels(folders)), map(summarise, folders), strict=True))
+    title = Path(os.path.commonpath(folders)).name or "runs"
+    return report_of(title, runs, unlisted, shared_bytes=shared_bytes, most_bytes=most_bytes)
 
+
+def report_of(
+    title: str,
+    runs: Mapping[str, Summary],
+    unlisted: Sequence[str] = (),
+    *,
+    view: str = "",
+    first: Container[str] = (),
+    metrics: Sequence[str] = (),
+    shared_bytes: int = _SHARED_BYTES,
+    most_bytes: int = _MOST_BYTES,
+) -> Report:
+    """Makes a page that opens at ``view``, which needs the runs in ``first`` and the ``metrics``.
+
+    The runs share ``shared_bytes`` equally. Once those in ``first`` and the newer ones have taken
+    ``most_bytes``, the rest get only their rows in the table.
+    """
+    problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
     chosen = newest(runs, MOST_ROWS)
     budget = max(_LEAST_BYTES, shared_bytes // max(1, len(chosen)))
-    packed: dict[str, str] = {}
+    texts: dict[str, str] = {}
     omissions: list[str] = []
     inner: list[dict[str, str]] = []
     size = 0
-    for name, summary in sorted(chosen.items(), key=lambda run: -(run[1].started or 0)):
+    for group in _groups_by_priority(chosen, first):
         if size >= most_bytes:
             break
-        try:
-            packed[name], details = _pack(RunData(summary), budget)
-        except (TrackerError, OSError) as error:
-            problems.append(problem(name, summary, str(error)))
-        else:
-            size += len(packed[name])
-            omissions += [f"{name}: {text}" for text in details.omissions]
-            inner += [{"name": name, "message": text} for text in details.data["problems"]]
+        fitted: dict[str, FittedRun] = {}
+        for name in group:
+            try:
+                fitted[name] = FittedRun(RunData(runs[name]), budget)
+            except (TrackerError, OSError) as error:
+                problems.append(problem(name, runs[name], str(error)))
+        pack_together(list(fitted.values()))
+        for name, run in fitted.items():
+            texts[name] = run.text
+            size += len(run.text)
+            for part in (run.details, run.extras):
+                omissions += [f"{name}: {text}" for text in part.omissions]
+                inner += [{"name": name, "message": text} for text in part.data["problems"]]
 
-    table = overview(runs, problems, packed)
+    table = overview(runs, problems, texts, metrics)
     worded = [f"{p['name']}: {p['message']}".removeprefix(": ") for p in table["problems"] + inner]
-    if not packed:
+    if not texts:
         raise LogError(
             f"nothing to report ({'; '.join(worded[:3])}); "
             "give a folder made by tracker.start, or one that holds such folders"
         )
-    title = Path(os.path.commonpath(folders)).name or "runs"
-    html = document(title, {"overview": table, "packed": packed, "written": time.time()})
+    data = {"overview": packed(table), "packed": list(texts.items()), "written": time.time()}
+    html = document(title, data, view)
     return Report(html, len(table["runs"]), worded, table["omissions"] + omissions)
 
 
-def _pack(run: RunData, budget: int) -> tuple[str, Details]:
-    """Fits a run to the budget, first with fewer points for each curve and then with fewer curves."""
-    limits = Limits()
-    pictures = _Pictures(run, int(budget * _PICTURE_SHARE))
-    points = (budget - pictures.size) // _POINT_BYTES
-    while True:
-        details = run.details(limits)
-        each = _points_each([curve.count for curve in details.curves.values()], points)
-        if each < _LEAST_POINTS:
-            limits = limits.fewer_curves()
-            continue
-        images = pictures.fit(details)
-        if limits.config_keys and len(_packed(details.data)) > budget * _TEXT_SHARE:
-            limits = limits.less_text()
-            continue
-        curves = {key: curve_data(curve, run.clock, each) for key, curve in details.curves.items()}
-        packed = _packed({"details": details.data, "curves": curves, "images": images})
-        if len(packed) <= budget or not points:
-            return packed, details
-        points = points * 3 // 4
-
-
-def _packed(data: object) -> str:
-    return base64.b64encode(gzip.compress(to_json(data), compresslevel=6, mtime=0)).decode()
-
-
-def _points_each(counts: list[int], total: int) -> int:
-    """Returns the most points that a curve may have, if short curves leave their share to long ones."""
-    for done, count in enumerate(sorted(counts)):
-        share = total // (len(counts) - done)
-        if count > share:
-            return min(share, _MOST_POINTS)
-        total -= count
-    return _MOST_POINTS
-
-
-class _Pictures:
-    """Holds the encoded pictures that fit: each name's last step, then its first, then those between."""
-
-    def __init__(self, run: RunData, budget: int) -> None:
-        self.size = 0
-        self._urls: dict[str, str] = {}
-        self._problems: dict[str, str] = {}
-        misses = 0
-        for path in _by_priority(run.details(Limits()).data["images"]):
-            if path in self._urls or path in self._problems:
-                continue
-            try:
-                kind, data = picture(run.summary.dir, path, _PICTURE_SIDE)
-            except LogError as error:
-                self._problems[path] = line(str(error).replace(str(run.summary.dir), "the run"))
-                continue
-            url = f"data:{kind};base64,{base64.b64encode(data).decode()}"
-            if self.size + len(url) + 2 * len(path) <= budget:
-                self._urls[path] = url
-                self.size += len(url) + 2 * len(path)
-            elif (misses := misses + 1) == _PICTURE_MISSES:
-                break
-
-    def fit(self, details: Details) -> dict[str, str]:
-        """Removes the pictures that did not fit from ``details``, and returns the others' URLs."""
-        galleries = details.data["images"]
-        readable = sum(f["path"] not in self._problems for g in galleries for f in g["frames"])
-        for gallery in galleries:
-            gallery["frames"] = [f for f in gallery["frames"] if f["path"] in self._urls]
-        details.data["images"] = [gallery for gallery in galleries if gallery["frames"]]
-        paths = [frame["path"] for gallery in galleries for frame in gallery["frames"]]
-        details.count(len(paths), readable, "images")
-        details.data["problems"] += list(self._problems.values())[:3]
-        return {path: self._urls[path] for path in paths}
-
-
-def _by_priority(galleries: list[dict[str, Any]]) -> Iterator[str]:
-    ranked = []
-    for gallery in galleries:
-        steps = sorted({frame["step"] for frame in gallery["frames"]}, reverse=True)
-        # Counted back from the last step, a place with more trailing zero bits halves a wider gap.
-        depth = {step: len(steps) / (i & -i) for i, step in enumerate(steps) if i}
-        depth |= {steps[-1]: 0.5, steps[0]: 0}
-        ranked += [(depth[frame["step"]], frame["path"]) for frame in gallery["frames"]]
-    return (path for _, path in sorted(ranked, key=lambda pair: pair[0]))
+def _groups_by_priority(runs: Mapping[str, Summary], first: Container[str]) -> Iterator[list[str]]:
+    names = sorted(runs, key=lambda name: (name not in first, -(runs[name].started or 0)))
+    groups = seed_groups([experiment(runs[name]) for name in names])
+    grouped = {index for group in groups for index in group}
+    for group in sorted(groups + [[i] for i in range(len(names)) if i not in grouped]):
+        for start in range(0, len(group), _LARGEST_GROUP):
+            yield [names[index] for index in group[start : start + _LARGEST_GROUP]]

@@ -1,17 +1,21 @@
-"""The server of ``tracker ui``: the page and four read-only routes, on loopback."""
+"""The server of ``tracker ui``: the page and its read-only routes, on loopback."""
 
 import errno
 import gzip
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import Any
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs
+
+from pydantic import TypeAdapter, ValidationError
 
 from tracker._report.document import document
 from tracker._report.folder import Folder, NotFound
+from tracker._report.parts import JSON
 from tracker._report.plain import line, to_json
 from tracker.errors import TrackerError, UsageError
 
@@ -24,7 +28,9 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_JSON = "application/json"
+_HTML = "text/html; charset=utf-8"
+_CURVE_SETS = TypeAdapter(list[list[tuple[str, str]]])
+_RANGE = re.compile(r"bytes=([0-9]{1,18})-([0-9]{0,18})")
 
 
 class Server(ThreadingTCPServer):
@@ -36,7 +42,7 @@ class Server(ThreadingTCPServer):
 
     def __init__(self, folder: Folder, port: int) -> None:
         self.folder = folder
-        self.page = document(folder.root.name or "runs")
+        self.page = document(folder.title)
         super().__init__(("127.0.0.1", port), _Handler)
 
     @property
@@ -77,7 +83,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         route, _, query = self.path.partition("?")
         try:
-            kind, body = self._answer(route, dict(parse_qsl(query)))
+            kind, body = self._answer(route, parse_qs(query))
         except NotFound as error:
             self._refuse(HTTPStatus.NOT_FOUND, str(error))
         except UsageError as error:
@@ -87,19 +93,26 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(HTTPStatus.OK, kind, body)
 
-    def _answer(self, route: str, query: dict[str, str]) -> tuple[str, bytes]:
-        folder, run = self.server.folder, query.get("run", "")
+    def _answer(self, route: str, query: dict[str, list[str]]) -> tuple[str, bytes]:
+        folder, runs, metrics = self.server.folder, query.get("run", []), query.get("metric", [])
+        one = {name: values[0] for name, values in query.items()}
         match route:
             case "/":
-                return "text/html; charset=utf-8", self.server.page
+                return _HTML, self.server.page
             case "/api/runs":
-                return _JSON, to_json(folder.overview())
-            case "/api/run":
-                return _JSON, to_json(folder.details(run))
-            case "/api/curve":
-                return _JSON, to_json(folder.curve(run, query.get("id", ""), _window(query)))
-            case "/api/image":
-                return folder.image(run, query.get("path", ""))
+                overview = folder.overview(metrics)
+                return JSON, to_json(None if overview["version"] == one.get("known") else overview)
+            case "/api/details":
+                return JSON, to_json([_attempt(folder.details, run) for run in runs])
+            case "/api/extras":
+                return JSON, to_json([_attempt(folder.extras, run) for run in runs])
+            case "/api/curves":
+                window = _window(one)
+                return JSON, to_json([_attempt(folder.curves, each, window) for each in _sets(one)])
+            case "/api/attachment":
+                return folder.attachment(one.get("run", ""), one.get("id", ""))
+            case "/api/report":
+                return _HTML, folder.report(one.get("view", ""), runs, metrics)
         raise NotFound("there is no such page")
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
@@ -107,9 +120,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         headers = _HEADERS | {"Content-Type": kind}
-        if kind == _JSON and "gzip" in self.headers.get("Accept-Encoding", ""):
+        if kind == JSON and "gzip" in self.headers.get("Accept-Encoding", ""):
             body = gzip.compress(body, compresslevel=1)  # for those who watch over SSH
             headers["Content-Encoding"] = "gzip"
+        elif kind.startswith(("audio/", "video/")):  # a player needs ranges to seek
+            headers["Accept-Ranges"] = "bytes"
+            if asked := _RANGE.fullmatch(self.headers.get("Range", "")):
+                first, last = int(asked[1]), min(int(asked[2] or len(body)), len(body) - 1)
+                if first <= last:
+                    headers["Content-Range"] = f"bytes {first}-{last}/{len(body)}"
+                    status, body = HTTPStatus.PARTIAL_CONTENT, body[first : last + 1]
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(body))}).items():
             self.send_header(name, value)
@@ -118,6 +138,21 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: Any) -> None:
         """Logs nothing, because the page's polling would fill the terminal."""
+
+
+def _attempt(read: Callable[..., object], *arguments: object) -> dict[str, object]:
+    """A request asks for many things at once, and one that fails must not take the rest with it."""
+    try:
+        return {"value": read(*arguments)}
+    except (NotFound, TrackerError, OSError) as error:
+        return {"error": line(str(error), 600)}
+
+
+def _sets(query: dict[str, str]) -> list[list[tuple[str, str]]]:
+    try:
+        return _CURVE_SETS.validate_json(query.get("sets", ""))
+    except ValidationError:
+        raise UsageError("give sets as JSON lists of pairs, each a run and a curve's id") from None
 
 
 def _window(query: dict[str, str]) -> tuple[int, int] | None:

@@ -1,150 +1,169 @@
 "use strict";
-// One chart: uPlot, with our scales, marks, tooltip and keys.
-//
-// A line is {label, color, runs, xs, ys}. It may have `spreads` and `members` (a band), `raw` (faint
-// lines behind it, whose NaNs are marked) and `marks` ({x, kind, text}).
+// One line chart: uPlot, with our scales, bands and marks.
 
-const TIME_TICKS = [0.001, 0.01, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600,
-  7200, 10800, 21600, 43200, 86400, 172800, 604800, 2592000, 31536000];
-/** A line of more points overlaps itself, so it needs a fainter colour to look as faint. */
-const DENSE_POINTS = 1000;
-const ROUND_TICKS = [...Array(29).keys()].flatMap((i) => [1, 2, 5].map((m) => Number(`${m}e${i - 10}`)));
+const SAVED_SIZE = { width: 680, height: 340 };
 
-/**
- * How values become heights. uPlot's own ticks give out beyond about 1e±15, which a diverging loss
- * passes easily, so it is only ever given logarithms or values of a moderate size.
- */
-function heights(bounds, log) {
-  if (log) return { to: (y) => (y > 0 ? Math.log10(y) : NaN), from: (height) => 10 ** height };
-  const unit = 10 ** Math.max(-300, Math.floor(Math.log10(Math.max(...bounds.map(Math.abs)) || 1)));
-  return { to: (y) => y / unit, from: (height) => height * unit };
-}
-
-/** A range with room in it: uPlot counts out ticks for ever in one below a float's precision. */
-function widened([low, high]) {
-  const least = 1e-10 * Math.max(1, Math.abs(low));
-  const margin = low === high ? Math.max(1, least) : high - low < least ? least : 0;
-  return [low - margin, high + margin];
-}
-
-/** Heights of round values. `step` is the least distance that leaves room for a label. */
-function logTicks(low, high, step) {
-  const ticks = [];
-  if (high - low < 0.8) {
-    const [least, most] = [10 ** low, 10 ** high];
-    const unit = 10 ** Math.floor(Math.log10((most - least) / 5));
-    const gap = [1, 2, 5, 10].map((multiple) => multiple * unit).find((gap) => gap >= (most - least) / 5);
-    for (let i = 0; i < 6; i++) ticks.push(Math.log10((Math.ceil(least / gap) + i) * gap));
-  } else {
-    const multiples = high - low > 3 ? [1] : [1, 2, 5];
-    const stride = Math.max(1, Math.ceil(step));
-    for (let power = Math.floor(low / stride) * stride; power <= high; power += stride) {
-      ticks.push(...multiples.map((multiple) => power + Math.log10(multiple)));
-    }
-  }
-  return ticks.filter((tick) => tick >= low && tick <= high);
-}
-
-/** A chart's tick labels, with the fewest digits that tell them apart. */
-function labels(values, word) {
-  for (let digits = 3; ; digits++) {
-    const words = values.map((value) => word(value, digits));
-    if (digits > 11 || new Set(words).size === words.length) return words;
-  }
-}
-
-const shortStep = (step, digits) =>
-  step.toLocaleString("en", { notation: "compact", maximumSignificantDigits: digits + 1 });
-
+/** @implements {Saveable} */
 class Chart {
-  #plot = null;
+  /** @type {Plot | null} */
+  plot = null;
+  /** @type {Line[]} */
+  lines = [];
+  /** @type {ChartView} */
+  view = { axis: "step", range: null, heights: null, log: false, clip: false, word: format.number };
+  /** All of x, and the part on show. @type {Span} */
+  whole = [0, 1];
+  /** @type {Span} */
+  range = [0, 1];
+  /** @type {Span} */
+  heightRange = [0, 1];
+  scale = heights([0, 1], false);
+  /** uPlot gets x in units of a power of ten, for the same reason as the heights. */
+  #across = heights([0, 1], false);
+  /** @type {Stroke[]} */
+  #strokes = [];
+  /** @type {ReturnType<typeof bandOf>[]} */
+  #bands = [];
+  /** @type {Record<string, {values: number[], words: string[]}>} */
+  #ticks = {};
   #shape = "";
-  /** The values between which the user has zoomed this chart vertically. */
-  valueRange = null;
+  #emphasised = "";
+  #byKeys = false;
+  #marker = el("div", { class: "marker", hidden: true });
 
-  /** `zoom` takes a range along x, or null for all of it. */
-  constructor(title, zoom) {
+  /** `zoom` takes the ranges of x and y, each null for all of it.
+   * @param {Page} page @param {string} title @param {(range: Span | null, heights: Span | null) => void} zoom */
+  constructor(page, title, zoom) {
     this.zoom = zoom;
-    this.note = el("span", { class: "muted cut" });
-    this.area = el("div", {
-      class: "plot", tabindex: 0, role: "application",
+    this.figure = new Figure(page, title, () => this.draw(this.lines, this.whole, this.view));
+    equipped(this.figure.body, {
+      class: "plot lines", tabindex: 0, role: "application",
       "aria-label": `${title}. Arrow keys read values, plus and minus zoom, 0 resets.`,
-      keydown: (event) => this.#key(event),
-      blur: () => this.#plot?.setCursor({ left: -10, top: -10 }),
-      dblclick: () => this.#reset(),
-    });
-    this.area.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
-    const enlarge = el("button", {
-      class: "plain", type: "button", title: "Enlarge", "aria-label": `Enlarge ${title}`, "aria-pressed": "false",
-      click: () => enlarge.setAttribute("aria-pressed", this.node.classList.toggle("large")),
-    }, "⤢");
-    this.node = el("div", { class: "card chart" },
-      el("div", { class: "heading" }, el("h3", { title }, title), this.note, enlarge), this.area);
-    new ResizeObserver(() => this.area.clientWidth && this.#plot?.setSize(this.#size())).observe(this.area);
+    }, []);
+    listenTo(this);
   }
 
-  /** `view` is {axis, range, log, clip, word}: `word` formats a value. */
-  draw(lines, view) {
-    this.lines = lines;
-    this.view = view;
-    this.whole = extent(lines.flatMap((line) => [line.xs[0], line.xs.at(-1)])) ?? [0, 1];
-    this.range = widened(view.range ?? this.whole);
+  /** @param {Line[]} lines @param {Span} whole @param {ChartView} view */
+  draw(lines, whole, view) {
+    Object.assign(this, { lines, whole, view, range: widened(view.range ?? whole) });
+    const size = this.figure.room();
+    const { faint, main } = strokesOf(lines, this.range, size.width);
+    const strokes = (this.#strokes = [...faint, ...main]);
+    this.#bands = lines.map((line) => bandOf(line, this.range, size.width));
+    this.#across = heights(view.axis.startsWith("metric:") ? this.range : [0, 1], false);
+    this.#fitHeights(view.clip ? main : strokes);
 
-    const faint = lines.flatMap((line) => (line.raw ?? []).map((raw) => (
-      { ...raw, runs: line.runs, color: line.color + (line.spreads || raw.xs.length > DENSE_POINTS ? "22" : "40"), width: 1 })));
-    const strokes = [...faint, ...lines.map((line) => ({ ...line, width: 1.6 }))].map((stroke) => {
-      const [from, to] = visible(stroke.xs, this.range);
-      return { ...stroke, xs: stroke.xs.slice(from, to), ys: stroke.ys.slice(from, to), spreads: stroke.spreads?.slice(from, to) };
-    });
-    this.strokes = strokes;
-    for (const series of this.#plot?.series ?? []) series.alpha = 1;
-    this.#fitHeights(strokes, strokes.slice(faint.length));
-
+    /** @param {number} y */
     const height = (y) => (Number.isFinite(this.scale.to(y)) ? this.#height(y) : null);
-    const data = [null, ...strokes.map((stroke) => [stroke.xs, stroke.ys.map(height)])];
-    const shape = JSON.stringify([view.axis, view.log, strokes.map((stroke) => [stroke.color, stroke.width])]);
+    const data = /** @type {any} */ ([null, ...strokes.map(({ xs, ys }) => [xs.map(this.#across.to), ys.map(height)]), [[], []]]);
+    // The plot lasts through a zoom, or a finger on it would be lost.
+    const shape = JSON.stringify([view.axis, view.log, isDark(), strokes.length]);
     if (shape !== this.#shape) {
-      this.#plot?.destroy();
-      this.#hideTooltip();
-      this.#plot = strokes.length ? new uPlot(this.#options(strokes), data, this.area) : null;
+      this.plot?.destroy();
+      tooltip.hide(this);
+      this.plot = new uPlot({ ...size, ...this.#options() }, data, this.figure.body);
+      this.plot.over.append(this.#marker);
       this.#shape = shape;
     }
-    this.#plot?.batch((plot) => {
+    this.plot?.batch((/** @type {Plot} */ plot) => {
+      strokes.forEach(({ width, dash }, i) => Object.assign(plot.series[i + 1], { width, dash: dash.map((length) => length * uPlot.pxRatio), alpha: 1 }));
+      this.#emphasised = "";
+      if (plot.width !== size.width || plot.height !== size.height) plot.setSize(size);
       plot.setData(data, false);
-      plot.setScale("x", { min: this.range[0], max: this.range[1] });
+      plot.setScale("x", { min: this.#across.to(this.range[0]), max: this.#across.to(this.range[1]) });
       plot.setScale("y", { min: this.heightRange[0], max: this.heightRange[1] });
     });
   }
 
-  /** Fades the lines of all other runs, or of none. */
-  emphasise(runName) {
-    const alphas = this.#plot ? this.strokes.map(({ runs }) => (!runName || runs.includes(runName) ? 1 : 0.15)) : [];
-    if (alphas.every((alpha, i) => this.#plot.series[i + 1].alpha === alpha)) return;
-    alphas.forEach((alpha, i) => (this.#plot.series[i + 1].alpha = this.strokes[i].alpha = alpha));
-    this.#plot.redraw(false);
+  /** Fades the lines of all other runs, or with no name those of none. @param {string} run */
+  emphasise(run) {
+    const { plot } = this;
+    if (!plot || run === this.#emphasised) return;
+    this.#emphasised = run;
+    this.#strokes.forEach(({ runs }, i) => (plot.series[i + 1].alpha = this.#fade(runs)));
+    plot.redraw(false);
   }
 
-  #fitHeights(strokes, main) {
-    const { log, clip } = this.view;
-    const inRange = ({ xs }) => (_, i) => xs[i] >= this.range[0] && xs[i] <= this.range[1];
-    const edges = ({ ys, spreads }, sign) => (spreads ? ys.map((y, i) => y + sign * spreads[i]) : []);
-    let values = (clip ? main : strokes).flatMap((stroke) =>
-      [stroke.ys, edges(stroke, 1), log ? [] : edges(stroke, -1)].flatMap((ys) => ys.filter(inRange(stroke))));
-    if (!values.length) values = main.flatMap((stroke) => stroke.ys);
-    values = values.filter((y) => Number.isFinite(y) && (!log || y > 0));
-    if (clip) {
-      const outliers = Math.floor(values.length * 0.05);
-      values = values.sort((a, b) => a - b).slice(outliers, values.length - outliers);
-    }
-    const zoomed = this.valueRange && (!log || this.valueRange[0] > 0);
-    const bounds = zoomed ? this.valueRange : extent(values) ?? [1, 1];
-    this.scale = heights(bounds, log);
-    const [low, high] = bounds.map(this.scale.to);
-    const margin = high - low < 1e-8 ? 0.2 : zoomed ? 0 : (high - low) * 0.07;
-    this.heightRange = [low - margin, high + margin];
+  /** @param {number} left */
+  xAt(left) {
+    return this.#across.from(this.plot?.posToVal(left, "x") ?? 0);
   }
 
-  /** A canvas drops a line that runs very far outside it, so heights stop some way off. */
+  /** With no `top`, it reads the points nearest along x. @param {number} left @param {number | null} top */
+  pointAt(left, top) {
+    this.#byKeys = top === null;
+    this.plot?.setCursor({ left, top: top ?? 20 });
+    this.#byKeys = false;
+  }
+
+  /** @param {Span} range */
+  zoomTo(range) {
+    const wider = range[1] - range[0] > 1.001 * (this.range[1] - this.range[0]);
+    this.zoom(wider && range[1] - range[0] >= this.whole[1] - this.whole[0] ? null : range, this.view.heights);
+  }
+
+  reset() {
+    this.zoom(null, null);
+  }
+
+  picture() {
+    const area = this.#area(SAVED_SIZE.width, SAVED_SIZE.height);
+    const { faint, main } = strokesOf(this.lines, this.range, area.width);
+    const paths = [...faint, ...main].map(({ xs, ys, color, width, dash }) => svgShape({
+      d: xs.map((x, i) => (this.#drawable(ys[i]) ? `${this.#drawable(ys[i - 1]) ? "L" : "M"}${spot(area.left(x), area.top(ys[i]))}` : "")).join(""),
+      stroke: color.slice(0, 7), alpha: parseInt(color.slice(7) || "ff", 16) / 255, width, dash,
+    }));
+    const bands = this.lines.flatMap((line) => bandShapes(line, bandOf(line, this.range, area.width), area));
+    const { x, y } = this.#ticks;
+    const margin = marginFor(y.words);
+    return picture(margin + area.width + 20, area.height + 54, shifted(margin, 14,
+      axes(area, x.values.map((value, i) => ({ at: area.left(value), label: x.words[i] })),
+        y.values.map((value, i) => ({ at: area.top(value), label: y.words[i] })), { title: axisName(this.view.axis) }),
+      svg("svg", SAVED_SIZE, bands.map(svgShape), paths), // an inner picture cuts off what leaves it
+      this.#overlay(area).filter(({ d }) => d).map(svgShape)));
+  }
+
+  signs() {
+    return marksUsed(this.lines);
+  }
+
+  key() {
+    return this.lines.map(({ label, style, seeds, runs }) => ({ style, label: seeds ? `${label} (mean ± sd of ${runs.length} seeds)` : label }));
+  }
+
+  /** The logged values in the range on show, whatever the smoothing. @returns {Row[]} */
+  rows() {
+    const { axis } = this.view;
+    const other = axis !== "step" && axis !== "round";
+    return [
+      ["line", "step", ...(other ? [axisName(axis)] : []), "value", "sd", "n", "note"],
+      ...this.lines.flatMap(({ label, xs, ys, steps, seeds, guessed, counts }) => d3.range(...within(xs, this.range)).map((i) => {
+        const notes = [counts && "thinned", seeds?.filled[i] && "value is approximate", guessed?.[i] && `${axisName(axis)} is approximate`];
+        const n = seeds?.ns[i] ?? 1;
+        return [label, steps[i], ...(other ? [xs[i]] : []), ys[i], n > 1 ? seeds?.sds[i] : null, n, notes.filter(Boolean).join("; ")];
+      })),
+    ];
+  }
+
+  /** @param {Stroke[]} strokes */
+  #fitHeights(strokes) {
+    /** @param {number} x */
+    const inside = (x) => x >= this.range[0] && x <= this.range[1];
+    const values = [
+      ...strokes.flatMap(({ xs, ys }) => ys.filter((_, i) => inside(xs[i]))),
+      ...this.#bands.flat().filter(({ x }) => inside(x)).flatMap(({ low, high }) => (this.view.log ? high : [low, high])),
+      ...this.lines.flatMap(({ xs, ys, scattered }) => (scattered ? [...ys.subarray(...within(xs, this.range))] : [])),
+    ];
+    const { scale, range } = fitHeights(values.length ? values : strokes.flatMap(({ ys }) => ys), this.view);
+    [this.scale, this.heightRange] = [scale, range];
+  }
+
+  /** @param {number} y */
+  #drawable(y) {
+    return Number.isFinite(y) && (y > 0 || !this.view.log);
+  }
+
+  /** A canvas drops a line that runs very far outside it, so heights stop some way off. @param {number} y */
   #height(y) {
     const [low, high] = this.heightRange;
     const reach = (high - low) * 1000;
@@ -152,34 +171,51 @@ class Chart {
     return Number.isNaN(height) ? low : Math.max(low - reach, Math.min(high + reach, height));
   }
 
-  #size() {
-    return { width: this.area.clientWidth, height: this.area.clientHeight };
+  /** @param {string[] | undefined} runs */
+  #fade(runs) {
+    return !this.#emphasised || !runs || runs.includes(this.#emphasised) ? 1 : 0.15;
   }
 
-  #options(strokes) {
+  /** @param {number} width @param {number} height @returns {Area} */
+  #area(width, height) {
+    const [[left, right], [low, high]] = [this.range, this.heightRange];
+    return { width, height, left: (x) => (width * (x - left)) / (right - left), top: (y) => (height * (high - this.#height(y))) / (high - low) };
+  }
+
+  /** @param {Area} area */
+  #overlay(area) {
+    return [...this.lines.map((line) => dotsOf(line, this.range, area, (y) => this.#drawable(y))), ...markShapes(this.lines, this.range, area)];
+  }
+
+  /** @returns {Omit<import("uplot").Options, "width" | "height">} */
+  #options() {
     const { axis, log } = this.view;
-    const [ink, grid] = isDark() ? ["#98a2b2", "#272d38"] : ["#5f6978", "#edf0f4"];
-    const common = { stroke: ink, font: "11px Inter, system-ui, sans-serif", grid: { stroke: grid, width: 1 }, ticks: { show: false } };
-    const xTicks = { time: TIME_TICKS, epoch: ROUND_TICKS }[axis] ?? ROUND_TICKS.filter((tick) => tick >= 1);
+    const common = { stroke: theme().muted, font: `11px ${FONT}`, grid: { stroke: theme().grid, width: 1 }, ticks: { show: false } };
+    const counted = axis === "step" || axis === "round";
+    /** @param {string} name @param {number[]} values @param {Wording} word */
+    const worded = (name, values, word) => (this.#ticks[name] = { values, words: labels(values, word) }).words;
+    /** @param {number} i @returns {import("uplot").Series} */
+    const series = (i) => ({
+      stroke: () => this.#strokes[i]?.color ?? "transparent", pxAlign: 0, paths: uPlot.paths.linear?.(), points: { show: false },
+      facets: [{ scale: "x", auto: false }, { scale: "y", auto: false }],
+    });
     return {
-      ...this.#size(),
       mode: 2, // each series has its own x values
       padding: [12, 16, 0, 0],
       legend: { show: false },
       scales: {
-        x: { time: false, range: () => this.range },
+        x: { time: false, range: () => [this.#across.to(this.range[0]), this.#across.to(this.range[1])] },
         y: { range: () => this.heightRange },
       },
-      series: [{}, ...strokes.map(({ color, width }) => ({
-        stroke: color, width, pxAlign: 0, paths: uPlot.paths.linear(), points: { show: false },
-        facets: [{ scale: "x", auto: false }, { scale: "y", auto: false }],
-      }))],
+      // uPlot needs a series even if there are only dots, so an empty one comes last.
+      series: [{}, ...d3.range(this.#strokes.length + 1).map(series)],
       axes: [
-        { ...common, scale: "x", size: 26, space: axis === "time" ? 70 : 50, incrs: xTicks,
-          values: (_, ticks) => labels(ticks, axis === "time" ? format.duration : shortStep) },
+        { ...common, scale: "x", size: 26, space: counted ? 55 : 70,
+          incrs: axis === "time" ? TIME_TICKS : ROUND_TICKS.filter((tick) => !counted || tick >= 1),
+          values: (_, ticks) => worded("x", ticks.map(this.#across.from), axis === "time" ? format.duration : counted ? shortStep : format.number) },
         { ...common, scale: "y", space: 32, incrs: ROUND_TICKS,
-          size: (_, words) => 14 + 6.5 * Math.max(4, ...(words ?? []).map((word) => word.length)),
-          values: (_, ticks) => labels(ticks.map(this.scale.from), this.view.word),
+          size: (_, words) => marginFor(words ?? []),
+          values: (_, ticks) => worded("y", ticks.map(this.scale.from), this.view.word),
           ...(log && { splits: (_, __, low, high, step) => logTicks(low, high, step) }) },
       ],
       cursor: {
@@ -188,93 +224,50 @@ class Chart {
         bind: { dblclick: () => null },
       },
       hooks: {
-        drawAxes: [(plot) => this.#paint(plot, paintBands)],
-        draw: [(plot) => this.#paint(plot, paintMarks)],
-        setCursor: [(plot) => this.#tooltip(plot)],
+        drawAxes: [(plot) => this.#paint(plot, 0, (area) => this.lines.flatMap((line, i) => bandShapes(line, this.#bands[i], area)))],
+        draw: [(plot) => this.#paint(plot, 8, (area) => this.#overlay(area))],
+        setCursor: [(plot) => this.#read(plot)],
         setSelect: [(plot) => this.#dragged(plot)],
       },
     };
   }
 
-  /** Calls a painter from marks.js, in CSS pixels from the corner of the plotting area. */
-  #paint(plot, painter) {
-    const { ctx, bbox } = plot;
-    const [width, height] = [bbox.width / uPlot.pxRatio, bbox.height / uPlot.pxRatio];
+  /** @param {Plot} plot @param {number} margin @param {(area: Area) => Shape[]} shapes */
+  #paint({ ctx, bbox }, margin, shapes) {
+    const area = this.#area(bbox.width / uPlot.pxRatio, bbox.height / uPlot.pxRatio);
     ctx.save();
     ctx.translate(bbox.left, bbox.top);
     ctx.scale(uPlot.pxRatio, uPlot.pxRatio);
-    painter(ctx, this, {
-      width, height,
-      left: (x) => plot.valToPos(x, "x"),
-      top: (y) => plot.valToPos(this.#height(y), "y"),
-    });
+    ctx.clip(new Path2D(box(-margin, -margin, area.width + margin, area.height + margin)));
+    for (const shape of shapes(area)) paintShape(ctx, shape, this.#fade(shape.runs));
     ctx.restore();
   }
 
+  /** @param {Plot} plot */
   #dragged(plot) {
     const { left, top, width, height } = plot.select;
     if (!width || !height) return;
     plot.setSelect({ left: 0, top: 0, width: 0, height: 0 }, false);
-    if (height < plot.over.clientHeight - 1) {
-      this.valueRange = [top + height, top].map((y) => this.scale.from(plot.posToVal(y, "y")));
+    /** @param {number} at */
+    const yAt = (at) => this.scale.from(plot.posToVal(at, "y"));
+    this.zoom(
+      width < plot.over.clientWidth - 1 ? [this.xAt(left), this.xAt(left + width)] : this.view.range,
+      height < plot.over.clientHeight - 1 ? [yAt(top + height), yAt(top)] : this.view.heights);
+  }
+
+  /** @param {Plot} plot */
+  #read(plot) {
+    const { left = -1, top = 0 } = plot.cursor;
+    this.#marker.hidden = true;
+    if (left < 0 || !this.lines.length) return tooltip.hide(this);
+    const corner = plot.over.getBoundingClientRect();
+    const area = this.#area(corner.width, corner.height);
+    const perPixel = (this.range[1] - this.range[0]) / area.width;
+    const { point, words } = readout(this.lines, area, this.view, this.xAt(left), perPixel, this.#byKeys ? null : top);
+    if (point && this.#drawable(point.y)) {
+      Object.assign(this.#marker.style, { left: `${area.left(point.x)}px`, top: `${area.top(point.y)}px`, borderColor: point.color });
+      this.#marker.hidden = false;
     }
-    const across = width < plot.over.clientWidth - 1;
-    this.zoom(across ? [left, left + width].map((x) => plot.posToVal(x, "x")) : this.view.range);
-  }
-
-  #reset() {
-    this.valueRange = null;
-    this.zoom(null);
-  }
-
-  #zoomBy(factor) {
-    const [low, high] = this.range;
-    const { left } = this.#plot.cursor;
-    const centre = left >= 0 ? this.#plot.posToVal(left, "x") : (low + high) / 2;
-    const range = [low, high].map((x) => centre + (x - centre) * factor);
-    this.zoom(factor > 1 && range[1] - range[0] >= this.whole[1] - this.whole[0] ? null : range);
-  }
-
-  #wheel(event) {
-    if (!this.#plot || !(event.ctrlKey || event.metaKey)) return;
-    event.preventDefault();
-    this.#zoomBy(Math.exp(Math.max(-0.4, Math.min(0.4, event.deltaY / 100))));
-  }
-
-  #key(event) {
-    if (!this.#plot || event.ctrlKey || event.metaKey || event.altKey) return;
-    const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    const width = this.#plot.over.clientWidth;
-    const cursorTo = (left) => this.#plot.setCursor({ left: Math.max(0, Math.min(width, left)), top: 20 });
-    if (direction && event.shiftKey) {
-      this.zoom(this.range.map((x) => x + (direction * (this.range[1] - this.range[0])) / 5));
-    } else if (direction) cursorTo(this.#plot.cursor.left + (direction * width) / 40);
-    else if (event.key === "Home") cursorTo(0);
-    else if (event.key === "End") cursorTo(width);
-    else if (event.key === "+" || event.key === "=") this.#zoomBy(0.5);
-    else if (event.key === "-") this.#zoomBy(2);
-    else if (event.key === "0" || event.key === "Escape") this.#reset();
-    else return;
-    event.preventDefault();
-  }
-
-  #hideTooltip() {
-    if (byId("tooltip").owner === this) byId("tooltip").hidden = true;
-  }
-
-  #tooltip(plot) {
-    const tip = byId("tooltip");
-    const { left, top } = plot.cursor;
-    if (left < 0) return this.#hideTooltip();
-    const x = plot.posToVal(left, "x");
-    const reach = plot.posToVal(left + 5, "x") - x;
-    fill(tip, readout(this.lines, x, reach, this.view));
-    tip.owner = this;
-    tip.hidden = false;
-    const box = plot.over.getBoundingClientRect();
-    const [pointX, pointY] = [box.left + left, box.top + top];
-    const fits = pointX + 16 + tip.offsetWidth < innerWidth;
-    tip.style.left = `${Math.max(4, fits ? pointX + 16 : pointX - 16 - tip.offsetWidth)}px`;
-    tip.style.top = `${Math.max(4, Math.min(pointY + 16, innerHeight - tip.offsetHeight - 4))}px`;
+    tooltip.show(this, words, corner.left + left, corner.top + top);
   }
 }

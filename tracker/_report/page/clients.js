@@ -1,82 +1,84 @@
 "use strict";
 // The panel for federated runs: where the time went, and what each client did.
 
+/** @type {[Cost, string][]} */
 const TIME_PARTS = [["compute_seconds", "Compute"], ["copy_seconds", "Data copy"], ["communication_seconds", "Communication"]];
 
+/** @param {Record<Cost, Float>} total */
 function timeSplit(total) {
-  const parts = TIME_PARTS.map(([field, label], i) => ({ label, seconds: Number(total[field]), color: paletteColor(i) }));
-  const counted = parts.reduce((sum, part) => sum + part.seconds, 0);
-  const rest = Math.max(0, total.seconds - counted);
-  parts.push({ label: "Everything else", seconds: rest, color: paletteColor(9) });
+  const parts = TIME_PARTS.map(([field, label], i) => ({ label, seconds: Number(total[field]), style: styleOf(i) }));
+  const [all, counted] = [Number(total.seconds), d3.sum(parts, (part) => part.seconds)];
+  const rest = Math.max(0, all - counted);
+  parts.push({ label: "Everything else", seconds: rest, style: styleOf(GREY) });
+  /** @param {{seconds: number}} part */
   const share = (part) => (100 * part.seconds) / (counted + rest || 1);
   const bars = parts.filter((part) => part.seconds > 0).map((part) => {
-    const bar = el("span", { color: part.color, title: part.label });
+    const bar = el("span", { color: part.style.color, title: part.label });
     bar.style.flex = `${share(part)} 1 0`;
     return bar;
   });
-  const withoutCopy = total.seconds - total.copy_seconds;
+  const withoutCopy = all - Number(total.copy_seconds);
   return [
     el("div", { class: "split" }, bars),
-    el("div", { class: "key" }, parts.map((part) => el("span", {}, dot(part.color), `${part.label} `,
-      el("b", {}, format.duration(part.seconds)), el("span", { class: "muted" }, ` ${format.percent(share(part), 2)}`)))),
-    el("p", { class: "muted" }, `Total ${format.duration(total.seconds)}. `, counted > total.seconds
+    el("div", { class: "key" }, parts.map((part) => el("span", {}, swatch(part.style), `${part.label} `,
+      el("b", {}, format.duration(part.seconds)), muted(` ${format.percent(share(part), 2)}`)))),
+    el("p", { class: "muted" }, `Total ${format.duration(all)}. `, counted > all
       ? "Clients worked at the same time, so the parts add up to more. "
-      : `Without data copy ${format.duration(withoutCopy)}; without communication too ${format.duration(withoutCopy - total.communication_seconds)}. `,
-    `${format.bytes(total.bytes_up)} up, ${format.bytes(total.bytes_down)} down.`),
+      : `Without data copy ${format.duration(withoutCopy)}; without communication too ${format.duration(withoutCopy - Number(total.communication_seconds))}. `,
+    `${format.bytes(Number(total.bytes_up))} up, ${format.bytes(Number(total.bytes_down))} down.`),
   ];
 }
 
+/** @implements {Panel} */
 class ClientsPanel {
   title = "Clients";
-  fixedAxis = true;
-  #chosen = null;
+  controls = ["names", "lines"];
   #choice = el("div", { class: "controls" });
   #split = el("div", { class: "card padded" });
+  /** @type {Table<Client>} */
   #table = new Table();
 
+  /** @param {Page} page */
   constructor(page) {
     this.page = page;
-    this.grid = new ChartGrid(page);
-    this.node = el("div", { class: "stack" },
-      this.#choice, this.#split, el("div", {}, this.grid.node, this.grid.more), el("div", { class: "card" }, this.#table.node));
+    this.charts = new LineCharts(page, this.title);
+    this.node = el("div", { class: "stack" }, this.#choice, this.#split, this.charts.grid.node, el("div", { class: "card" }, this.#table.node));
   }
 
+  /** @param {Shown[]} shown */
   applies(shown) {
-    return shown.some(({ details }) => details.federation);
+    return shown.some(({ extras }) => extras?.federation);
   }
 
+  /** @param {Shown[]} shown */
   update(shown) {
-    const federated = shown.filter(({ details }) => details.federation);
-    const { run, details } = federated.find((item) => item.run.name === this.#chosen) ?? federated[0];
-    const { rounds, secure, total, clients, client_count, charts } = details.federation;
-    const choose = (name) => () => {
-      this.#chosen = name;
-      this.page.update();
-    };
-    fill(this.#choice,
-      federated.map(({ run: { name }, color }) => el("label", { class: "cut" }, el("input", {
-        type: "radio", name: "federated", "data-focus": name, checked: name === run.name, change: choose(name),
-      }), el("span", {}, dot(color), name))));
+    const federated = shown.flatMap((item) => (item.extras?.federation ? { item, ...item.extras.federation } : []));
+    const { item, rounds, secure, total, clients, client_count, charts } =
+      federated.find((each) => each.item.run.name === this.page.view.client) ?? federated[0];
+    fill(this.#choice, federated.map(({ item: { run: { name }, style } }) => el("label", { class: "cut" }, el("input", {
+      type: "radio", name: "federated", "data-focus": name, checked: name === item.run.name, change: () => this.page.change({ client: name }),
+    }), el("span", {}, swatch(style), name))));
     fill(this.#split,
       el("h3", {}, `${format.count(rounds, "round")}, ${format.count(client_count, "client")}${secure ? ", secure aggregation" : ""}`),
       total && el("div", { class: "stack" }, el("div", {}, timeSplit(total))));
 
-    this.grid.show(charts.map(({ title, lines, seconds }) => ({
-      title, word: seconds ? format.duration : null,
-      curves: lines.map(({ label, id, color }) => ({ run, details, id, label, color: paletteColor(color) })),
+    this.charts.show(charts.map(({ title, lines, seconds }) => ({
+      title, word: seconds ? format.duration : undefined, keyed: true,
+      lines: () => lines.map(({ label, id, color }) => ({ label, style: styleOf(color), members: [{ item, id }] })),
     })), "round");
 
+    /** @param {string} title @param {Cost | "rounds" | "failures" | "examples"} field @param {(value: number) => Child} word @returns {Column<Client>} */
     const measure = (title, field, word) => (
       { title, number: true, value: (client) => Number(client[field]), cell: (client) => word(Number(client[field])) });
     const names = [...new Set(clients.flatMap((client) => Object.keys(client.values)))];
     this.#table.show([
-      { title: "Client", value: (client) => client.name, cell: (client) => [dot(paletteColor(clients.indexOf(client))), client.name] },
+      { title: "Client", value: (client) => client.name, cell: (client) => [swatch(styleOf(clients.indexOf(client))), client.name] },
       measure("Rounds", "rounds", format.whole),
       measure("Left out", "failures", (count) => (count ? badge(format.whole(count), "error") : "0")),
       measure("Examples", "examples", format.whole),
       ...names.map((name) => ({
         kind: "last", title: name, number: true,
-        value: ({ values }) => (own(values, name) === undefined ? null : Number(values[name])),
+        value: (/** @type {Client} */ { values }) => (own(values, name) === undefined ? null : Number(values[name])),
       })),
       ...TIME_PARTS.map(([field, label]) => measure(label, field, format.duration)),
       measure("Up", "bytes_up", format.bytes),

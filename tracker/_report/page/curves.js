@@ -1,181 +1,186 @@
 "use strict";
-// The panels that are grids of charts. A panel has a `title`, a `node`, `applies(shown)` and
-// `update(shown)`, where `shown` lists {run, details, color, group} for each run on show.
+// The panels of line charts, which zoom together.
 
-const PAGE_OF_CHARTS = 36;
-/** How far smoothing reaches to either side at most, as a share of the range on show. */
-const WIDEST_SMOOTHING = 0.12;
+/** @type {WeakMap<Details, Map<string, string>>} */
+const METRIC_IDS = new WeakMap();
 
-/** Charts that zoom together. Only those on or near the screen are loaded and drawn. */
-class ChartGrid {
-  node = el("div", { class: "grid" });
-  range = null;
-  #cards = new Map();
-  #length = PAGE_OF_CHARTS;
-  #watcher = new IntersectionObserver((entries) => {
-    for (const { target, isIntersecting } of entries) {
-      target.card.near = isIntersecting;
-      if (target.card.stale) this.#draw(target.card);
-    }
-  }, { rootMargin: "300px" });
-  more = el("button", { type: "button", click: () => {
-    this.#length += 2 * PAGE_OF_CHARTS;
-    this.page.update();
-  } });
+/** @param {Details} details @param {string} name */
+const metricId = (details, name) => kept(METRIC_IDS, details, () => new Map(details.metrics.map((each) => [each.name, each.id]))).get(name);
 
-  constructor(page) {
+class LineCharts {
+  axis = "step";
+
+  /** @param {Page} page @param {string} tab */
+  constructor(page, tab) {
     this.page = page;
+    this.tab = tab;
+    /** @type {Grid<ChartSpec, Chart>} */
+    this.grid = new Grid(page, (title) => new Chart(page, title, (range, heights) => page.change({
+      zoom: withEntry(page.view.zoom, tab, range), heights: withEntry(page.view.heights, title, heights),
+    })), (chart, spec) => this.#load(chart, spec));
   }
 
-  get zoomed() {
-    return this.range !== null || [...this.#cards.values()].some((card) => card.chart.valueRange);
-  }
-
-  emphasise(runName) {
-    for (const card of this.#cards.values()) if (card.near || !runName) card.chart.emphasise(runName);
-  }
-
-  resetZoom() {
-    this.range = null;
-    for (const card of this.#cards.values()) card.chart.valueRange = null;
-  }
-
-  /** A spec is {title, word, curves}, and a curve {run, details, id, label, color, group, marked}. */
+  /** @param {ChartSpec[]} specs @param {string} axis */
   show(specs, axis) {
-    if (axis !== this.axis) this.range = null;
     this.axis = axis;
-    const words = this.page.options.filter.toLowerCase().split(/\s+/);
-    const matching = specs.filter((spec) => words.every((word) => spec.title.toLowerCase().includes(word)));
-    const cards = matching.slice(0, this.#length).map((spec) =>
-      Object.assign(kept(this.#cards, spec.title, () => this.#card(spec.title)), { spec }));
-    arrange(this.node, cards.map((card) => card.chart.node), !cards.length && empty(specs.length ? "No chart matches the filter." : "No metrics yet."));
-    this.more.hidden = cards.length === matching.length;
-    this.more.textContent = `Show more (${format.whole(matching.length - cards.length)} left)`;
-    for (const card of cards) this.#draw(card);
+    this.grid.show(specs);
   }
 
-  #card(title) {
-    const chart = new Chart(title, (range) => {
-      this.range = range;
-      this.page.update();
+  /** @param {Chart} chart @param {ChartSpec} spec */
+  async #load(chart, spec) {
+    const { axis, page: { view, source } } = this;
+    const range = view.zoom.get(this.tab) ?? null;
+    const metric = axis.startsWith("metric:") ? axisName(axis) : null;
+    /** @param {Shown} item */
+    const placeable = ({ details, extras }) => (metric !== null ? metricId(details, metric) : axis !== "epoch" || extras?.epochs.steps.length);
+    const asked = spec.lines();
+    const wanted = asked.map((line) => ({ ...line, members: line.members.filter(({ item }) => placeable(item)) })).filter(({ members }) => members.length);
+    /** @type {CurveKey[][]} */
+    const sets = wanted.map(({ members }) => [
+      ...members.map(({ item, id }) => /** @type {CurveKey} */ ([item.run, id])),
+      ...(metric === null ? [] : members.map(({ item }) => /** @type {CurveKey} */ ([item.run, metricId(item.details, metric)]))),
+    ]);
+
+    /** @type {string[]} */
+    const failures = [];
+    /** @param {Span} [steps] */
+    const read = async (steps) => (await Promise.allSettled(source.curves(sets, steps))).flatMap((result, i) => {
+      if (result.status === "fulfilled") return lineOf(wanted[i], result.value, axis, Boolean(spec.marked));
+      failures.push(`not loaded: ${reasonOf(result.reason)}`);
+      return [];
     });
-    chart.node.card = { chart, near: false, turn: 0 };
-    this.#watcher.observe(chart.node);
-    return chart.node.card;
-  }
-
-  async #draw(card) {
-    const { chart, spec } = card;
-    const turn = ++card.turn;
-    card.stale = !card.near;
-    chart.node.ariaBusy = "true";
-    if (card.stale) return;
-    const results = await Promise.allSettled(spec.curves.map((curve) => this.#load(curve)));
-    if (turn !== card.turn) return;
-    const failure = results.find((result) => result.reason);
-    const curves = results.flatMap((result) => result.value ?? []);
-    const { log, clip } = this.page.options;
-    const notes = [
-      failure && `not loaded: ${failure.reason.message}`,
-      results.some((result) => result.value === null) && "runs with no epochs are left out",
-      log && curves.some((curve) => curve.ys.some((y) => y <= 0)) && "values ≤ 0 are left out",
-    ];
-    chart.note.textContent = chart.note.title = notes.filter(Boolean).join("; ");
-    chart.draw(this.#lines(curves), { axis: this.axis, range: this.range, log, clip, word: spec.word ?? format.number });
-    chart.node.ariaBusy = "false";
-  }
-
-  async #load(curve) {
-    const { source } = this.page;
-    const { range } = this;
-    const place = placer(this.axis === "round" ? "step" : this.axis, curve.details);
-    if (!place) return null;
-    const whole = await source.curve(curve.run, curve.id);
-    let points = along(whole, place);
-    if (source.live && range && whole.counts) {
-      const steps = extent(points.steps.slice(...visible(points.xs, range)));
-      points = along(await source.curve(curve.run, curve.id, steps), place);
+    let lines = await read();
+    const whole = extent(lines.flatMap(({ xs }) => [xs[0], xs[xs.length - 1]])) ?? [0, 1];
+    if (source.live && range && lines.some((line) => line.counts)) {
+      const steps = axis === "step" ? range : extent(lines.flatMap((line) => extent(line.steps.subarray(...visible(line.xs, range))) ?? []));
+      if (steps) lines = await read(steps);
     }
-    const marks = (curve.marked ? curve.details.moments : [])
-      .filter((moment) => moment.mark)
-      .map(({ mark, step, time, text }) => ({ kind: mark, x: place(step, time), text: `${curve.run.name}: ${text}` }));
-    return { ...curve, ...points, marks };
-  }
 
-  #lines(curves) {
-    const share = this.page.options.smoothing ** 2 * WIDEST_SMOOTHING;
-    const smoothed = (curve) => {
-      const span = Math.min(curve.xs.at(-1) - curve.xs[0], this.range ? this.range[1] - this.range[0] : Infinity);
-      return share * span > 0 ? smooth(curve, share * span) : null;
+    return () => {
+      for (const line of lines) line.smoothed = smoothedOf(line, view.smoothing, range);
+      const { log, clip } = view;
+      chart.draw(lines, whole, { axis, range, heights: view.heights.get(spec.title) ?? null, log, clip, word: spec.word ?? format.number });
+      const count = (/** @type {LineSpec[]} */ each) => d3.sum(each, ({ members }) => members.length);
+      chart.figure.drawn(chart, [
+        failures[0],
+        ...caveats(lines, range),
+        count(wanted) < count(asked) && `runs with no ${metric ?? "epochs"} are left out`,
+        metric !== null && lines.some(({ guessed }) => guessed?.includes(1)) && `≈ ${metric} is interpolated, or averaged over seeds`,
+        log && lines.some(({ ys }) => ys.some((y) => y <= 0)) && "values ≤ 0 are left out",
+        clip && "outliers are clipped",
+      ], spec.keyed);
     };
-    const raw = ({ xs, ys, run }) => ({ xs, ys, name: run.name });
-    return [...Map.groupBy(curves, (curve) => curve.group ?? curve).values()].map((members) => {
-      const [{ label, color, group, xs, ys }] = members;
-      const line = { label, color, runs: members.map(({ run }) => run.name), marks: members.flatMap(({ marks }) => marks) };
-      if (members.length > 1) {
-        const each = members.map((member) => ({ xs: member.xs, ys: smoothed(member) ?? member.means }));
-        return { ...line, label: group.label, raw: members.map(raw), ...meanAndSpread(each) };
-      }
-      const smoother = smoothed(members[0]);
-      return smoother ? { ...line, xs, ys: smoother, raw: members.map(raw) } : { ...line, xs, ys };
-    });
   }
 }
 
-/** One chart for each name in the runs' `details[field]`, with a line for each run that has it. */
-function overlaid(shown, field, { word = () => null, marked = false } = {}) {
-  const curves = shown.flatMap((item) => item.details[field].map((named) => (
-    { ...item, ...named, label: item.run.name, marked })));
-  return [...Map.groupBy(curves, (curve) => curve.name)].map(([title, curves]) => ({ title, curves, word: word(title) }));
-}
-
-function legend(shown) {
-  return [...Map.groupBy(shown, (item) => item.group ?? item).values()].map((members) => {
-    const [{ run, color, group }] = members;
-    return el("span", { class: "cut", "data-run": run.name }, dot(color), members.length > 1
-      ? [group.label, el("span", { class: "muted" }, ` mean ± sd of ${members.length} seeds`)]
-      : run.name);
+/**
+ * `curves` has one for each member, and then those of the axis if that is a metric.
+ * @param {LineSpec} spec @param {Curve[]} curves @param {string} axis @param {boolean} marked @returns {Line}
+ */
+function lineOf({ label, style, members }, curves, axis, marked) {
+  const rulers = members.map(({ item: { extras } }, i) => {
+    if (axis === "epoch" && extras) return { steps: extras.epochs.steps, values: extras.epochs.numbers.map(Number), endless: true };
+    const other = curves[members.length + i];
+    return other ? { steps: other.steps, values: other.values, endless: false } : null;
   });
+  const traces = members.map(({ item }, i) => traceOf(item.run.name, curves[i], axis, rulers[i]));
+  const own = traces.map((trace) => ({ ...pointsOf(trace), name: trace.name, total: trace.total }));
+  const marks = members.flatMap(({ item: { run, details } }, i) => details.moments.filter(({ mark }) => marked && mark).map(({ mark, step, time, text }) => {
+    const ruler = rulers[i];
+    return { kind: mark, x: ruler ? measureOn(ruler, step) : axis === "time" ? Number(time) : step, text: `${run.name}: ${text}` };
+  }));
+  return {
+    ...(traces.length > 1 ? overSeeds(traces) : own[0]),
+    label: traces.length > 1 || !marked ? label : traces[0].name, // the axis may have left one seed
+    style, marks, members: own, runs: traces.map(({ name }) => name), smoothed: null,
+  };
 }
 
+/** One chart for each name, with a line for each setting that has it.
+ * @param {Shown[]} shown @param {(item: Shown) => CurveName[]} curvesOf */
+function overlaid(shown, curvesOf) {
+  /** @type {Map<string, {rank: number, members: LineSpec["members"]}>} */
+  const named = new Map();
+  for (const item of shown) {
+    for (const { name, rank, id } of curvesOf(item)) {
+      const chart = kept(named, name, () => ({ rank, members: [] }));
+      chart.rank = Math.min(chart.rank, rank);
+      chart.members.push({ item, id });
+    }
+  }
+  return [...named].sort(([a, one], [b, other]) => one.rank - other.rank || byName(a, b)).map(([title, { members }]) => ({
+    title,
+    lines: () => [...Map.groupBy(members, ({ item }) => item.setting)].map(([{ label }, seeds]) => (
+      { label: seeds.length > 1 ? label : seeds[0].item.run.name, style: seeds[0].item.style, members: seeds })),
+  }));
+}
+
+/** @param {Shown[]} shown */
+function legend(shown) {
+  const settings = [...Map.groupBy(shown, (item) => item.setting).values()];
+  const full = settings.map(([{ run, setting }, other]) => (other ? setting.label : run.name));
+  return [
+    differingParts(full).map((name, i) => el("span", { class: "cut", "data-run": settings[i][0].run.name, title: full[i] },
+      swatch(settings[i][0].style), name, settings[i].length > 1 && muted(` ×${settings[i].length}`))),
+    settings.length < shown.length && muted("×n is the mean ± sd of n seeds"),
+  ];
+}
+
+/** @implements {Panel} */
 class CurvesPanel {
   title = "Curves";
-  key = el("div", { class: "key" });
+  controls = ["names", "axis", "lines", "seeds"];
+  #key = el("div", { class: "key" });
 
+  /** @param {Page} page */
   constructor(page) {
     this.page = page;
-    this.grid = new ChartGrid(page);
-    this.node = el("div", {}, this.key, this.grid.node, this.grid.more);
+    this.charts = new LineCharts(page, this.title);
+    this.node = el("div", {}, this.#key, this.charts.grid.node);
   }
 
   applies() {
     return true;
   }
 
+  /** @param {Shown[]} shown */
   update(shown) {
-    const rank = (spec) => Math.min(...spec.curves.map((curve) => curve.rank));
-    const specs = overlaid(shown, "metrics", { marked: true }).map((spec) => ({ ...spec, rank: rank(spec) }));
-    fill(this.key, legend(shown), marksKey());
-    this.grid.show(specs.sort((a, b) => a.rank - b.rank || byName(a.title, b.title)), this.page.options.axis);
+    fill(this.#key, legend(shown), marksKey());
+    this.charts.show(overlaid(shown, ({ details }) => details.metrics).map((spec) => ({ ...spec, marked: true })), this.page.view.x);
   }
 }
 
-class SystemPanel extends CurvesPanel {
+/** @implements {Panel} */
+class SystemPanel {
   title = "System";
-  fixedAxis = true;
+  controls = ["names", "lines"];
+  #key = el("div", { class: "key" });
 
-  applies(shown) {
-    return shown.some(({ details }) => details.system.length);
+  /** @param {Page} page */
+  constructor(page) {
+    this.charts = new LineCharts(page, this.title);
+    this.node = el("div", {}, this.#key, this.charts.grid.node);
   }
 
+  /** @param {Shown[]} shown */
+  applies(shown) {
+    return shown.some(({ extras }) => extras?.system.length);
+  }
+
+  /** @param {Shown[]} shown */
   update(shown) {
-    const word = (name) => {
+    /** @param {string} name @returns {Wording | undefined} */
+    const wordFor = (name) => {
       if (name.endsWith("utilization")) return format.percent;
       if (name.endsWith("power")) return (watts, digits) => `${format.number(watts, digits)} W`;
       if (/^disk\/.*_rate$/.test(name)) return (bytes, digits) => `${format.bytes(bytes, digits)}/s`;
-      return /memory|^disk\/free$/.test(name) ? format.bytes : null;
+      return /memory|^disk\/free$/.test(name) ? format.bytes : undefined;
     };
-    fill(this.key, legend(shown.filter(({ details }) => details.system.length)));
-    this.grid.show(overlaid(shown, "system", { word }).sort((a, b) => byName(a.title, b.title)), "time");
+    // Readings follow the clock and not the step, so seeds have no moment in common to average at.
+    const apart = shown.filter(({ extras }) => extras?.system.length).map((item) => (
+      { ...item, setting: { key: item.run.name, label: item.run.name, runs: [item.run] } }));
+    for (const [i, item] of apart.entries()) item.style = styleOf(i);
+    fill(this.#key, legend(apart));
+    this.charts.show(overlaid(apart, ({ extras }) => extras?.system ?? []).map((spec) => ({ ...spec, word: wordFor(spec.title) })), "time");
   }
 }

@@ -1,39 +1,72 @@
 "use strict";
-// Building elements and wording numbers. A run's text enters the page only as text nodes and
-// attribute values, never as markup.
+// Building elements. A run's text enters the page only as text nodes and attribute values, never
+// as markup.
 
-const byId = (id) => document.getElementById(id);
+/** The page before any script has changed it, from which a copy is saved. */
+const PRISTINE = /** @type {HTMLElement} */ (document.documentElement.cloneNode(true));
 
-/** An element. Functions become listeners, and `color` becomes the CSS variable of that name. */
-function el(tag, attributes = {}, ...children) {
-  const node = document.createElement(tag);
+/** @param {string} id */
+const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+/** @param {string} id */
+const inputById = (id) => /** @type {HTMLInputElement} */ (byId(id));
+
+/**
+ * Functions become listeners, and `color` becomes the CSS variable of that name.
+ * @template {HTMLElement | SVGElement} E
+ * @param {E} node @param {Attributes} attributes @param {Child[]} children
+ */
+function equipped(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value == null || value === false) continue;
     if (typeof value === "function") node.addEventListener(name, value);
-    else if (name === "color") node.style.setProperty("--color", value);
-    else node.setAttribute(name, value === true ? "" : value);
+    else if (name === "color") node.style.setProperty("--color", String(value));
+    else node.setAttribute(name, value === true ? "" : String(value));
   }
-  node.append(...present(children));
+  for (const child of present(children)) node.append(child);
   return node;
 }
 
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
+/**
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {Tag} tag @param {Attributes} attributes @param {Child[]} children
+ */
+const el = (tag, attributes = {}, ...children) => equipped(document.createElement(tag), attributes, children);
+
+/**
+ * @template {keyof SVGElementTagNameMap} Tag
+ * @param {Tag} tag @param {Attributes} attributes @param {Child[]} children
+ */
+const svg = (tag, attributes = {}, ...children) =>
+  equipped(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** @param {Child[]} children @param {Node[]} nodes */
+function present(children, nodes = []) {
+  for (const child of children) {
+    if (Array.isArray(child)) present(child, nodes);
+    else if (child instanceof Node) nodes.push(child);
+    else if (child != null && child !== false) nodes.push(document.createTextNode(String(child)));
+  }
+  return nodes;
+}
 
 /**
  * Gives a node new children, keeping the old ones that look the same, so that a live update cannot
  * take a button away in the middle of a click. A kept node keeps its listeners, so they must not
  * rely on anything that it does not show. Focus follows `data-focus`.
+ * @param {Element} node @param {Child[]} children
  */
 function fill(node, ...children) {
-  const focus = node.contains(document.activeElement) && document.activeElement.dataset.focus;
+  const focus = node.contains(document.activeElement) && document.activeElement?.getAttribute("data-focus");
   patch(node, present(children));
-  if (focus) node.querySelector(`[data-focus="${CSS.escape(focus)}"]`)?.focus({ preventScroll: true });
+  const again = focus && node.querySelector(`[data-focus="${CSS.escape(focus)}"]`);
+  if (again instanceof HTMLElement) again.focus({ preventScroll: true });
 }
 
+/** @param {Node} node @param {Node[]} wanted */
 function patch(node, wanted) {
   const old = [...node.childNodes];
   wanted.forEach((child, i) => {
-    if (!old[i]) node.append(child);
+    if (!old[i]) node.appendChild(child);
     else if (child.isEqualNode(old[i])) return;
     else if (child.cloneNode().isEqualNode(old[i].cloneNode())) patch(old[i], [...child.childNodes]);
     else old[i].replaceWith(child);
@@ -41,68 +74,104 @@ function patch(node, wanted) {
   for (const extra of old.slice(wanted.length)) extra.remove();
 }
 
-/** Like `fill` for nodes that last: those that stay are not moved, so a drag in them goes on. */
+/**
+ * Like `fill` for nodes that last: those that stay are not moved, so a drag in them goes on.
+ * @param {Element} node @param {Child[]} children
+ */
 function arrange(node, ...children) {
   const wanted = present(children);
-  for (const child of [...node.children]) if (!wanted.includes(child)) child.remove();
+  for (const child of [...node.childNodes]) if (!wanted.includes(child)) child.remove();
   wanted.forEach((child, i) => {
-    if (node.children[i] !== child) node.insertBefore(child, node.children[i] ?? null);
+    if (node.childNodes[i] !== child) node.insertBefore(child, node.childNodes[i] ?? null);
   });
 }
 
-/** The value that a map keeps for a key, made on first use. */
+/**
+ * The value that a map keeps for a key, made on first use.
+ * @template K, V
+ * @param {{has(key: K): boolean, get(key: K): V | undefined, set(key: K, value: V): unknown}} map
+ * @param {K} key @param {() => NoInfer<V>} make
+ */
 function kept(map, key, make) {
   if (!map.has(key)) map.set(key, make());
-  return map.get(key);
+  return /** @type {V} */ (map.get(key));
 }
 
-const dot = (color) => el("span", { class: "dot", color });
+/**
+ * An object's own property of that name: a config key may well be called "constructor".
+ * @template V
+ * @param {Record<string, V>} object @param {string} key
+ */
+const own = (object, key) => (Object.hasOwn(object, key) ? object[key] : undefined);
+
+/** @param {unknown} error */
+const reasonOf = (error) => (error instanceof Error ? error.message : String(error));
+/** @param {string} text */
 const badge = (text, kind = "") => el("span", { class: `badge ${kind}` }, text);
-const empty = (text) => el("p", { class: "empty" }, text);
+/** @param {Child[]} text */
+const empty = (...text) => el("p", { class: "empty" }, text);
+/** @param {Child[]} text */
+const muted = (...text) => el("span", { class: "muted" }, text);
+/** @param {Child} label @param {() => unknown} click @param {Attributes} attributes */
+const button = (label, click, attributes = {}) => el("button", { type: "button", click: () => click(), ...attributes }, label);
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-const isDark = () =>
-  (document.documentElement.dataset.theme ??
-    (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
-
-const PALETTE = {
-  light: ["#2f6fe4", "#e8710a", "#129a6b", "#c13fa8", "#7b57dd", "#0b98b8", "#a88a00", "#d8434f", "#6b8e23", "#66758a"],
-  dark: ["#6ea0ff", "#ffa04d", "#3fcf9a", "#ee7fd6", "#ab90ff", "#45c8e6", "#dcc13f", "#ff7f88", "#a3c756", "#a2b0c4"],
-};
-
-function paletteColor(index) {
-  const colors = PALETTE[isDark() ? "dark" : "light"];
-  return colors[index % colors.length];
+/** @param {Blob} contents @param {string} name @param {string} extension */
+function download(contents, name, extension) {
+  const href = URL.createObjectURL(contents);
+  el("a", { href, download: `${name.replace(/[^\p{L}\p{N}_=-]+/gu, "-").slice(0, 100)}.${extension}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
-const format = {
-  /** The log's NaN and infinities arrive as strings. */
-  number(value, digits = 4) {
-    const number = Number(value);
-    const size = Math.abs(number);
-    if (!Number.isFinite(number)) return String(number).replace("Infinity", "∞");
-    if (size >= 1e9 || (size < 1e-4 && size > 0)) {
-      return Number(number.toPrecision(digits)).toExponential().replace("e+", "e");
+/** A box that chooses one of what may be thousands of names. It offers those that match so far. */
+class Picker {
+  static #made = 0;
+  /** @type {() => string[]} */
+  names = () => [];
+  #chosen = "";
+  #list = el("datalist", { id: `choices-${++Picker.#made}` });
+
+  /** @param {string} label @param {(name: string) => unknown} pick */
+  constructor(label, pick, placeholder = label) {
+    this.pick = pick;
+    this.input = el("input", {
+      type: "text", list: this.#list.id, "aria-label": label, placeholder, spellcheck: "false", autocapitalize: "off",
+      // A list offers only what matches the box, so the present choice makes way.
+      focus: () => { this.input.value = ""; this.#offer(); },
+      input: () => this.#offer(),
+      change: () => this.#choose(),
+      blur: () => { this.input.value = this.#chosen; },
+    });
+    this.node = el("span", { class: "picker" }, this.input, this.#list);
+  }
+
+  /** @param {string} name */
+  show(name) {
+    this.#chosen = name;
+    if (document.activeElement !== this.input) this.input.value = name;
+  }
+
+  #matches() {
+    const typed = this.input.value.trim().toLowerCase();
+    return this.names().filter((name) => name.toLowerCase().includes(typed));
+  }
+
+  #offer() {
+    this.input.setCustomValidity("");
+    fill(this.#list, this.#matches().slice(0, 100).map((value) => el("option", { value })));
+  }
+
+  #choose() {
+    const typed = this.input.value.trim();
+    if (!typed) return;
+    const matches = this.#matches();
+    const name = matches.find((each) => each === typed) ?? matches.find((each) => each.endsWith(`.${typed}`)) ?? matches[0];
+    if (name === undefined) {
+      this.input.setCustomValidity(unknownName(typed, this.names()));
+      this.input.reportValidity();
+    } else {
+      this.pick(name);
+      this.input.blur();
     }
-    return number.toLocaleString("en", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
-  },
-  whole: (value) => value.toLocaleString("en"),
-  count: (n, noun) => `${format.whole(n)} ${noun}${n === 1 ? "" : "s"}`,
-  percent: (value, digits = 3) => `${format.number(value, digits)}%`,
-  bytes(value, digits = 3) {
-    const power = Math.max(0, Math.min(4, Math.floor(Math.log10(Math.abs(value) || 1) / 3)));
-    return `${format.number(value / 1000 ** power, digits)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
-  },
-  duration(seconds, digits = 3) {
-    if (!(seconds >= 60)) return `${format.number(seconds, digits)} s`;
-    const whole = Math.round(seconds);
-    const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "m"], [whole % 60, "s"]]
-      .map(([amount, unit]) => [Math.floor(amount), unit]);
-    const first = parts.findIndex(([amount]) => amount);
-    const shown = parts.slice(first, first + (digits > 3 ? 4 : 2));
-    return shown.filter(([amount]) => amount).map((part) => part.join("")).join(" ");
-  },
-  date: (seconds) => new Date(seconds * 1000).toLocaleString(undefined, {
-    year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23",
-  }),
-};
+  }
+}

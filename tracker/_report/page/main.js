@@ -1,169 +1,196 @@
 "use strict";
-// The page: which runs are on show, in which colours, and in which panel.
+// The page: it holds the view, follows the runs, and has everything else show them.
 
-const FIRST_SELECTED = 12;
-const MOST_SHOWN = 60;
 const POLL_SECONDS = 2;
 
 class Page {
-  overview = null;
-  selected = new Set();
-  listed = [];
-  shown = [];
-  #seen = new Set();
-  #colors = new Map();
-  #table = new Table(byId("runs"));
+  #address = new Address();
+  view = this.#address.read();
+  /** @type {Fields | null} */
+  fields = null;
+  /** @type {Choice | null} */
+  choice = null;
+  /** @type {Styled[]} */
+  styled = [];
+  #styles = new Styles();
+  /** Each run's latest extras, which stay on show while newer ones load. @type {Map<string, Extras>} */
+  #extras = new Map();
+  /** @type {Set<Promise<unknown>>} */
+  #pending = new Set();
+  /** The metrics that the view needs and the overview has no values for. @type {Set<string>} */
+  #lacking = new Set();
+  #loadingExtras = Promise.resolve();
   #turn = 0;
+  #failed = false;
+  #notices = "";
 
+  /** @param {Source} source */
   constructor(source) {
     this.source = source;
-    this.panels = [CurvesPanel, ConfigPanel, ImagesPanel, ClientsPanel, SystemPanel, EventsPanel, TimePanel].map((Panel) => new Panel(this));
-    this.wanted = this.panel = this.panels[0];
-    const update = () => this.overview && this.update();
-    byId("run-filter").addEventListener("input", update);
-    byId("chart-controls").addEventListener("input", update);
-    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", update);
-    byId("theme").addEventListener("click", () => {
-      document.documentElement.dataset.theme = isDark() ? "light" : "dark";
-      update();
-    });
-    document.addEventListener("mouseover", (event) => this.panel.grid?.emphasise(event.target.closest("[data-run]")?.dataset.run));
-    byId("reset-zoom").addEventListener("click", () => {
-      this.panel.grid.resetZoom();
-      update();
+    this.controls = new Controls(this);
+    this.table = new RunsCard(this);
+    const lineCharts = [new CurvesPanel(this), new ClientsPanel(this), new SystemPanel(this)];
+    const [curves, clients, system] = lineCharts;
+    const albums = Object.entries({ Images: "image", Audio: "audio", Video: "video", Tables: "table", Texts: "text", Output: "output" });
+    /** @type {Panel[]} */
+    this.panels = [
+      curves, new SweepPanel(this), new ConfigPanel(this), new EventsPanel(),
+      new HeatPanel(this, "Histograms", "histogram", histogramMap), new HeatPanel(this, "Layers", "layers", layersMap),
+      ...albums.map(([title, kind]) => new AlbumsPanel(this, title, kind)), clients, system, new TimePanel(),
+    ];
+    /** @type {Panel} */
+    this.panel = curves;
+    this.controls.update();
+
+    addEventListener("hashchange", () => this.change(this.#address.read()));
+    matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => this.update());
+    addEventListener("pointerdown", (event) => event.target instanceof Element && !event.target.closest(".plot") && tooltip.hide());
+    addEventListener("scroll", () => document.activeElement?.matches(".lines") || tooltip.hide());
+    document.addEventListener("pointerover", (event) => {
+      const over = event.pointerType === "mouse" && event.target instanceof Element ? event.target.closest("[data-run]") : null;
+      for (const chart of lineCharts.flatMap(({ charts }) => charts.grid.near)) chart.emphasise(over?.getAttribute("data-run") ?? "");
     });
   }
 
-  get options() {
-    return {
-      filter: byId("name-filter").value,
-      axis: document.querySelector("#axis :checked").value,
-      smoothing: byId("smoothing").valueAsNumber,
-      log: byId("log").checked,
-      clip: byId("clip").checked,
-      seeds: byId("seeds").checked,
-    };
+  /** @param {Partial<View>} changes */
+  change(changes) {
+    this.view = { ...this.view, ...changes };
+    this.#address.write(this.view);
+    return this.update();
+  }
+
+  /** Changes which runs are listed, and draws those at once. Runs that were ticked stay ticked. @param {Partial<View>} changes */
+  narrow(changes) {
+    return this.change({ ...changes, draw: "auto", off: [] });
+  }
+
+  /** The page says that it is busy until this work is done. @param {Promise<unknown>} work */
+  track(work) {
+    this.#pending.add(work);
+    document.body.ariaBusy = "true";
+    return work.finally(() => {
+      this.#pending.delete(work);
+      if (!this.#pending.size) document.body.ariaBusy = "false";
+    });
   }
 
   /** Reads the runs, and again every few seconds if they are live. */
   async follow() {
     const began = performance.now();
+    /** @param {string} text @param {string} kind */
     const say = (text, kind) => {
       if (byId("freshness").textContent !== text) Object.assign(byId("freshness"), { textContent: text, className: `muted ${kind}` });
     };
     try {
-      if (!this.overview || !document.hidden) await this.#take(await this.source.overview());
-      if (this.source.live) say("● live", "live");
-      else say(`as of ${format.date(this.source.data.written)}`, "");
+      if (!this.fields || !document.hidden) await this.#refresh();
+      if (this.source instanceof FileSource) say(`as of ${format.date(this.source.data.written)}`, "");
+      else say("● live", "good");
+      await this.#loadingExtras;
     } catch (error) {
-      this.failed = true;
-      say(this.source.live ? `● not updating (${error.message}); trying again` : error.message, "lost");
+      this.#failed = true;
+      say(this.source.live ? `● not updating (${reasonOf(error)}); trying again` : reasonOf(error), "bad");
     }
     // Slow answers mean a big folder or a busy machine, which training needs more than we do.
     const pause = Math.max(1000 * POLL_SECONDS, Math.min(30000, 3 * (performance.now() - began)));
     if (this.source.live) setTimeout(() => this.follow(), pause);
   }
 
-  async #take(overview) {
-    if (!this.failed && JSON.stringify(overview) === JSON.stringify(this.overview)) return;
-    const fresh = overview.runs.filter((run) => run.detailed && !this.#seen.has(run.name));
-    for (const run of fresh.toSorted((a, b) => b.started - a.started).slice(0, FIRST_SELECTED)) this.selected.add(run.name);
-    for (const run of fresh) this.#seen.add(run.name);
-    this.overview = overview;
+  async #refresh() {
+    const overview = await this.source.overview();
+    if (overview === this.fields?.overview && !this.#failed) return;
+    overview.runs.sort((a, b) => byName(a.name, b.name)); // so that trial 2 comes before trial 10
+    this.#lacking.clear();
+    this.fields = new Fields(overview, (metric) => {
+      if (!this.#lacking.has(metric) && this.source.require(metric)) this.track(this.#refresh());
+      this.#lacking.add(metric);
+    });
     await this.update();
   }
 
-  select(runs, on) {
-    for (const run of runs) this.selected[on ? "add" : "delete"](run.name);
-    this.update();
+  update() {
+    return this.track(this.#show(++this.#turn));
   }
 
-  colorOf(run) {
-    return this.shown.find((item) => item.run === run)?.color;
-  }
-
-  async update() {
-    const turn = ++this.#turn;
-    const { runs, shared } = this.overview;
-    const listed = (this.listed = runs.filter(runFilter(byId("run-filter").value, shared)));
-    const chosen = listed.filter((run) => this.selected.has(run.name));
-    this.shown = this.#colored(chosen.slice(0, MOST_SHOWN));
-
+  /** @param {number} turn */
+  async #show(turn) {
+    const { view, fields, source } = this;
+    this.controls.update();
+    if (!fields) return;
+    const { runs } = fields.overview;
     const running = runs.filter((run) => run.status === "running").length;
     byId("counts").textContent = format.count(runs.length, "run") + (running ? `, ${running} running` : "");
-    byId("selection").textContent = (listed.length < runs.length ? `${format.whole(listed.length)} listed, ` : "") +
-      `${format.whole(chosen.length)} selected${chosen.length > MOST_SHOWN ? `; the first ${MOST_SHOWN} are drawn` : ""}`;
-    const attributes = ({ name }) => (this.selected.has(name) ? { "data-run": name } : { class: "off" });
-    if (listed.length) this.#table.show(runColumns(this), listed, attributes);
-    else fill(byId("runs"), empty(runs.length ? "No run matches the filter." : "No runs here yet. They will appear as they start."));
+    this.choice = new Choice(view, fields);
+    const styled = (this.styled = this.#styles.assign(this.choice.drawn));
+    const asked = Promise.allSettled(styled.map(async (item) => ({ ...item, details: await source.details(item.run) })));
+    await Promise.resolve(); // the request leaves now, and the server works while the table is built
+    this.table.update(fields, this.choice, styled);
 
-    const results = await Promise.allSettled(this.shown.map(async (item) => ({ ...item, details: await this.source.details(item.run) })));
+    const results = await asked;
+    const loaded = results.flatMap((result) => (result.status === "fulfilled" ? result.value : []));
+    const unread = results.flatMap((result, i) => (result.status === "rejected" ? { name: styled[i].run.name, message: reasonOf(result.reason) } : []));
+    const shown = () => loaded.map((item) => ({ ...item, extras: this.#extras.get(item.run.name) ?? null }));
+    const loadExtras = () => Promise.all(loaded.map(({ run }) => source.extras(run).then(
+      (extras) => this.#extras.set(run.name, extras), (error) => unread.push({ name: run.name, message: reasonOf(error) }))));
+    // Finding the extras in a long log takes seconds, so only what shows them waits for them.
+    const needed = !["Curves", "Sweep", "Config", "Events"].includes(view.tab) || view.x === "epoch";
+    if (needed) await loadExtras();
     if (turn !== this.#turn) return;
-    const loaded = results.flatMap((result) => result.value ?? []);
-    const unread = results.flatMap(({ reason }, i) => (reason ? [{ name: this.shown[i].run.name, message: reason.message }] : []));
-    this.failed = unread.length > 0;
-    this.#showProblems(loaded, unread);
-    this.#showPanel(loaded);
+    this.#showPanel(shown());
+    this.#loadingExtras = (async () => {
+      if (!needed && source.live) await this.#settled();
+      if (turn === this.#turn) await loadExtras();
+      if (turn !== this.#turn) return;
+      this.#failed = unread.length > 0;
+      this.controls.showTabs(this.#offered(shown()), this.panel);
+      this.#showProblems(fields.overview, shown(), unread);
+    })();
   }
 
-  /** A run or group keeps its colour for as long as it is on show. A newcomer gets the least used. */
-  #colored(runs) {
-    const groupOf = (run) => (this.options.seeds && run.group !== null ? this.overview.groups[run.group] : null);
-    const keyOf = (run) => (groupOf(run) ? `group ${groupOf(run).id}` : `run ${run.name}`);
-    const keys = new Set(runs.map(keyOf));
-    for (const key of this.#colors.keys()) if (!keys.has(key)) this.#colors.delete(key);
-    const leastUsed = () => {
-      const uses = PALETTE.light.map((_, index) => [...this.#colors.values()].filter((used) => used === index).length);
-      return uses.indexOf(Math.min(...uses));
-    };
-    return runs.map((run) => ({ run, group: groupOf(run), color: paletteColor(kept(this.#colors, keyOf(run), leastUsed)) }));
+  /** Waits until the charts on the screen have been found, loaded and drawn. */
+  async #settled() {
+    do await new Promise((resolve) => setTimeout(resolve, 100));
+    while (this.#pending.size);
   }
 
-  #showProblems(loaded, unread) {
-    const of = (field) => loaded.flatMap(({ run, details }) => details[field].map((message) => ({ name: run.name, message })));
-    const problems = [...this.overview.problems, ...unread, ...of("problems")];
-    const omissions = [...this.overview.omissions.map((message) => ({ message })), ...of("omissions")];
+  /** @param {Shown[]} shown */
+  #offered(shown) {
+    return this.panels.filter((panel) => panel.applies(shown));
+  }
+
+  /** @param {Shown[]} shown */
+  #showPanel(shown) {
+    const offered = this.#offered(shown);
+    const panel = (this.panel = offered.find(({ title }) => title === this.view.tab) ?? offered[0]);
+    this.controls.showTabs(offered, panel);
+    byId("panel").ariaLabel = panel.title;
+    const ready = shown.length > 0 || panel.standalone;
+    arrange(byId("panel"), ready ? panel.node : Boolean(this.choice?.listed.length) && empty("Select runs in the table to see them here."));
+    if (ready) panel.update(shown);
+  }
+
+  /** @param {Overview} overview @param {Shown[]} shown @param {Problem[]} unread */
+  #showProblems(overview, shown, unread) {
+    /** @param {"problems" | "omissions"} field */
+    const of = (field) => shown.flatMap(({ run, details, extras }) =>
+      [...details[field], ...(extras?.[field] ?? [])].map((message) => ({ name: run.name, message })));
+    const problems = [...overview.problems, ...unread, ...of("problems")];
+    const lacking = this.source.live ? [] : [...this.#lacking].map((name) => `The table has no values of ${name}; tracker ui shows them.`);
+    const omissions = [...[...lacking, ...overview.omissions].map((message) => ({ name: "", message })), ...of("omissions")];
     const signature = JSON.stringify([problems, omissions]);
-    if (signature === this.notices) return; // or a live update would fold what the user has opened
-    this.notices = signature;
+    if (signature === this.#notices) return; // or a live update would fold what the user has opened
+    this.#notices = signature;
+    /** @param {string} summary @param {Problem[]} items @param {boolean} open */
     const notice = (summary, items, open) => items.length > 0 && el("details", { class: "notice", open },
       el("summary", {}, summary),
       el("ul", {}, items.map(({ name, message }) => el("li", {}, name ? el("b", {}, `${name}: `) : null, message))));
     const damaged = new Set(problems.map((problem) => problem.name));
     fill(byId("problems"),
       notice(`${format.count(damaged.size, "run")} could not be read in full`, problems, problems.length <= 3),
-      notice("Some data is left out to keep this page small", omissions, false));
-  }
-
-  #showPanel(loaded) {
-    const offered = this.panels.filter((panel) => panel.applies(loaded));
-    const panel = (this.panel = offered.includes(this.wanted) ? this.wanted : offered[0]);
-    const open = async (next) => {
-      this.wanted = next;
-      byId("tooltip").hidden = true;
-      await this.update();
-      byId("tabs").querySelector("[aria-selected=true]").focus({ preventScroll: true });
-    };
-    const move = (event) => {
-      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-      const tabs = [...byId("tabs").children];
-      if (step) tabs.at((tabs.indexOf(event.target) + step) % tabs.length).click();
-    };
-    fill(byId("tabs"), offered.map((each) => el("button", {
-      type: "button", role: "tab", "aria-selected": String(each === panel), tabindex: each === panel ? 0 : -1,
-      "data-focus": each.title, click: () => open(each), keydown: move,
-    }, each.title)));
-
-    byId("chart-controls").hidden = !panel.grid;
-    byId("axis").hidden = Boolean(panel.fixedAxis);
-    byId("seeds-control").hidden = !this.overview.groups.length || panel instanceof ClientsPanel;
-    byId("panel").ariaLabel = panel.title;
-    arrange(byId("panel"), loaded.length ? panel.node : this.overview.runs.length > 0 && empty("Select runs in the table to see them here."));
-    if (loaded.length) panel.update(loaded);
-    byId("reset-zoom").disabled = !panel.grid?.zoomed;
+      notice("Some data is left out to keep this page small", omissions, lacking.length > 0));
   }
 }
 
-const embedded = JSON.parse(byId("data").textContent);
+/** @type {Embedded | null} */
+const embedded = JSON.parse(byId("data").textContent ?? "null");
 const page = new Page(embedded ? new FileSource(embedded) : new LiveSource());
 page.follow();

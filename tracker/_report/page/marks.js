@@ -1,128 +1,127 @@
 "use strict";
-// What a chart shows besides its lines: bands, dots, marks and the tooltip's words.
+// What a line chart is made of: strokes for uPlot, and the shapes of its bands, dots and marks.
 
 const MOST_DOTS = 40;
-const MOST_TOOLTIP_ROWS = 14;
+/** With more seeds than this on a chart, their own lines would only hide the means. */
+const MOST_FAINT_LINES = 15;
 
-const marksKey = () => el("span", { class: "marks" },
-  el("b", {}, "◆"), "checkpoint", el("b", {}, "★"), "best", el("b", {}, "┊"), "resume",
-  el("b", { class: "warning" }, "▼"), "alert", el("b", { class: "bad" }, "✕"), "NaN or ∞");
+/** Each kind of mark, with its sign, its words and the class that colours it. */
+const MARKS = [
+  ["checkpoint", "◆", "checkpoint"], ["best", "★", "best"], ["kill", "■", "kill or failure"], ["resume", "┊", "resume"],
+  ["fork", "○", "fork"], ["alert", "▼", "alert", "warning"], ["lost", "✕", "NaN or ∞", "bad"],
+];
 
-function clipTo(ctx, { width, height }, margin) {
-  ctx.beginPath();
-  ctx.rect(-margin, -margin, width + 2 * margin, height + 2 * margin);
-  ctx.clip();
+const marksKey = () => el("span", { class: "marks" }, MARKS.map(([, sign, words, kind]) => el("span", {}, el("b", { class: kind }, sign), words)));
+
+/** The key to the marks that these lines have. @param {Line[]} lines */
+function marksUsed(lines) {
+  const kinds = new Set(lines.flatMap(({ marks }) => marks.map(({ kind }) => kind)));
+  if (lines.some(({ members }) => members.some(({ ys }) => !ys.every(Number.isFinite)))) kinds.add("lost");
+  return MARKS.flatMap(([kind, sign, words]) => (kinds.has(kind) ? `${sign} ${words}` : [])).join(", ");
 }
 
-function paintBands(ctx, chart, area) {
-  clipTo(ctx, area, 0);
-  for (const { xs, ys, spreads, color, alpha = 1 } of chart.strokes.filter((stroke) => stroke.spreads)) {
-    const known = [...xs.keys()].filter((i) => Number.isFinite(ys[i] + spreads[i]));
-    ctx.beginPath();
-    for (const i of known) ctx.lineTo(area.left(xs[i]), area.top(ys[i] + spreads[i]));
-    for (const i of known.reverse()) ctx.lineTo(area.left(xs[i]), area.top(ys[i] - spreads[i]));
-    Object.assign(ctx, { fillStyle: color, globalAlpha: 0.18 * alpha });
-    ctx.fill();
-  }
+/** Whether a thinned line's points are so far apart here that the line between them says little.
+ * @param {Points} points @param {Span} range @param {number} width */
+function isSparse({ xs, counts }, range, width) {
+  const [first, end] = visible(xs, range);
+  return Boolean(counts) && end - first < width / 4 && d3.sum(counts?.subarray(first, end) ?? []) > end - first;
 }
 
-function paintMarks(ctx, chart, area) {
-  clipTo(ctx, area, 8);
-  const inside = (x) => x >= chart.range[0] && x <= chart.range[1];
-  for (const { xs, ys, color, alpha = 1 } of chart.strokes.filter((stroke) => stroke.label !== undefined)) {
-    const drawn = (i) => Number.isFinite(chart.scale.to(ys[i]));
-    Object.assign(ctx, { fillStyle: color, globalAlpha: alpha });
-    xs.forEach((x, i) => {
-      // A point with no neighbour has no line to show it.
-      if (!inside(x) || !drawn(i) || (xs.length > MOST_DOTS && (drawn(i - 1) || drawn(i + 1)))) return;
-      ctx.beginPath();
-      ctx.arc(area.left(x), area.top(ys[i]), 2.2, 0, 2 * Math.PI);
-      ctx.fill();
-    });
-  }
-  ctx.globalAlpha = 1;
-  // Runs tend to save at the same steps, so their marks are piled up rather than hidden.
-  const piles = new Map();
-  for (const line of chart.lines) {
-    for (const { x, kind } of (line.marks ?? []).filter((mark) => inside(mark.x))) {
-      const piled = kind === "best" || kind === "checkpoint";
-      const pile = piled ? kept(piles, Math.round(area.left(x) / 4), () => []) : [];
-      if (!pile.includes(line)) pile.push(line);
-      const color = kind === "pruned" ? "#8892a0" : line.color;
-      paintMark(ctx, kind, area.left(x), area.height - 5 * Math.min(pile.indexOf(line), 4), color);
-    }
-  }
-  const crosses = chart.lines.flatMap((line) => nonFinite(line, chart.range));
-  for (const left of new Set(crosses.map((point) => Math.round(area.left(point.x) / 3) * 3))) {
-    paintMark(ctx, "non-finite", left, area.height);
-  }
-}
-
-function paintMark(ctx, kind, x, bottom, color) {
-  const path = (...points) => {
-    ctx.beginPath();
-    for (const point of points) ctx.lineTo(...point);
+/** The faint strokes, and then the main ones. @param {Line[]} lines @param {Span} range @param {number} width */
+function strokesOf(lines, range, width) {
+  /** @param {{xs: Float64Array, ys: Float64Array}} points @param {Line} line @param {string} alpha @returns {Stroke} */
+  const stroke = ({ xs, ys }, { style, runs, smoothed }, alpha) => {
+    const chosen = outline(xs, ys, range, Math.ceil(width / 1.5));
+    const faint = Boolean(alpha);
+    return {
+      xs: chosen.map((i) => xs[i]), ys: chosen.map((i) => ys[i]), runs,
+      color: style.color + alpha, width: faint || (chosen.length > width && !smoothed) ? 1 : 1.6, dash: faint ? [] : style.dash,
+    };
   };
-  const star = (corners, outer, inner) => path(...Array.from({ length: 2 * corners }, (_, i) => {
-    const [angle, radius] = [(i * Math.PI) / corners, i % 2 ? inner : outer];
-    return [x + radius * Math.sin(angle), bottom - radius * Math.cos(angle)];
-  }));
-  ctx.fillStyle = ctx.strokeStyle = color;
-  ctx.lineWidth = 1;
-  ctx.setLineDash(kind === "resume" ? [3, 3] : []);
-  if (kind === "resume" || kind === "pruned") {
-    path([x, kind === "resume" ? 0 : bottom - 3], [x, bottom]);
-    ctx.stroke();
-  } else if (kind === "non-finite") {
-    ctx.strokeStyle = isDark() ? "#ff808b" : "#c42b3a";
-    ctx.lineWidth = 1.8;
-    path([x - 4, -4], [x + 4, 4], [x, 0], [x - 4, 4], [x + 4, -4]);
-    ctx.stroke();
-  } else {
-    if (kind === "alert") {
-      ctx.fillStyle = isDark() ? "#efb552" : "#d98c00";
-      path([x - 4.5, -7], [x + 4.5, -7], [x, 1]);
-    } else if (kind === "best") star(5, 6.5, 2.8);
-    else star(2, 4, 3.4);
-    ctx.closePath();
-    ctx.strokeStyle = isDark() ? "#191d24" : "#fff";
-    ctx.stroke();
-    ctx.fill();
+  const joined = lines.filter((line) => !line.scattered);
+  const few = d3.sum(lines, (line) => line.members.length) <= MOST_FAINT_LINES;
+  /** @param {Line} line */
+  const behind = (line) => (line.seeds && few ? line.members.filter((member) => !member.scattered) : line.smoothed ? [line] : []);
+  return {
+    faint: joined.flatMap((line) => behind(line).map((points) => stroke(points, line, line.seeds ? "30" : "40"))),
+    main: joined.map((line) => stroke(line.smoothed ?? line, line, !line.smoothed && isSparse(line, range, width) ? "60" : "")),
+  };
+}
+
+/** The edges of a line's band of one sd, as far out as they go in each column of pixels.
+ * @param {Line} line @param {Span} range @param {number} width */
+function bandOf(line, range, width) {
+  const { xs, ys } = line.smoothed ?? line;
+  const sds = line.smoothed ? line.smoothed.sds : line.seeds?.sds;
+  /** @type {{x: number, low: number, high: number}[]} */
+  const edges = [];
+  if (!sds || line.scattered) return edges;
+  const [first, end] = visible(xs, range);
+  const column = (range[1] - range[0]) / width;
+  for (let i = first; i < end; i++) {
+    const [low, high, last] = [ys[i] - (sds[i] || 0), ys[i] + (sds[i] || 0), edges[edges.length - 1]];
+    if (!Number.isFinite(low + high)) continue;
+    if (!last || xs[i] - last.x >= column) edges.push({ x: xs[i], low, high });
+    else [last.low, last.high] = [Math.min(last.low, low), Math.max(last.high, high)];
   }
+  return edges;
 }
 
-/** The NaNs and infinities of a line in a range. */
-function nonFinite(line, [low, high]) {
-  return (line.raw ?? [line]).flatMap(({ xs, ys, name }) =>
-    xs.flatMap((x, i) => (Number.isFinite(ys[i]) || x < low || x > high ? [] : [{ x, y: ys[i], name }])));
+/** @param {Line} line @param {ReturnType<typeof bandOf>} edges @param {Area} area @returns {Shape[]} */
+function bandShapes({ style, runs }, edges, area) {
+  const around = [...edges.map(({ x, high }) => spot(area.left(x), area.top(high))), ...edges.map(({ x, low }) => spot(area.left(x), area.top(low))).reverse()];
+  return edges.length ? [{ d: `M${around.join("L")}Z`, fill: style.color, alpha: 0.18, runs }] : [];
 }
 
-/** The tooltip at `x`: each line's nearest value, and the marks within `reach`. */
-function readout(lines, x, reach, { axis, word }) {
-  const place = (at) => (axis === "time" ? format.duration(at) : `${axis} ${format.number(at)}`);
-  const say = (y) => (Number.isFinite(y) ? word(y, 5) : format.number(y));
-  const points = lines
-    .filter((line) => line.xs.length)
-    .map((line) => ({ line, i: nearest(line.xs, x) }))
-    .sort((a, b) => b.line.ys[b.i] - a.line.ys[a.i]);
-  const rows = points.slice(0, MOST_TOOLTIP_ROWS).map(({ line, i }) => {
-    let aside = "";
-    if (line.spreads) aside = `± ${word(line.spreads[i], 3)} (n = ${line.members[i]})`;
-    else if (line.raw && say(line.raw[0].ys[i]) !== say(line.ys[i])) aside = `logged ${say(line.raw[0].ys[i])}`;
-    return el("tr", {},
-      el("td", {}, dot(line.color), line.label),
-      el("th", { class: "number" }, say(line.ys[i])),
-      el("td", { class: "muted" }, aside),
-      el("td", { class: "muted number" }, place(line.xs[i])));
-  });
-  const remarks = lines.flatMap((line) => [
-    ...nonFinite(line, [x - reach, x + reach]).slice(0, 1)
-      .map((point) => `${point.name ?? line.label}: ${format.number(point.y)} at ${place(point.x)}`),
-    ...(line.marks ?? []).filter((mark) => Math.abs(mark.x - x) <= reach && mark.kind !== "pruned").map((mark) => mark.text),
-  ]);
-  return [
-    el("table", {}, el("tbody", {}, rows)),
-    points.length > rows.length && el("p", {}, `and ${points.length - rows.length} more`),
-    remarks.slice(0, 5).map((text) => el("p", {}, text.slice(0, 240))),
-  ];
+/** Dots show the points of a short, sparse or scattered line, and any with no neighbour to join.
+ * @param {Line} line @param {Span} range @param {Area} area @param {(y: number) => boolean} drawable @returns {Shape} */
+function dotsOf(line, range, area, drawable) {
+  const { xs, ys, style, runs } = line;
+  const [first, end] = within(xs, range);
+  const every = line.scattered || (!line.smoothed && (end - first <= MOST_DOTS || isSparse(line, range, area.width)));
+  const radius = end - first > MOST_DOTS ? 1.6 : 2.2;
+  /** @type {Map<number, string>} */
+  const dots = new Map();
+  for (let i = first; i < end; i++) {
+    if (!drawable(ys[i]) || (!every && (drawable(ys[i - 1]) || drawable(ys[i + 1])))) continue;
+    const [left, top] = [area.left(xs[i]), area.top(ys[i])];
+    if (top >= 0 && top <= area.height) kept(dots, Math.round(left / 2) * 4096 + Math.round(top / 2), () => disc(left, top, radius));
+  }
+  return { d: [...dots.values()].join(""), fill: style.color, runs };
+}
+
+/** @param {Line[]} lines @param {Span} range @param {Area} area @returns {Shape[]} */
+function markShapes(lines, range, area) {
+  // Runs tend to save at the same steps, so their marks are piled up rather than hidden.
+  /** @type {Map<number, Line[]>} */
+  const piles = new Map();
+  const marks = lines.flatMap((line) => line.marks.filter(({ x }) => x >= range[0] && x <= range[1]).flatMap(({ x, kind }) => {
+    const pile = kind === "best" || kind === "checkpoint" ? kept(piles, Math.round(area.left(x) / 4), () => []) : [];
+    if (!pile.includes(line)) pile.push(line);
+    return markShape(kind, area.left(x), area.height - 5 * Math.min(pile.indexOf(line), 4), line.style.color);
+  }));
+  const crosses = new Set();
+  for (const { xs, ys } of lines.flatMap((line) => line.members)) {
+    const [first, end] = within(xs, range);
+    for (let i = first; i < end; i++) if (!Number.isFinite(ys[i])) crosses.add(Math.round(area.left(xs[i]) / 3) * 3);
+  }
+  return [...marks, { d: [...crosses].map((x) => `M${x - 4} -4l8 8m-8 0l8 -8`).join(""), stroke: theme().bad, width: 1.8 }];
+}
+
+/** @param {string} kind @param {number} x @param {number} bottom @param {string} color @returns {Shape[]} */
+function markShape(kind, x, bottom, color) {
+  /** @param {number} corners @param {number} outer @param {number} inner */
+  const star = (corners, outer, inner) => `M${d3.range(2 * corners).map((i) => {
+    const [angle, radius] = [(i * Math.PI) / corners, i % 2 ? inner : outer];
+    return spot(x + radius * Math.sin(angle), bottom - radius * Math.cos(angle));
+  }).join("L")}Z`;
+  const upright = `M${spot(x, 0)}V${bottom}`;
+  switch (kind) {
+    case "resume": return [{ d: upright, stroke: color, dash: [3, 3] }];
+    case "fork": return [{ d: upright, stroke: color, dash: [3, 3] }, { d: disc(x, -2, 3.5), stroke: color, fill: theme().card, width: 1.5 }];
+    case "kill": return [{ d: upright, stroke: color, alpha: 0.6 }, { d: box(x - 3, -5, x + 3, 1), fill: color }];
+    case "deleted": return [{ d: `M${spot(x, bottom - 3)}v3`, stroke: "#8892a0" }];
+    case "alert": return [{ d: `M${spot(x - 4.5, -7)}h9l-4.5 8Z`, fill: theme().warning }];
+    default: return [{ d: kind === "best" ? star(5, 6.5, 2.8) : star(2, 4.5, 3.8), fill: color, stroke: theme().card, width: 0.6 }];
+  }
 }

@@ -1,106 +1,116 @@
 "use strict";
-// Arithmetic on curves. `xs` always ascends.
+// Arithmetic on arrays of numbers. `xs` always ascends.
 
-/** The first index whose value is at least `x`. */
-function bisect(xs, x) {
-  let [low, high] = [0, xs.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (xs[middle] < x) low = middle + 1;
-    else high = middle;
-  }
-  return low;
-}
+/** Smoothing averages at most this many stretches of a curve. */
+const SMOOTHING_BINS = 1000;
 
+/** @param {ArrayLike<number>} xs @param {number} x */
 function nearest(xs, x) {
-  const after = Math.min(bisect(xs, x), xs.length - 1);
+  const after = Math.min(d3.bisectLeft(xs, x), xs.length - 1);
   return after > 0 && x - xs[after - 1] < xs[after] - x ? after - 1 : after;
 }
 
-/** The line through the points at `x`. Beyond either end, the end's slope goes on. */
+/**
+ * The line through the points at `x`. Beyond either end, the end's slope goes on.
+ * @param {ArrayLike<number>} xs @param {ArrayLike<number>} ys @param {number} x
+ */
 function interpolate(xs, ys, x) {
-  const after = bisect(xs, x);
-  if (xs[after] === x || xs.length === 1) return ys[Math.min(after, xs.length - 1)];
+  const after = d3.bisectRight(xs, x);
+  if (xs[after - 1] === x || xs.length === 1) return ys[Math.max(0, after - 1)];
   const i = Math.max(1, Math.min(after, xs.length - 1));
   return ys[i - 1] + ((ys[i] - ys[i - 1]) * (x - xs[i - 1])) / (xs[i] - xs[i - 1]);
 }
 
-/** A function from a step and a time to a place on the axis; null for a run with no epochs. */
-function placer(axis, details) {
-  if (axis === "step") return (step) => step;
-  if (axis === "time") return (_, time) => time;
-  const { steps, numbers } = details.epochs;
-  return steps.length ? (step) => interpolate(steps, numbers, step) : null;
-}
-
-/** A curve from the source, ordered along an axis. Each point stands for `counts` logged ones. */
-function along(curve, place) {
-  const xs = curve.steps.map((step, i) => place(step, Number(curve.times[i])));
-  const order = [...xs.keys()].filter((i) => Number.isFinite(xs[i])).sort((a, b) => xs[a] - xs[b]);
-  const ordered = (values) => order.map((i) => Number(values[i]));
-  const ys = ordered(curve.values);
-  return {
-    xs: ordered(xs),
-    ys,
-    steps: ordered(curve.steps),
-    means: curve.means ? ordered(curve.means) : ys,
-    counts: curve.counts ? ordered(curve.counts) : ys.map(() => 1),
-  };
-}
-
-/**
- * A centred mean, so it does not lag, whose weights fall to nothing at `reach` along x: with an
- * exponential tail, one diverged value would lift the whole curve. It averages the means that the
- * points stand for, because the points themselves are extremes.
- */
-function smooth({ xs, ys, means, counts }, reach) {
-  let first = 0;
-  return xs.map((x, i) => {
-    if (!Number.isFinite(ys[i])) return ys[i];
-    while (xs[first] < x - reach) first++;
-    let [sum, total] = [0, 0];
-    for (let j = first; j < xs.length && xs[j] <= x + reach; j++) {
-      if (!Number.isFinite(means[j])) continue;
-      const weight = counts[j] * (1 - Math.abs(xs[j] - x) / reach);
-      sum += weight * means[j];
-      total += weight;
-    }
-    return sum / total;
-  });
-}
-
-/** The mean and the sample standard deviation of the lines that have a value at each place. */
-function meanAndSpread(lines) {
-  const all = [...new Set(lines.flatMap((line) => line.xs))].sort((a, b) => a - b);
-  const stride = Math.ceil(all.length / 6000);
-  const xs = all.filter((_, i) => i % stride === 0 || i === all.length - 1);
-  const [ys, spreads, members] = [[], [], []];
-  for (const x of xs) {
-    const values = lines
-      .filter((line) => line.xs[0] <= x && x <= line.xs.at(-1))
-      .map((line) => interpolate(line.xs, line.ys, x))
-      .filter(Number.isFinite);
-    const mean = values.reduce((sum, value) => sum + value, 0) / values.length;
-    const squares = values.reduce((sum, value) => sum + (value - mean) ** 2, 0);
-    ys.push(mean);
-    spreads.push(values.length > 1 ? Math.sqrt(squares / (values.length - 1)) : 0);
-    members.push(values.length);
-  }
-  return { xs, ys, spreads, members };
-}
-
-/** The least and the greatest number, or null if there is none. */
+/** The least and the greatest finite number. @param {Iterable<number>} values @returns {Span | null} */
 function extent(values) {
   let [low, high] = [Infinity, -Infinity];
   for (const value of values) {
     if (!Number.isFinite(value)) continue;
-    low = Math.min(low, value);
-    high = Math.max(high, value);
+    if (value < low) low = value;
+    if (value > high) high = value;
   }
   return low <= high ? [low, high] : null;
 }
 
-/** The indices between which a line shows in a range, with one more point on either side. */
-function visible(xs, [low, high]) {
-  return [Math.max(0, bisect(xs, low) - 1), bisect(xs, high) + 1];
+/** The indices between which points lie in a range. @param {ArrayLike<number>} xs @param {Span} range @returns {Span} */
+const within = (xs, [low, high]) => [d3.bisectLeft(xs, low), d3.bisectRight(xs, high)];
+
+/** The same with one more point on either side, for a line to go to. @type {typeof within} */
+function visible(xs, range) {
+  const [first, end] = within(xs, range);
+  return [Math.max(0, first - 1), Math.min(xs.length, end + 1)];
+}
+
+/** The mean and the sample standard deviation, which is NaN for one value. @param {number[]} values @returns {Spread} */
+function spreadOf(values) {
+  const n = values.length;
+  let [sum, squares] = [0, 0];
+  for (const value of values) sum += value;
+  // Rounding in the sum must not give equal values a spread.
+  const mean = n && values.every((value) => value === values[0]) ? values[0] : sum / n;
+  for (const value of values) squares += (value - mean) ** 2;
+  return { mean, sd: n > 1 ? Math.sqrt(squares / (n - 1)) : NaN, n };
+}
+
+/**
+ * The indices that draw the same picture in so many columns of pixels: each column's lowest and
+ * highest point. Only a column with no number at all breaks the line, or a spike could be cut off.
+ * @param {Float64Array} xs @param {Float64Array} ys @param {Span} range @param {number} columns
+ */
+function outline(xs, ys, range, columns) {
+  const [first, end] = visible(xs, range);
+  if (end - first <= 2 * columns) return d3.range(first, end);
+  const scale = columns / (range[1] - range[0]);
+  const chosen = [first];
+  for (let i = first + 1; i < end - 1;) {
+    const edge = range[0] + (Math.floor((xs[i] - range[0]) * scale) + 1) / scale;
+    let [low, high] = [-1, -1];
+    do {
+      if (!Number.isFinite(ys[i])) continue;
+      if (low < 0) low = high = i;
+      else if (ys[i] < ys[low]) low = i;
+      else if (ys[i] > ys[high]) high = i;
+    } while (++i < end - 1 && xs[i] < edge);
+    if (low === high) chosen.push(low < 0 ? i - 1 : low);
+    else chosen.push(Math.min(low, high), Math.max(low, high));
+  }
+  return [...chosen, end - 1];
+}
+
+/**
+ * A centred mean, so it does not lag, whose weights fall to nothing at `reach` along x: with an
+ * exponential tail, one diverged value would lift the whole curve. Of a thinned curve it averages
+ * the means that the points stand for, because the points themselves are extremes.
+ * @param {Float64Array} xs @param {Float64Array} ys @param {Float64Array | null} counts
+ * @param {Span} range @param {number} reach
+ */
+function smooth(xs, ys, counts, range, reach) {
+  const [first, end] = visible(xs, [range[0] - reach, range[1] + reach]);
+  const width = end - first > SMOOTHING_BINS ? Math.min(reach / 4, (xs[end - 1] - xs[first]) / SMOOTHING_BINS) : 0;
+  /** @type {{x: number, y: number, weight: number}[]} */
+  const bins = [];
+  for (let i = first; i < end;) {
+    const edge = xs[i] + width;
+    let [x, y, weight] = [0, 0, 0];
+    do {
+      const count = Number.isFinite(ys[i]) ? counts?.[i] ?? 1 : 0;
+      if (!count) continue;
+      x += count * xs[i];
+      y += count * ys[i];
+      weight += count;
+    } while (++i < end && xs[i] < edge);
+    if (weight) bins.push({ x: x / weight, y: y / weight, weight });
+  }
+  let start = 0;
+  const means = Float64Array.from(bins, ({ x }) => {
+    while (bins[start].x < x - reach) start++;
+    let [sum, total] = [0, 0];
+    for (let j = start; j < bins.length && bins[j].x <= x + reach; j++) {
+      const weight = bins[j].weight * (1 - Math.abs(bins[j].x - x) / reach);
+      sum += weight * bins[j].y;
+      total += weight;
+    }
+    return sum / total;
+  });
+  return { xs: Float64Array.from(bins, ({ x }) => x), ys: means };
 }

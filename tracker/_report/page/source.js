@@ -1,76 +1,220 @@
 "use strict";
-// Where the data comes from: this file itself, or the server of `tracker ui`. Both give the shapes
-// that overview.py, details.py and curves.py describe.
+// Where the data comes from: this file itself, or the server of `tracker ui`.
 
+const TICKS_PER_SECOND = 10000;
+const KEPT_ANSWERS = 1500;
+
+/** @param {string} text */
+function bytesOf(text) {
+  const binary = atob(text);
+  const bytes = new Uint8Array(binary.length);
+  for (let i = 0; i < binary.length; i++) bytes[i] = binary.charCodeAt(i);
+  return bytes;
+}
+
+/** @param {string} text @returns {Promise<any>} */
+const unpacked = (text) => new Response(new Blob([bytesOf(text)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+
+/** Undoes `_column` of curves.py. @param {string} text */
+function column(text) {
+  const planes = atob(text);
+  const length = planes.length / 8;
+  const bytes = new Uint8Array(planes.length);
+  for (let plane = 0; plane < 8; plane++) {
+    for (let i = 0; i < length; i++) bytes[8 * i + plane] = planes.charCodeAt(plane * length + i);
+  }
+  return new Float64Array(bytes.buffer);
+}
+
+/** @param {PackedCurve} packed @returns {Curve} */
+function curveOf({ total, steps, times, values, counts, means }) {
+  return {
+    total,
+    steps: d3.cumsum(column(steps)),
+    times: d3.cumsum(column(times)).map((ticks) => ticks / TICKS_PER_SECOND),
+    values: column(values),
+    counts: counts ? column(counts) : null,
+    means: means ? column(means) : null,
+  };
+}
+
+/** @implements {Source} */
 class FileSource {
   live = false;
-  #unpacked = new Map();
+  /** @type {Map<string, Promise<PackedRun>>} */
+  #runs = new Map();
+  /** @type {WeakMap<PackedCurve, Curve>} */
+  #curves = new WeakMap();
 
+  /** @param {Embedded} data */
   constructor(data) {
     this.data = data;
+    this.packed = new Map(data.packed);
   }
 
-  async overview() {
-    return this.data.overview;
+  /** @returns {Promise<Overview>} */
+  overview() {
+    return unpacked(this.data.overview);
   }
 
+  /** @param {Run} run */
   async details(run) {
     return (await this.#unpack(run)).details;
   }
 
-  async curve(run, id) {
-    return (await this.#unpack(run)).curves[id];
+  /** @param {Run} run */
+  async extras(run) {
+    return (await this.#unpack(run)).extras;
   }
 
-  async imageUrl(run, path) {
-    return (await this.#unpack(run)).images[path];
+  /** @param {CurveKey[][]} sets */
+  curves(sets) {
+    return sets.map((set) => Promise.all(set.map(async ([run, id]) => {
+      const packed = (await this.#unpack(run)).curves[id];
+      return kept(this.#curves, packed, () => curveOf(packed));
+    })));
   }
 
+  /** @param {Run} run @param {string} id @returns {Promise<string>} */
+  address(run, id) {
+    return this.contents(run, id);
+  }
+
+  /** @param {Run} run @param {string} id @returns {Promise<any>} */
+  async contents(run, id) {
+    return (await this.#unpack(run)).attachments[id];
+  }
+
+  require() {
+    return false;
+  }
+
+  /** @param {string} view */
+  async copy(view) {
+    savedView(PRISTINE).content = view;
+    // Only the scripts that had been parsed are in the pristine copy.
+    const text = (/** @type {Element} */ node) => node.outerHTML;
+    const [head, body] = [...PRISTINE.children];
+    const parts = [...[...body.children].filter((node) => node.tagName !== "SCRIPT"), ...document.scripts].map(text);
+    return new Blob(['<!doctype html><html lang="en">', text(head), "<body>", ...parts, "</body></html>"], { type: "text/html" });
+  }
+
+  /** @param {Run} run */
   #unpack(run) {
-    return kept(this.#unpacked, run.name, () => {
-      const bytes = Uint8Array.from(atob(this.data.packed[run.name]), (char) => char.charCodeAt(0));
-      return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-    });
+    return kept(this.#runs, run.name, () => unpacked(this.packed.get(run.name) ?? ""));
   }
 }
 
+/** @implements {Source} */
 class LiveSource {
   live = true;
+  /** @type {Overview | null} */
+  #overview = null;
+  /** @type {Set<string>} */
+  #metrics = new Set();
+  /** @type {Map<string, {stamp: string, answer: Promise<any>}>} */
   #answers = new Map();
+  /** The runs that each route will be asked for next, in one request. @type {Map<string, {names: string[], answer: Promise<any>}>} */
+  #batches = new Map();
 
-  overview() {
-    return this.#get("api/runs");
+  /** It returns the same object for as long as nothing changes. */
+  async overview() {
+    const answer = await this.#get("runs", [["known", this.#overview?.version ?? ""], ...this.#required()]);
+    this.#overview = (await answer.json()) ?? this.#overview;
+    return /** @type {Overview} */ (this.#overview);
   }
 
+  /** @param {Run} run @returns {Promise<Details>} */
   details(run) {
-    return this.#cached(run, "details", "api/run", {});
+    return this.#cached(`details ${run.name}`, `${run.version}`, () => this.#batched("details", run));
   }
 
-  /** With `steps`, the curve has finer points between those two steps. */
-  curve(run, id, steps) {
-    const window = steps ? { from: Math.floor(steps[0]), to: Math.ceil(steps[1]) } : {};
-    return this.#cached(run, `${steps ? "fine" : "whole"} ${id}`, "api/curve", { id, ...window });
+  /** @param {Run} run @returns {Promise<Extras>} */
+  extras(run) {
+    return this.#cached(`extras ${run.name}`, `${run.version}`, () => this.#batched("extras", run));
   }
 
-  async imageUrl(run, path) {
-    return `api/image?${new URLSearchParams({ run: run.name, path })}`;
+  /** @param {CurveKey[][]} sets @param {Span} [steps] @returns {Promise<Curve[]>[]} */
+  curves(sets, steps) {
+    const window = steps ? [["from", `${BigInt(Math.floor(steps[0]))}`], ["to", `${BigInt(Math.ceil(steps[1]))}`]] : [];
+    /** @type {string[]} */
+    const missing = [];
+    const answer = Promise.resolve().then(async () =>
+      missing.length && (await this.#get("curves", [["sets", `[${missing}]`], ...window])).json());
+    return sets.map((set) => {
+      const names = JSON.stringify(set.map(([run, id]) => [run.name, id]));
+      return this.#cached(`${steps ? "close" : "whole"} ${names}`, `${set.map(([run]) => run.version)} ${window}`, async () => {
+        const place = missing.push(names) - 1;
+        return LiveSource.#value((await answer)[place]).map(curveOf);
+      });
+    });
   }
 
-  /** Each slot remembers its latest answer, for as long as the run's log stays as it is. */
-  #cached(run, slot, route, query) {
-    const url = `${route}?${new URLSearchParams({ run: run.name, version: run.version, ...query })}`;
-    const slots = kept(this.#answers, run.name, () => new Map());
-    if (slots.get(slot)?.url !== url) {
-      const answer = this.#get(url);
-      answer.catch(() => slots.delete(slot));
-      slots.set(slot, { url, answer });
+  /** @param {Run} run @param {string} id */
+  async address(run, id) {
+    return `api/attachment?${new URLSearchParams({ run: run.name, id })}`;
+  }
+
+  /** @param {Run} run @param {string} id */
+  contents(run, id) {
+    return this.#cached(`${id} ${run.name}`, `${run.id} ${run.attempts}`, async () =>
+      (await this.#get("attachment", [["run", run.name], ["id", id]])).json());
+  }
+
+  /** @param {string} metric */
+  require(metric) {
+    this.#metrics.add(metric);
+    return true;
+  }
+
+  /** @param {string} view @param {Run[]} shown */
+  async copy(view, shown) {
+    return (await this.#get("report", [["view", view], ...shown.map((run) => ["run", run.name]), ...this.#required()])).blob();
+  }
+
+  #required() {
+    return [...this.#metrics].map((name) => ["metric", name]);
+  }
+
+  /** Each slot remembers its latest answer, for as long as the stamp stays as it is.
+   * @param {string} slot @param {string} stamp @param {() => Promise<any>} ask */
+  #cached(slot, stamp, ask) {
+    let entry = this.#answers.get(slot);
+    if (entry?.stamp !== stamp) {
+      entry = { stamp, answer: ask() };
+      entry.answer.catch(() => this.#answers.delete(slot));
     }
-    return slots.get(slot).answer;
+    this.#answers.delete(slot); // so that the least recently used comes first
+    this.#answers.set(slot, entry);
+    if (this.#answers.size > KEPT_ANSWERS) this.#answers.delete(this.#answers.keys().next().value ?? "");
+    return entry.answer;
   }
 
-  async #get(url) {
-    const response = await fetch(url);
+  /** @param {string} route @param {Run} run */
+  async #batched(route, run) {
+    const batch = kept(this.#batches, route, () => {
+      /** @type {string[]} */
+      const names = [];
+      const answer = Promise.resolve().then(async () => {
+        this.#batches.delete(route);
+        return (await this.#get(route, names.map((name) => ["run", name]))).json();
+      });
+      return { names, answer };
+    });
+    const place = batch.names.push(run.name) - 1;
+    return LiveSource.#value((await batch.answer)[place]);
+  }
+
+  /** @param {{value?: any, error?: string}} result */
+  static #value({ value, error }) {
+    if (error) throw new Error(error);
+    return value;
+  }
+
+  /** @param {string} route @param {string[][]} query */
+  async #get(route, query) {
+    const response = await fetch(`api/${route}?${new URLSearchParams(query)}`);
     if (!response.ok) throw new Error(await response.text());
-    return response.json();
+    return response;
   }
 }

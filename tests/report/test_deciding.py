@@ -1,0 +1,260 @@
+"""Choosing between 60 runs and showing the choice to someone, in a real browser."""
+
+import json
+from statistics import mean, stdev
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+from scipy.stats import spearmanr
+
+import tracker
+from support.reports import make_run, serving
+from support.viewer import numbers, report_of, rounded, viewing
+from tracker import events
+from tracker._report import overview
+
+
+@pytest.fixture(scope="module")
+def settings(sweep):
+    """Each setting's three records, by its rate."""
+    records = [tracker.load(sweep / str(trial)) for trial in range(60)]
+    return {records[i].config["lr"]: records[i::20] for i in range(20)}
+
+
+@pytest.fixture
+def view(browser, sweep):
+    with viewing(browser, report_of(sweep), offline=True) as viewer:
+        yield viewer
+
+
+def results(records, name="valid/loss", pick=min):
+    return [pick(record.metric(name).values) for record in records]
+
+
+def spread(values):
+    return [rounded(mean(values), 4), rounded(stdev(values), 3)]
+
+
+def test_settings_are_ranked_by_their_mean_over_seeds(view, settings):
+    view.page.get_by_label("Settings").check()
+    rates = sorted(settings, key=lambda rate: mean(results(settings[rate])))
+    rows = view.table()
+    assert [float(row["configlr"]) for row in rows] == rates
+    assert [numbers(row["minvalid/loss"]) for row in rows] == [
+        spread(results(settings[rate])) for rate in rates
+    ]
+    assert [row["Status"] for row in rows] == [
+        "pruned" if "pruned" in settings[rate][0].tags else "finished" for rate in rates
+    ]
+
+    view.page.get_by_role("button", name="Columns", exact=True).click()
+    view.pick("Add a column", "max.z/fifth")
+    view.page.get_by_label("Remove the column status").click()
+    view.page.get_by_role("button", name="max z/fifth").click()
+    rows = view.table()
+    assert "Status" not in rows[0]
+    highest = [results(settings[rate], "z/fifth", max) for rate in reversed(rates)]
+    assert [numbers(row["maxz/fifth"]) for row in rows] == list(map(spread, highest))
+    saved = view.csv("Save the table as CSV")
+    assert [float(row["max.z/fifth sd"]) for row in saved] == pytest.approx(
+        list(map(stdev, highest))
+    )
+
+    view.page.get_by_label("Filter runs").fill("seed=1")
+    assert not any("±" in row["maxz/fifth"] for row in view.table())
+
+
+def test_whole_groups_open_and_are_told_apart(view, settings):
+    lines = view.drawn(
+        "valid/loss", "chart.lines.map(line => [line.runs.length, line.style.color])"
+    )
+    assert [count for count, _ in lines] == [3] * 12
+    assert len({color for _, color in lines}) == 12
+
+    view.page.get_by_label("Show all listed runs").check()
+    styles = view.drawn("valid/loss", "chart.lines.map(line => JSON.stringify(line.style))")
+    assert len(set(styles)) == 20
+    means = {
+        rate: mean(record.metric("valid/loss").values[1] for record in records)
+        for rate, records in settings.items()
+    }
+    top = max(means.values())
+    rows = view.point_at("valid/loss", 2, top)
+    for row, rate in zip(rows, sorted(means, key=means.get, reverse=True), strict=False):
+        assert (f"lr={rate}" in row[0], numbers(row[1])) == (True, [rounded(means[rate], 5)])
+
+
+def test_a_tooltip_shows_the_part_of_a_name_that_differs(browser, tmp_path):
+    for i, rate in enumerate(["1e-3", "3e-4"]):
+        name = f"resnet50-imagenet-cosine-lr_{rate}-warmup-mixup-{['adam', 'sgd'][i]}-long-final"
+        make_run(tmp_path / "runs" / name, loss=[i, i]).end()
+    with viewing(browser, report_of(tmp_path / "runs")) as view:
+        assert [row[0] for row in view.point_at("loss", 1.1, 1)] == [
+            "…lr_3e-4…sgd…",
+            "…lr_1e-3…adam…",
+        ]
+
+
+def test_filters_take_any_field_and_alternatives_and_draw_at_once(view, settings):
+    records = [record for each in settings.values() for record in each]
+    for text, passes in {
+        "lr<2e-4 or lr>0.04": lambda r: not 2e-4 <= r.config["lr"] <= 0.04,
+        "(depth=1 | depth=4) act=gelu": lambda r: (
+            r.config["model"] in ({"depth": depth, "act": "gelu"} for depth in (1, 4))
+        ),
+        "min.z/fourth<0.9 OR status=pruned": lambda r: (
+            min(r.metric("z/fourth").values) < 0.9 or "pruned" in r.tags
+        ),
+        "trial=0": lambda r: r.dir.name == "0",
+    }.items():
+        view.page.get_by_label("Filter runs").fill(text)
+        wanted = sorted(record.dir.name for record in records if passes(record))
+        assert wanted == sorted(row["Run"] for row in view.table()), text
+        assert wanted == sorted(view.drawn("valid/loss", "chart.lines.flatMap(line => line.runs)"))
+
+    for text, words in {
+        "dropuot<0.1": "No run has a key or metric called “dropuot”. Did you mean dropout?",
+        "lr<1 or vaild/loss!=1": "Did you mean valid/loss?",
+        "colour=red": "No run has a key or metric called “colour”.",
+        "lr<1) seed=1": "closes a bracket",
+        "lr>5": "No run matches",
+    }.items():
+        view.page.get_by_label("Filter runs").fill(text)
+        expect(view.page.locator("#runs")).to_contain_text(words)
+
+
+def test_a_sweep_is_brushed_scattered_and_explained(view, settings):
+    page = view.page
+    view.tab("Sweep")
+    best = {rate: mean(results(records)) for rate, records in settings.items()}
+    finished = [rate for rate in settings if "pruned" not in settings[rate][0].tags]
+
+    first, *others = view.csv("Save Parameter importance as CSV")
+    assert (first["parameter"], len(others)) == ("lr", 3)
+    assert float(first["estimated share"]) > 0.8
+    correlation = spearmanr(finished, [best[rate] for rate in finished]).statistic
+    assert float(first["rank correlation"]) == pytest.approx(correlation)
+    expect(view.chart("Parameter importance")).to_contain_text("19 finished settings of 20")
+
+    parallel = view.chart("Parallel coordinates")
+    expect(parallel.locator(".setting[stroke-dasharray]")).to_have_count(1)
+    axis = parallel.locator('[data-axis="config.lr"]')
+    x = axis.bounding_box()["x"] + 16
+    ticks = [parallel.get_by_text(text, exact=True).bounding_box() for text in ("0.005", "0.0005")]
+    page.mouse.move(x, ticks[0]["y"] + 7)
+    page.mouse.down()
+    page.mouse.move(x, ticks[1]["y"] + 7, steps=3)
+    page.mouse.up()
+    [low, high] = page.evaluate("page.view.brushes.get('config.lr')")
+    assert (low, high) == pytest.approx((0.0005, 0.005), rel=0.1)
+    brushed = {rate for rate in settings if low <= rate <= high}
+    assert {float(row["configlr"]) for row in view.table()} == brushed
+    expect(parallel.locator('.setting[opacity="0.85"]')).to_have_count(len(brushed))
+    page.reload()
+    assert {float(row["configlr"]) for row in view.table()} == brushed
+    page.get_by_role("button", name="Clear brushes").click()
+
+    view.pick("Result", "max.valid/accuracy")
+    view.pick("Scatter against", "dropout")
+    dots = view.chart("Scatter").locator(".setting")
+    centres = dots.evaluate_all("dots => dots.map(dot => [dot.getBBox().x, dot.getBBox().y])")
+    rows = view.csv("Save Scatter as CSV")
+    points = [(float(row["config.dropout"]), float(row["max.valid/accuracy"])) for row in rows]
+    assert sorted(points) == [
+        pytest.approx(point)
+        for point in sorted(
+            (each[0].config["dropout"], mean(results(each, "valid/accuracy", max)))
+            for each in settings.values()
+        )
+    ]
+    for side, sign in [(0, 1), (1, -1)]:
+        places, values = ([each[side] for each in pairs] for pairs in (centres, points))
+        assert spearmanr(places, values).statistic == pytest.approx(sign, abs=0.01)
+    top = max(range(20), key=lambda i: points[i][1])
+    dots.nth(top).hover()
+    assert numbers(dict(view.cells("#tooltip"))["max valid/accuracy"])[0] == rounded(
+        points[top][1], 4
+    )
+
+
+def seen(view):
+    """What a view shows, as far as the test below has changed it."""
+    chart = (
+        "[chart.view, chart.figure.node.className, chart.lines.map(l => [l.runs, l.smoothed?.ys])]"
+    )
+    return (
+        view.table(),
+        view.drawn("train/loss", f"JSON.stringify({chart})"),
+        view.page.get_by_label("Filter runs").input_value(),
+        view.page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"),
+    )
+
+
+@pytest.mark.parametrize("live", [False, True], ids=["report", "ui"])
+def test_a_view_survives_a_reload_a_link_and_a_saved_page(browser, sweep, tmp_path, live):
+    with (
+        serving(sweep) as server,
+        viewing(browser, server.url if live else report_of(sweep)) as view,
+    ):
+        page = view.page
+        opening = seen(view)
+        page.get_by_label("Filter runs").fill("act=gelu lr<0.01 or trial=2")
+        page.get_by_label("Show 2", exact=True).uncheck()
+        page.get_by_role("button", name="config lr").click()
+        page.get_by_role("button", name="Columns", exact=True).click()
+        view.pick("Add a column", "z/fourth")
+        page.get_by_label("Group seeds").uncheck()
+        page.get_by_label("Time", exact=True).check()
+        page.get_by_label("Smoothing").fill("1")
+        page.get_by_label("Log scale").check()
+        page.get_by_label("Filter charts").fill("train")
+        page.get_by_label("Enlarge train/loss").click()
+        page.get_by_label("Switch between light and dark").click()
+        view.drag("train/loss", 3, 4)
+        chosen, link = seen(view), page.url
+        assert all(now != before for now, before in zip(chosen, opening, strict=True))
+        (saved := tmp_path / "saved.html").write_bytes(view.download("Save page"))
+
+        page.reload()
+        assert seen(view) == chosen
+        page.goto(link.partition("#")[0] + "#")
+        expect(page.get_by_label("Filter runs")).to_have_value("")
+        page.goto(link)
+        expect(page.get_by_label("Log scale")).to_be_checked()
+        assert seen(view) == chosen
+    with viewing(browser, saved.as_uri(), offline=True) as view:
+        assert seen(view) == chosen
+
+
+def test_a_damaged_link_keeps_its_sound_parts(browser, sweep):
+    parts = (
+        'log=true&zoom=[["Curves",[5,1]]]&smoothing=9&on=3&columns=["nothing"]&x=z&tab=?&steps={'
+    )
+    with viewing(browser, f"{report_of(sweep)}#{parts}") as view:
+        assert view.drawn("valid/loss", "[chart.view.log, chart.range]") == [True, [1, 10]]
+
+
+def test_metrics_with_no_room_in_the_table_come_on_request(browser, sweep, settings, monkeypatch):
+    monkeypatch.setattr(overview, "_METRIC_CELLS", 120)
+    link = f"#columns={quote(json.dumps(['last.z/fifth']))}&filter=trial=0"
+    with serving(sweep) as server, viewing(browser, server.url + link) as view:
+        [[last]] = [numbers(row["lastz/fifth"]) for row in view.table()]
+        assert last == rounded(tracker.load(sweep / "0").metric("z/fifth").values[-1], 4)
+    with viewing(browser, report_of(sweep, most_bytes=10**7) + link) as view:
+        expect(view.page.locator("#problems")).to_contain_text("no values of z/fifth")
+
+
+def test_a_goal_to_maximise_ranks_the_highest_first_and_csv_holds_no_formula(browser, tmp_path):
+    for name, value in [("=low", 1), ("@high", 2)]:
+        run = make_run(tmp_path / "runs" / name, {"+key": "-x"}, score=[-value, value])
+        run.add(events.Goal(name="score", mode="max")).end()
+    with viewing(browser, report_of(tmp_path / "runs") + "#rows=settings") as view:
+        assert [(row["Setting"], row["maxscore"]) for row in view.table()] == [
+            ("@high", "2"),
+            ("=low", "1"),
+        ]
+        assert [row["setting"] for row in view.csv("Save the table as CSV")] == ["'@high", "'=low"]
+        view.chart("score")
+        first = view.csv("Save score as CSV")[0]
+        assert (first["line"], first["value"]) == ("'=low", "-1")

@@ -1,0 +1,160 @@
+"""Fits runs to a size for the offline report: their attachments first, and then their curves."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tracker._report.attachments import plural
+from tracker._report.curves import aligned
+from tracker._report.details import RunData
+from tracker._report.files import data_url
+from tracker._report.parts import JSON, Forms, Limits, Part
+from tracker._report.plain import line, packed
+from tracker.errors import LogError
+
+_TEXT_SHARE = 0.25
+#: Attachments get what the curves leave, between these shares of the budget.
+_ATTACHMENT_SHARES = (0.4, 0.7)
+_MISSES = 5
+#: An album's share is split between this many frames at most, so long albums keep some quality.
+_FULL_FRAMES = 8
+_FRAME_BYTES = 40
+_LEAST_POINTS = 48
+#: About what a point takes once compressed and in base 64, at least and at most.
+_POINT_BYTES = (4, 13)
+
+
+class FittedRun:
+    """Holds one run while it is being fitted to its budget."""
+
+    def __init__(self, run: RunData, budget: int) -> None:
+        self.run, self._budget = run, budget
+        self._limits = Limits()
+        spare = 0.9 * budget - run.points * _POINT_BYTES[1]
+        least, most = (share * budget for share in _ATTACHMENT_SHARES)
+        self._attachments = _Attachments(run, int(min(most, max(least, spare))))
+        self._points = (budget - self._attachments.size) // _POINT_BYTES[0]
+        self.text = ""
+        self._describe()
+
+    def _describe(self) -> None:
+        while True:
+            self.details, self.extras = (
+                self.run.details(self._limits),
+                self.run.extras(self._limits),
+            )
+            self.curves = self.details.curves | self.extras.curves
+            self.each = _points_each([curve.count for curve in self.curves.values()], self._points)
+            if self.each < _LEAST_POINTS and self._limits.metrics:
+                self._limits = self._limits.fewer_curves()
+                continue
+            text = packed([self.details.data | {"metrics": []}, self.extras.data | {"albums": []}])
+            if not self._limits.config_keys or len(text) <= self._budget * _TEXT_SHARE:
+                self._attachments.fit(self.extras)
+                return
+            self._limits = self._limits.less_text()
+
+    def pack(self, curves: dict[str, Any]) -> bool:
+        """Sets ``text``, and tells whether it fits. If not, the run asks for fewer points."""
+        parts = {"details": self.details.data, "extras": self.extras.data}
+        self.text = packed(parts | {"curves": curves, "attachments": self._attachments.kept})
+        if len(self.text) <= self._budget or not self._limits.metrics:
+            return True
+        asked = sum(min(curve.count, self.each) for curve in self.curves.values())
+        fixed = self._attachments.size
+        self._points = int(0.95 * asked * (self._budget - fixed) / (len(self.text) - fixed))
+        self._describe()
+        return False
+
+
+def pack_together(runs: Sequence[FittedRun]) -> None:
+    """Packs the seeds of one setting, so that thinned curves of one name keep the same steps."""
+    while True:
+        holders: defaultdict[str, list[FittedRun]] = defaultdict(list)
+        for run in runs:
+            for key in run.curves:
+                holders[key].append(run)
+        curves: dict[FittedRun, dict[str, Any]] = {run: {} for run in runs}
+        for key, members in holders.items():
+            limit = min(member.each for member in members)
+            data = aligned([(member.curves[key], member.run.clock) for member in members], limit)
+            for member, curve in zip(members, data, strict=True):
+                curves[member][key] = curve
+        fitting = [run.pack(curves[run]) for run in runs]
+        if all(fitting):
+            return
+
+
+def _points_each(counts: list[int], total: int) -> int:
+    """Returns the most points that a curve may have, if short curves leave their share to long ones."""
+    for done, count in enumerate(sorted(counts)):
+        share = total // (len(counts) - done)
+        if count > share:
+            return share
+        total -= count
+    return max([_LEAST_POINTS, *counts]) + total
+
+
+class _Attachments:
+    """Holds the attachments that fit: each album's last step, then its first, then those between."""
+
+    def __init__(self, run: RunData, budget: int) -> None:
+        self.size = 0
+        self.kept: dict[str, Any] = {}
+        self._problems: dict[str, str] = {}
+        part = run.extras(Limits())
+        albums = part.data["albums"]
+        misses: Counter[str] = Counter()
+        for album, key in _by_priority(albums):
+            if key in self.kept or key in self._problems or misses[album["kind"]] == _MISSES:
+                continue
+            fair = budget // len(albums) // min(len(album["frames"]), _FULL_FRAMES)
+            try:
+                value, size = _form_within(part.attachments[key], min(fair, budget - self.size))
+            except LogError as error:
+                self._problems[key] = line(str(error).replace(str(run.summary.dir), "the run"))
+                continue
+            if self.size + size <= budget:
+                self.kept[key] = value
+                self.size += size
+            else:
+                misses[album["kind"]] += 1
+
+    def fit(self, part: Part) -> None:
+        """Removes the frames that did not fit from ``part``, and says so there."""
+        readable: Counter[str] = Counter()
+        shown: Counter[str] = Counter()
+        for album in part.data["albums"]:
+            readable[album["kind"]] += sum(f["id"] not in self._problems for f in album["frames"])
+            album["frames"] = [frame for frame in album["frames"] if frame["id"] in self.kept]
+            shown[album["kind"]] += len(album["frames"])
+        part.data["albums"] = [album for album in part.data["albums"] if album["frames"]]
+        for kind, total in readable.items():
+            part.count(shown[kind], total, plural(kind))
+        part.data["problems"] += list(self._problems.values())[:3]
+
+
+def _form_within(forms: Forms, room: int) -> tuple[Any, int]:
+    """Returns the fullest form that takes at most ``room`` bytes, or else the smallest."""
+    for content in forms():
+        if content.media_type == JSON:
+            value = json.loads(content.data)
+            size = len(packed(value)) + _FRAME_BYTES
+        else:
+            value = data_url(content)
+            size = len(value) + _FRAME_BYTES
+        if size <= room:
+            break
+    return value, size
+
+
+def _by_priority(albums: list[dict[str, Any]]) -> Iterator[tuple[dict[str, Any], str]]:
+    ranked = []
+    for album in albums:
+        steps = sorted({frame["step"] for frame in album["frames"]}, reverse=True)
+        # Counted back from the last step, a place with more trailing zero bits halves a wider gap.
+        depth = {step: len(steps) / (i & -i) for i, step in enumerate(steps) if i}
+        depth |= {steps[-1]: 0.5, steps[0]: 0}
+        ranked += [(depth[frame["step"]], album, frame["id"]) for frame in album["frames"]]
+    return ((album, key) for _, album, key in sorted(ranked, key=lambda each: each[0]))

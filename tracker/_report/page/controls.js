@@ -1,0 +1,91 @@
+"use strict";
+// The controls in index.html. Each changes the view, and shows what the view holds.
+
+class Controls {
+  #axis = new Picker("Metric as the horizontal axis", (name) => this.#setAxis(`metric:${name}`), "or a metric");
+
+  /** @param {Page} page */
+  constructor(page) {
+    this.page = page;
+    byId("axis").append(this.#axis.node);
+    /** @param {string} id @param {(input: HTMLInputElement) => unknown} changed */
+    const onInput = (id, changed) => byId(id).addEventListener("input", (event) => changed(/** @type {HTMLInputElement} */ (event.target)));
+    onInput("run-filter", ({ value }) => page.narrow({ filter: value }));
+    onInput("rows", ({ value }) => page.change({ rows: value }));
+    onInput("name-filter", ({ value }) => page.change({ charts: value }));
+    onInput("axes", ({ value }) => this.#setAxis(value));
+    onInput("smoothing", ({ valueAsNumber }) => page.change({ smoothing: valueAsNumber }));
+    for (const id of ["log", "clip", "seeds"]) onInput(id, ({ checked }) => page.change({ [id]: checked }));
+
+    /** @param {string} id @param {() => unknown} clicked */
+    const onClick = (id, clicked) => byId(id).addEventListener("click", clicked);
+    onClick("theme", () => page.change({ theme: isDark() ? "light" : "dark" }));
+    onClick("reset-zoom", () => page.change({ zoom: withEntry(page.view.zoom, page.panel.title, null), heights: new Map() }));
+    onClick("clear-brushes", () => page.narrow({ brushes: new Map() }));
+    onClick("reset-columns", () => page.change({ columns: null }));
+    onClick("edit-columns", () => {
+      byId("edit-columns").ariaExpanded = String(byId("columns").hidden);
+      byId("columns").hidden = !byId("columns").hidden;
+    });
+    onClick("save-page", () => this.#savePage());
+  }
+
+  update() {
+    const { view, fields } = this.page;
+    for (const [id, value] of [["run-filter", view.filter], ["name-filter", view.charts], ["smoothing", `${view.smoothing}`]]) {
+      if (inputById(id).value !== value) inputById(id).value = value; // or the caret would jump
+    }
+    for (const id of /** @type {const} */ (["log", "clip", "seeds"])) inputById(id).checked = view[id];
+    for (const [id, value] of [["rows", view.rows], ["axes", view.x]]) {
+      for (const radio of byId(id).querySelectorAll("input")) radio.checked = radio.value === value;
+    }
+    this.#axis.names = () => fields?.metrics ?? [];
+    this.#axis.show(view.x.startsWith("metric:") ? axisName(view.x) : "");
+    byId("clear-brushes").hidden = !view.brushes.size;
+    if (view.theme) document.documentElement.dataset.theme = view.theme;
+    else delete document.documentElement.dataset.theme;
+  }
+
+  /** @param {Panel[]} offered @param {Panel} panel */
+  showTabs(offered, panel) {
+    const { view, fields } = this.page;
+    /** @param {string} tab */
+    const open = async (tab) => {
+      tooltip.hide();
+      await this.page.change({ tab });
+      /** @type {HTMLElement | null} */ (byId("tabs").querySelector("[aria-selected=true]"))?.focus({ preventScroll: true });
+    };
+    /** @param {KeyboardEvent} event */
+    const keydown = (event) => {
+      const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+      const tabs = [...byId("tabs").querySelectorAll("button")];
+      if (step) tabs.at((tabs.findIndex((tab) => tab === event.target) + step) % tabs.length)?.click();
+    };
+    fill(byId("tabs"), offered.map(({ title }) => button(title, () => open(title), {
+      role: "tab", "aria-selected": String(title === panel.title), tabindex: title === panel.title ? 0 : -1, "data-focus": title, keydown,
+    })));
+    for (const control of byId("chart-controls").children) {
+      const name = control.getAttribute("data-for") ?? "";
+      control.toggleAttribute("hidden", !panel.controls?.includes(name) || (name === "seeds" && !fields?.overview.groups.length));
+    }
+    byId("reset-zoom").toggleAttribute("disabled", !view.zoom.has(panel.title) && !view.heights.size);
+  }
+
+  /** A zoom is in the units of its axis. @param {string} x */
+  #setAxis(x) {
+    this.page.change({ x, zoom: withEntry(this.page.view.zoom, "Curves", null) });
+  }
+
+  async #savePage() {
+    const { source, view, styled } = this.page;
+    const control = byId("save-page");
+    const label = control.textContent;
+    Object.assign(control, { disabled: true, textContent: "Saving…" });
+    try {
+      download(await source.copy(encodeView(view), styled.map(({ run }) => run)), document.querySelector("h1")?.textContent ?? "runs", "html");
+    } catch (error) {
+      alert(`The page was not saved: ${reasonOf(error)}`);
+    }
+    Object.assign(control, { disabled: false, textContent: label });
+  }
+}

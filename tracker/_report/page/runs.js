@@ -1,0 +1,153 @@
+"use strict";
+// The table at the top. Its rows are runs, or settings whose results are means over their seeds.
+
+class RunsCard {
+  /** @type {Table<Setting>} */
+  #table = new Table(byId("runs"), (sort) => this.page.change({ sort }));
+  #picker = new Picker("Add a column", (key) => this.#setColumns([...new Set([...this.#keys, key])], key));
+  /** @type {string[]} */
+  #keys = [];
+  /** @type {Field[]} */
+  #fields = [];
+  #signature = "";
+  /** @type {Overview | null} */
+  #overview = null;
+
+  /** @param {Page} page */
+  constructor(page) {
+    this.page = page;
+    byId("column-picker").append(this.#picker.node);
+    byId("save-table").addEventListener("click", () => saveCsv(this.#rows(), this.page.view.rows));
+  }
+
+  /** @param {Fields} fields @param {Choice} choice @param {Styled[]} styled */
+  update(fields, choice, styled) {
+    const { view } = this.page;
+    const { overview } = fields;
+    // A zoom changes nothing here, and should not pay for building the rows.
+    const signature = JSON.stringify([view.filter, view.rows, view.sort, view.columns, view.draw, view.on, view.off,
+      view.seeds, [...view.brushes], isDark()]);
+    if (signature === this.#signature && overview === this.#overview) return;
+    [this.#signature, this.#overview] = [signature, overview];
+
+    // A table that shrank would move the sweep's axes away from under the pointer.
+    byId("runs").style.minHeight = view.brushes.size ? `${byId("runs").offsetHeight}px` : "";
+    const grouped = view.rows === "settings";
+    const goal = fields.goal(choice.listed);
+    this.#keys = view.columns ?? openingColumns(overview);
+    // Means of different goals say nothing, so settings are ranked by the commonest one.
+    this.#fields = [...new Set(this.#keys.flatMap((key) => (grouped && key === "best" ? goal : fields.get(key)) ?? []))];
+    if (grouped && !view.columns) {
+      this.#fields = this.#fields.filter(({ key, kind, title }) =>
+        key !== "started" && key !== "tags" && !(kind === "config" && overview.seeds.includes(title)));
+    }
+    this.#picker.names = () => fields.keys;
+    fill(byId("column-list"), this.#keys.map((key) => button([key, " ✕"], () => this.#setColumns(this.#keys.filter((each) => each !== key)),
+      { class: "chip", "aria-label": `Remove the column ${key}` })));
+
+    const drawn = styled.length;
+    byId("selection").textContent = (choice.listed.length < overview.runs.length ? `${format.whole(choice.listed.length)} listed, ` : "") +
+      `${format.whole(choice.count)} selected${choice.count > drawn ? `; the first ${drawn} are drawn` : ""}`;
+    byId("run-filter").ariaInvalid = String(Boolean(choice.problem));
+    if (!choice.listed.length) {
+      this.#table.sorted = [];
+      const reason = overview.runs.length ? "No run matches the filter." : "No runs here yet. They will appear as they start.";
+      return fill(byId("runs"), empty(choice.problem ? el("span", { class: "bad", role: "alert" }, choice.problem) : reason));
+    }
+
+    const ranking = goal ? `${goal.kind === "max" ? "-" : ""}${goal.key}` : "";
+    this.#table.sort = grouped && (!view.sort || view.sort === "best") ? ranking : view.sort;
+    const styles = new Map(styled.map(({ run, style }) => [run, style]));
+    /** @type {Column<Setting>[]} */
+    const leading = [
+      { title: "", class: "narrow", value: () => null, heading: this.#allBox(choice), cell: (row) => this.#box(row, choice) },
+      {
+        key: "run", title: grouped ? "Setting" : "Run", value: (row) => row.label,
+        cell: ({ runs, label }) => [swatch(runs.map((run) => styles.get(run)).find(Boolean)), label],
+      },
+      ...(grouped ? [{ key: "seeds", title: "Seeds", number: true, value: (/** @type {Setting} */ row) => row.runs.length }] : []),
+    ];
+    this.#table.show(
+      [...leading, ...this.#fields.map((field) => fieldColumn(field, overview))],
+      settingsOf(choice.listed, overview, grouped),
+      ({ runs }) => (runs.some((run) => styles.has(run)) ? { "data-run": runs[0].name } : { class: "off" }));
+  }
+
+  /** @param {string[]} columns @param {string} [added] */
+  #setColumns(columns, added) {
+    this.page.change({ columns });
+    if (added) byId("runs").scrollLeft = byId("runs").scrollWidth;
+  }
+
+  /** @param {Choice} choice */
+  #allBox({ listed, selected }) {
+    const checked = listed.every((run) => !run.detailed || selected.has(run.name));
+    return el("input", {
+      type: "checkbox", "aria-label": "Show all listed runs", "data-focus": "all", checked,
+      change: () => this.page.change({ draw: checked ? "none" : "all", on: [], off: [] }),
+    });
+  }
+
+  /** @param {Setting} setting @param {Choice} choice */
+  #box({ label, runs }, { selected }) {
+    const names = runs.filter((run) => run.detailed).map((run) => run.name);
+    const checked = names.length > 0 && names.every((name) => selected.has(name));
+    return el("input", {
+      type: "checkbox", "aria-label": `Show ${label}`, "data-focus": `runs ${names}`, checked, disabled: !names.length,
+      title: !names.length && "This report holds only the run's row",
+      change: () => {
+        const [on, off] = [this.page.view.on, this.page.view.off].map((list) => list.filter((name) => !names.includes(name)));
+        this.page.change(checked ? { on, off: [...off, ...names] } : { on: [...on, ...names], off });
+      },
+    });
+  }
+
+  /** @returns {Row[]} */
+  #rows() {
+    const grouped = this.page.view.rows === "settings";
+    const fields = this.#fields;
+    return [
+      [grouped ? "setting" : "run", ...fields.flatMap(({ key, measured }) => (grouped && measured ? [key, `${key} sd`, `${key} n`] : key))],
+      ...this.#table.sorted.map((row) => [row.label, ...fields.flatMap((field) => {
+        if (!field.measured) return row.runs.length > 1 || field.word ? wordsIn(field, row) : valueIn(field, row);
+        const { sd, n } = spreadIn(field, row);
+        return grouped ? [valueIn(field, row), n > 1 ? sd : null, n] : valueIn(field, row);
+      })]),
+    ];
+  }
+}
+
+/** @param {Overview} overview */
+const openingColumns = ({ runs, columns, keys }) => [
+  "status",
+  ...(runs.some((run) => run.best) ? ["best"] : []),
+  ...columns.map((name) => `last.${name}`),
+  ...keys.map((key) => `config.${key}`),
+  "step", "seconds", "started",
+  ...(runs.some((run) => Object.keys(run.tags).length) ? ["tags"] : []),
+];
+
+/** @param {Field} field @param {Overview} overview @returns {Column<Setting>} */
+function fieldColumn(field, overview) {
+  const { key, kind, title } = field;
+  /** @type {Column<Setting>} */
+  const plain = { key, kind, title, number: field.measured || kind === "config", value: (row) => valueIn(field, row), cell: (row) => wordsIn(field, row) };
+  if (key === "status") {
+    return { ...plain, cell: ({ runs }) => [...Map.groupBy(runs, (run) => run.status)].map(([status, { length }]) =>
+      badge(length < runs.length ? `${length} ${status}` : status, status)) };
+  }
+  if (key === "tags") {
+    return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap(({ tags }) =>
+      Object.entries(tags).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
+  }
+  if (key !== "best") return plain;
+  const goals = [...new Set(overview.runs.flatMap((run) => run.best?.name ?? []))];
+  return {
+    ...plain, title: goals.length === 1 ? goals[0] : title,
+    // As in `tracker ls`, the best run comes first, and runs with different goals are ranked apart.
+    value: ({ runs: [{ best }] }) => best && Number(best.value) * (best.mode === "max" ? -1 : 1),
+    apart: ({ runs: [{ best }] }) => best?.name ?? "",
+    cell: ({ runs: [{ best }] }) => best && el("span", { title: `${best.name} at step ${best.step}` },
+      goals.length > 1 && muted(`${best.name} `), format.number(Number(best.value))),
+  };
+}

@@ -1,0 +1,94 @@
+"use strict";
+// Which runs are listed, which of those are drawn, and in which styles.
+
+const OPENING_SETTINGS = 12;
+const MOST_SHOWN = 60;
+
+/** @param {Run[]} runs @param {Overview} overview @param {boolean} grouped @returns {Setting[]} */
+function settingsOf(runs, overview, grouped) {
+  /** @param {Run} run */
+  const groupOf = (run) => (grouped && run.group !== null ? overview.groups[run.group] : null);
+  return [...Map.groupBy(runs, (run) => groupOf(run) ?? run).values()].map((members) => {
+    const group = groupOf(members[0]);
+    const label = group && members.length > 1 ? group.label : members[0].name;
+    return { key: group ? `group ${group.id}` : `run ${members[0].name}`, label, runs: members };
+  });
+}
+
+/** @param {Setting} setting @param {View["brushes"]} brushes @param {Fields} fields */
+function isBrushed(setting, brushes, fields) {
+  return [...brushes].every(([key, allowed]) => {
+    const field = fields.get(key);
+    if (!field) return true;
+    const [value, [low, high]] = [valueIn(field, setting), allowed];
+    if (typeof low !== "number") return allowed.includes(categoryIn(field, setting));
+    return typeof value === "number" && value >= low && value <= Number(high);
+  });
+}
+
+/** @param {Field} field @param {Setting} setting */
+const categoryIn = (field, setting) => wordsIn(field, { ...setting, runs: setting.runs.slice(0, 1) }) || "not set";
+
+/** What a view makes of the runs. */
+class Choice {
+  problem = "";
+
+  /** @param {View} view @param {Fields} fields */
+  constructor(view, fields) {
+    const { overview } = fields;
+    /** The runs that pass the filter. @type {Run[]} */
+    this.filtered = [];
+    try {
+      this.filtered = view.filter.trim() ? overview.runs.filter(runFilter(view.filter, fields)) : overview.runs;
+    } catch (error) {
+      if (!(error instanceof FilterError)) throw error;
+      this.problem = error.message;
+    }
+    const brushed = new Set(settingsOf(this.filtered, overview, view.seeds)
+      .filter((setting) => isBrushed(setting, view.brushes, fields)).flatMap(({ runs }) => runs));
+    /** Those that the brushes of the sweep leave too. */
+    this.listed = this.filtered.filter((run) => brushed.has(run));
+
+    const offered = this.listed.filter((run) => run.detailed);
+    const narrowed = this.listed.length < overview.runs.length;
+    const unasked = view.draw === "all" ? offered : view.draw === "none" ? [] : newestSettings(offered, overview, narrowed);
+    this.selected = new Set([...unasked.map((run) => run.name), ...view.on]);
+    for (const name of view.off) this.selected.delete(name);
+    const chosen = offered.filter((run) => this.selected.has(run.name));
+    this.count = chosen.length;
+    this.drawn = fitting(settingsOf(chosen, overview, view.seeds));
+  }
+}
+
+/** The runs to draw unasked. A setting comes with all its seeds or none.
+ * @param {Run[]} runs @param {Overview} overview @param {boolean} narrowed */
+function newestSettings(runs, overview, narrowed) {
+  const newest = settingsOf(runs.toSorted((a, b) => (b.started ?? 0) - (a.started ?? 0)), overview, true);
+  return fitting(narrowed ? newest : newest.slice(0, OPENING_SETTINGS)).flatMap((setting) => setting.runs);
+}
+
+/** The first settings that have room on a chart. The very first always has. @param {Setting[]} settings */
+function fitting(settings) {
+  let count = 0;
+  return settings.filter(({ runs }, i) => (count += runs.length) <= MOST_SHOWN || i === 0);
+}
+
+/** A setting keeps its style for as long as it is on show. A newcomer gets the first that is free. */
+class Styles {
+  /** @type {Map<string, number>} */
+  #indices = new Map();
+
+  /** @param {Setting[]} settings @returns {Styled[]} */
+  assign(settings) {
+    const keys = new Set(settings.map(({ key }) => key));
+    for (const key of this.#indices.keys()) if (!keys.has(key)) this.#indices.delete(key);
+    const firstFree = () => {
+      const used = new Set(this.#indices.values());
+      return d3.range(used.size + 1).find((index) => !used.has(index)) ?? 0;
+    };
+    return settings.flatMap((setting) => {
+      const style = styleOf(kept(this.#indices, setting.key, firstFree));
+      return setting.runs.map((run) => ({ run, setting, style }));
+    });
+  }
+}

@@ -1,0 +1,268 @@
+// The types that the page's scripts share. `make lint` checks the scripts against them.
+
+declare const d3: typeof import("d3");
+declare const uPlot: typeof import("uplot");
+type Plot = import("uplot");
+
+type Child = Node | string | number | false | null | undefined | Child[];
+type Attributes = Record<string, string | number | boolean | null | undefined | ((event: any) => unknown)>;
+type Span = [number, number];
+/** Words a number, with that many significant digits. */
+type Wording = (value: number, digits?: number) => string;
+
+// What Python sends. Each comment names the file that makes it.
+
+/** JSON has no NaN or infinity, so those arrive as text that `Number` reads. */
+type Float = number | string;
+
+/** overview.py */
+interface Overview {
+  version?: string;
+  runs: Run[];
+  /** The config keys that the table opens with, and those that hold a seed. */
+  keys: string[];
+  seeds: string[];
+  /** The config that all runs share, which their rows leave out. */
+  shared: Record<string, string>;
+  /** The metrics that the rows hold, those that the table opens with, and those with no room. */
+  metrics: string[];
+  columns: string[];
+  absent: string[];
+  groups: Group[];
+  problems: Problem[];
+  omissions: string[];
+}
+interface Group { id: string; label: string }
+interface Problem { name: string; message: string }
+interface Run {
+  name: string;
+  id: string;
+  version?: string;
+  status: string;
+  started: number | null;
+  updated: number | null;
+  seconds: Float;
+  step: number;
+  epoch: number;
+  attempts: number;
+  tags: Record<string, string>;
+  config: Record<string, string>;
+  best: { name: string; mode: "min" | "max"; value: Float; step: number } | null;
+  metrics: Record<string, [last: Float, min: Float, max: Float]>;
+  group: number | null;
+  detailed: boolean;
+}
+
+/** details.py */
+interface Details {
+  metrics: CurveName[];
+  config: Record<string, string>;
+  moments: Moment[];
+  problems: string[];
+  omissions: string[];
+}
+interface Extras {
+  system: CurveName[];
+  epochs: { steps: number[]; numbers: Float[] };
+  goodput: Record<string, Float>;
+  albums: Album[];
+  federation: Federation | null;
+  problems: string[];
+  omissions: string[];
+}
+interface CurveName { name: string; rank: number; id: string }
+
+/** timeline.py */
+interface Moment {
+  step: number; time: Float; kind: string; text: string; mark: string; level: string; more: string;
+  interruption: boolean;
+}
+
+/** federation.py */
+type Cost = "seconds" | "compute_seconds" | "copy_seconds" | "communication_seconds" | "bytes_up" | "bytes_down";
+type Client = Record<Cost | "rounds" | "failures" | "examples", Float> &
+  { name: string; failure: string; values: Record<string, Float> };
+interface Federation {
+  rounds: number;
+  secure: boolean;
+  total: Record<Cost, Float> | null;
+  client_count: number;
+  clients: Client[];
+  charts: { title: string; seconds: boolean; lines: { label: string; id: string; color: number }[] }[];
+}
+
+/** attachments.py and files.py */
+interface Album { kind: string; name: string; frames: Frame[] }
+interface Frame { step: number; id: string; width?: number; animated?: boolean }
+interface TextData { text: string; cut: number }
+interface OutputData { pieces: { stream: string; text: string }[]; cut: number }
+type TableCell = string | number | null | { url: string };
+interface TableData { columns: string[]; rows: TableCell[][]; total: number }
+interface HistogramData {
+  total: number;
+  columns: { step: number; edges: Float[]; counts: number[]; sum: Float; sum_squares: Float; non_finite: number }[];
+}
+interface LayersData { total: number; blocks: string[]; steps: number[]; values: (Float | null)[][] }
+
+/** curves.py */
+interface PackedCurve { total: number; steps: string; times: string; values: string; counts?: string; means?: string }
+
+/** packing.py and fitting.py */
+interface Embedded { overview: string; packed: [string, string][]; written: number }
+interface PackedRun {
+  details: Details; extras: Extras; curves: Record<string, PackedCurve>; attachments: Record<string, unknown>;
+}
+
+// What the page makes of it.
+
+/** Logged points in order of step. If there are fewer than `total`, each stands for `counts` others. */
+interface Curve {
+  total: number;
+  steps: Float64Array;
+  times: Float64Array;
+  values: Float64Array;
+  counts: Float64Array | null;
+  means: Float64Array | null;
+}
+type CurveKey = [run: Run, id: string];
+
+interface Source {
+  live: boolean;
+  overview(): Promise<Overview>;
+  details(run: Run): Promise<Details>;
+  extras(run: Run): Promise<Extras>;
+  /** The curves of a set are thinned alike where that is possible. `steps` asks for a closer look. */
+  curves(sets: CurveKey[][], steps?: Span): Promise<Curve[]>[];
+  /** The address of a picture, sound or video. */
+  address(run: Run, id: string): Promise<string>;
+  contents<T>(run: Run, id: string): Promise<T>;
+  /** Asks that the overview hold this metric, and tells whether it will. */
+  require(metric: string): boolean;
+  /** An offline page that opens at a view. */
+  copy(view: string, shown: Run[]): Promise<Blob>;
+}
+
+/** Everything that a link restores. */
+interface View {
+  filter: string;
+  rows: string;
+  sort: string;
+  columns: string[] | null;
+  /** Which runs are drawn besides those in `on` and except those in `off`: auto, all or none. */
+  draw: string;
+  on: string[];
+  off: string[];
+  seeds: boolean;
+  tab: string;
+  charts: string;
+  /** step, epoch, time, or `metric:` and a name. */
+  x: string;
+  smoothing: number;
+  log: boolean;
+  clip: boolean;
+  /** By tab, and by chart. */
+  zoom: Map<string, Span>;
+  heights: Map<string, Span>;
+  large: string[];
+  /** The step that each album is turned to. */
+  steps: Map<string, number>;
+  result: string;
+  against: string;
+  /** By field: a range of numbers, or a list of texts. */
+  brushes: Map<string, (number | string)[]>;
+  client: string;
+  same: boolean;
+  theme: string;
+}
+
+/** Something that each run has a value for, under the name that `tracker ls` gives it. */
+interface Field {
+  key: string;
+  /** A word above the title, such as config or last. */
+  kind: string;
+  title: string;
+  /** Whether it is a result, of which seeds have a mean. */
+  measured: boolean;
+  value(run: Run): number | string | undefined;
+  /** The value as a condition reads it. */
+  text(run: Run): string | undefined;
+  word?: Wording;
+}
+
+/** The seeds of one setting, or else one run. */
+interface Setting { key: string; label: string; runs: Run[] }
+interface Spread { mean: number; sd: number; n: number }
+
+interface Style { color: string; dash: number[] }
+interface Styled { run: Run; setting: Setting; style: Style }
+/** A run on show. Its `extras` are null until they have arrived. */
+interface Shown extends Styled { details: Details; extras: Extras | null }
+
+interface Panel {
+  title: string;
+  node: HTMLElement;
+  /** The controls in the toolbar that it obeys. */
+  controls?: string[];
+  /** Whether it needs no selected run. */
+  standalone?: boolean;
+  applies(shown: Shown[]): boolean;
+  update(shown: Shown[]): void;
+}
+
+interface Column<Row> {
+  title: string;
+  key?: string;
+  kind?: string;
+  value(row: Row): number | string | null | undefined;
+  cell?(row: Row): Child;
+  /** Rows that differ in this are sorted apart. */
+  apart?(row: Row): string;
+  number?: boolean;
+  class?: string;
+  /** It replaces the button that sorts. */
+  heading?: Child;
+}
+
+interface Mark { kind: string; x: number; text: string }
+/** A run's curve along the axis. `guessed` is 1 where x lies between known values. */
+interface Trace extends Curve { name: string; xs: Float64Array; guessed: Uint8Array | null }
+/** Points in order of x. For seeds, `ys` are means over `ns` runs, of which `filled` are interpolated. */
+interface Points {
+  xs: Float64Array;
+  ys: Float64Array;
+  steps: Float64Array;
+  guessed: Uint8Array | null;
+  means: Float64Array | null;
+  counts: Float64Array | null;
+  seeds: { sds: Float64Array; ns: Uint16Array; filled: Uint16Array } | null;
+  /** Whether x turns back as the steps go on, so that no line can join the points. */
+  scattered: boolean;
+}
+interface Smoothed { xs: Float64Array; ys: Float64Array; sds: Float64Array | null }
+interface Line extends Points {
+  label: string;
+  style: Style;
+  runs: string[];
+  members: (Points & { name: string; total: number })[];
+  smoothed: Smoothed | null;
+  marks: Mark[];
+}
+interface LineSpec {
+  label: string;
+  style: Style;
+  /** The seeds of a setting, or one run. */
+  members: { item: Shown; id: string }[];
+}
+interface ChartSpec { title: string; lines(): LineSpec[]; word?: Wording; marked?: boolean; keyed?: boolean }
+interface ChartView { axis: string; range: Span | null; heights: Span | null; log: boolean; clip: boolean; word: Wording }
+interface Heights { to(y: number): number; from(height: number): number }
+/** A plotting area in CSS pixels, and where values lie in it. */
+interface Area { width: number; height: number; left(x: number): number; top(y: number): number }
+/** An SVG path, which a canvas can paint too. */
+interface Shape { d: string; fill?: string; stroke?: string; width?: number; dash?: number[]; alpha?: number; runs?: string[] }
+interface Stroke { xs: number[]; ys: number[]; color: string; width: number; dash: number[]; runs: string[] }
+interface Tick { at: number; label: string }
+interface KeyEntry { label: string; style: Style }
+type Row = (string | number | null | undefined)[];
+/** What a chart gives to be saved. */
+interface Saveable { picture(): SVGSVGElement; key(): KeyEntry[]; signs?(): string; rows(): Row[] }
