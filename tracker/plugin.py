@@ -97,7 +97,8 @@ class Boundary:
     """A point where the run's state is consistent, so that it can be ranked, saved or stopped."""
 
     kind: Literal["step", "epoch", "end"]
-    #: The latest value of each watched name that was recorded since the previous boundary.
+    #: The latest value of each watched name that was recorded since the previous boundary. A callback
+    #: may replace this mapping, to keep a score from those that come after it.
     values: Mapping[str, float]
     #: Someone called ``run.request_checkpoint``, or a signal is about to end the run.
     checkpoint_requested: bool

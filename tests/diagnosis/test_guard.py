@@ -13,7 +13,7 @@ import torch
 import tracker
 from support import diagnosis
 from support.diagnosis import SAVING, crash, poison, train
-from support.fitting import assert_identical, events, points
+from support.fitting import Crash, CrashAt, assert_identical, blobs, events, mlp, points, trained
 from support.manual import ROOT
 from support.torchrun import torchrun
 from tracker_plugins.guard._detector import SpikeDetector
@@ -68,6 +68,23 @@ def test_an_interrupted_guarded_run_equals_an_uninterrupted_one(tmp_path, stop):
         for k in ("whole", "cut")
     ]
     assert found == 2 * [[(40, 30), (50, 40)]]
+
+
+def test_fit_is_guarded_and_resumes_from_the_first_good_checkpoint(tmp_path):
+    def step(model, batch):
+        calls.append(None)
+        loss = torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+        return loss * (math.nan if len(calls) == 14 else 1)
+
+    recipe = {"step": step, "epochs": 3, "batch_size": 4, "ema": 0.9}
+    calls, plugins = [], ["guard", "fingerprint", "checkpoint"]
+    whole = trained(tmp_path / "whole", mlp(), blobs(32), plugins=plugins, **recipe)
+    with pytest.raises(Crash):
+        trained(tmp_path / "cut", mlp(), blobs(32), plugins=[*plugins, CrashAt(3)], **recipe)
+    calls.clear()
+    assert_identical(trained(tmp_path / "cut", mlp(), blobs(32), plugins=plugins, **recipe), whole)
+    assert [(e.restored_step, e.step) for e in events(tmp_path / "cut", "recovery")] == [(10, 16)]
+    assert [e.kind for e in events(tmp_path / "cut", "alert")] == ["recovery"]
 
 
 def test_it_stops_a_run_that_makes_no_progress(run_dir):

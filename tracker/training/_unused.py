@@ -25,6 +25,7 @@ def warn_of_unused(
     scheduler: object = None,
     *,
     only_loaders: bool = False,
+    federated: bool = False,
 ) -> None:
     """These are warnings, not errors, because a sweep over optimizers shares the other settings."""
     reasons: dict[str, str] = {}
@@ -50,6 +51,8 @@ def warn_of_unused(
         of_data = ["shuffle", "drop_last", "workers", "collate"]
         of_data += [] if recipe.linear_scaling else ["batch_size"]
         reasons |= dict.fromkeys(of_data, "with a DataLoader, which has its own")
+    if federated:
+        reasons |= dict.fromkeys(("evaluate_train", "test_every_epochs"), "in a federated run")
     if not recipe.save_predictions:
         reasons["max_predictions"] = "without save_predictions"
     if not recipe.ema:

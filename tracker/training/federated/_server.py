@@ -107,7 +107,7 @@ class _Server:
         self._first_step = self._first
         if recipe.transfer and recipe.transfer.carry_curve and not self._costs.restored:
             self._first_step = carry_curve(run, recipe.transfer) + 1
-        warn_of_unused(recipe)
+        warn_of_unused(recipe, federated=True)
         self._rate = LearningRate(model, recipe, self._rounds)
         self._average = MovingAverage(model, recipe.ema) if recipe.ema else None
         parts = {
