@@ -70,8 +70,10 @@ def test_media_files_and_labels(folder):
     import matplotlib.figure
 
     Path("weights.pt").write_text("old")
+    wandb.config = {"stale": True}
     with wandb.init(name="a", tags=["base"], notes="why", config={"api_key": "s3cr3t"}) as run:
-        assert run.config.api_key == "s3cr3t"
+        assert wandb.config.api_key == "s3cr3t"
+        assert isinstance(run, wandb.sdk.wandb_run.Run)
         wandb.define_metric("score", summary="max")
         wandb.save("*.pt")
         picture = np.full((4, 5, 3), 200, np.uint8)

@@ -83,3 +83,13 @@ def test_the_console_still_draws_its_bars_and_they_are_not_kept(run_dir, monkeyp
     assert "mine\n" in output
     assert "ETA" not in output
     assert "\x1b" not in output
+
+
+def test_a_stream_that_the_script_wraps_is_heard_once(run_dir, monkeypatch):
+    with tracker.start(run_dir.with_name("outer"), plugins=["output"]):
+        inner = sys.stdout
+        tee = argparse.Namespace(write=lambda text: inner.write(text), flush=inner.flush)
+        monkeypatch.setattr(sys, "stdout", tee)
+        with tracker.start(run_dir, plugins=["output"]):
+            print("once")
+    assert tracker.load(run_dir).output == "once\n"

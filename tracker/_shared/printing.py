@@ -24,8 +24,9 @@ class Listener:
         self._pieces: deque[tuple[Stream, str]] = deque()
         self._size = 0
         _listeners.append(self)
-        for name in STREAMS:
-            _tap(name)
+        if not _undo:  # the script's own wrapper of a tapped stream would be heard twice
+            for name in STREAMS:
+                _tap(name)
 
     def hear(self, name: Stream, text: str) -> None:
         if self._size < _MOST_WAITING:
@@ -57,16 +58,19 @@ def _tap(name: Stream) -> None:
     with suppress(AttributeError, TypeError):  # there is no stream, or it takes no attributes
         original, own = stream.write, vars(stream).get("write")
         if getattr(own, "__module__", None) == __name__:
-            return
+            return  # both names are one stream
+        on = True
 
         def write(text: str) -> Any:
             written = original(text)
-            if isinstance(text, str):
+            if on and isinstance(text, str):
                 for listener in _listeners:
                     listener.hear(name, text)
             return written
 
         def undo() -> None:
+            nonlocal on
+            on = False
             if vars(stream).get("write") is write:  # else another wrapper still calls ours
                 del stream.write
                 if own:

@@ -114,6 +114,8 @@ def init(
     if resume in (True, "auto") and not run.disabled:
         with suppress(OSError):
             (request.parent / _LATEST).write_text(run.id)
+    for attribute in ("run", "config", "summary"):
+        globals().pop(attribute, None)  # a script may have assigned these, and W&B resets them here
     run.config.update(values)
     if name:
         run.name = name
@@ -205,6 +207,8 @@ class _OfTheActiveRun:
 def __getattr__(name: str) -> Any:
     if name == "run":
         return active[-1] if active else None
+    if name in ("sdk", "wandb_run", "data_types"):
+        return sys.modules[__name__]  # for `wandb.sdk.wandb_run.Run` and its like
     if name in ("config", "summary"):
         if active:
             return getattr(active[-1], name)

@@ -18,7 +18,7 @@ def standing_in_for(module: ModuleType) -> ModuleType:
         return import_module(_wandb.__name__ + module.__name__.removeprefix("wandb"))
 
     def find(name: str) -> Any:
-        if name in _wandb.__all__ or name == "Config" or name.endswith("Error"):
+        if name in _wandb.__all__ or name in ("Config", "wandb_run") or name.endswith("Error"):
             return getattr(_wandb, name)
         if name == "generate_id":
             return _wandb.util.generate_id
