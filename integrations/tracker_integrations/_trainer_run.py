@@ -133,18 +133,25 @@ class TrainerRun:
         state = _training_state(record)
         if state != _NOT_STARTED and self._resume is False:
             raise refusal(self.dir, "exists")
-        if state == "finished" and step == 0 and self._resume is not True:
+        if step == 0 and self._resume == "must":
+            raise ResumeError(
+                "resume is 'must', and this training starts from the beginning; give the trainer a "
+                "checkpoint",
+                reason="missing",
+            )
+        forced = self._resume in (True, "restart")
+        if state == "finished" and step == 0 and not forced:
             raise ResumeError(
                 f"the run in {location_of(self.dir)} is finished, and this training starts from the "
                 "beginning; use another folder, give the trainer a checkpoint, or pass resume=True "
                 "to replace it",
                 reason="finished",
             )
-        if record and step > 0 and state != _NOT_STARTED and self._resume is not True:
+        if record and step > 0 and state != _NOT_STARTED and not forced:
             refuse_changes(self.dir, plain_changes(record, self._full_config(), self._secret_keys))
         # Going back to the beginning loses the most, so there `start` compares every key.
         restarting = record and step == 0 and state != _NOT_STARTED and record.status != "finished"
-        resume = self._resume if restarting else True
+        resume = self._resume if restarting and not forced else True
         # A crash is expected to cost the steps after its checkpoint.
         unexpected = not own_axis and (step == 0 or state == "finished")
         replaced = _steps_after(record, step) if record and unexpected else 0

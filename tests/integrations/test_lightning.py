@@ -440,3 +440,11 @@ def test_the_record_names_the_trainers_best_checkpoint_across_a_resume(run_dir, 
     assert best.path == Path(savers[0].best_model_path) == saved(run_dir, step + 1)
     assert (best.name, best.step) == ("val_loss", step)
     assert (best.step, best.value) in curves(run_dir)["val_loss"]
+
+
+def test_must_needs_a_checkpoint_and_restart_replaces_a_finished_run(run_dir):
+    with pytest.raises(ResumeError, match="give the trainer a checkpoint"):
+        fit(logger(run_dir, resume="must"), Model())
+    for mark in (1.0, 2.0):
+        fit(logger(run_dir, resume="restart"), Model(mark=mark))
+    assert curves(run_dir)["mark"] == [(step, 2.0) for step in range(12)]

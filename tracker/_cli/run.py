@@ -11,6 +11,7 @@ _RUNNER = "tracker_integrations._script"
 @click.option(
     "--dir",
     metavar="DIR",
+    envvar="TRACKER_DIR",
     help="The run's folder or URL. An unfinished run there goes on. Default: a new one in runs/.",
 )
 @click.option("--resume", is_flag=True, help="Go on with the run in DIR even if it is finished.")
