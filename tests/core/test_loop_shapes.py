@@ -92,3 +92,14 @@ def test_looking_at_the_script_keeps_nothing_alive(run_dir):
         list(run.epochs(1))
         del activations
         assert alive() is None
+
+
+def test_a_batch_of_all_the_data_is_not_taken_for_reordered_state(run_dir):
+    data = torch.utils.data.TensorDataset(torch.arange(9.0)[:, None], torch.arange(9) % 2)
+    loader = torch.utils.data.DataLoader(data, 9, shuffle=True)
+    with tracker.start(run_dir, plugins=["checkpoint"]) as run:
+        run.attach(model=torch.nn.Linear(1, 1))
+        for _ in run.epochs(4):
+            for x, y in run.steps(loader):
+                run.log(loss=(x[:, 0] - y).mean())
+    assert not alerts(run_dir, "unsaved_state")

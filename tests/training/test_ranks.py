@@ -201,8 +201,7 @@ def test_a_resume_that_ddp_would_round_differently_says_so(three):
 
 
 def test_a_resume_after_uneven_shards_says_that_it_is_approximate(three):
-    alert, *others = events(three.dir("own_uneven_resumed"), "alert")
-    assert not others
+    (alert,) = events(three.dir("own_uneven_resumed"), "alert")
     assert (alert.kind, alert.step) == ("inexact_resume", 2)
     assert "different numbers of updates" in alert.message
 

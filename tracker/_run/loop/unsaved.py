@@ -64,7 +64,9 @@ class UnsavedState:
             before, since = self._before_loops.get(name, (None, step))
             kinds = [change_of(before, now, step - since)] if before else []
             if (before := self._before_pass.get(name)) and now.kind != "number":
-                kinds.append(change_of(before, now, 0))
+                # Within a pass, a new object with the same items is only the next batch.
+                another_batch = before.kind == "order" and before.identity != now.identity
+                kinds.append(None if another_batch else change_of(before, now, 0))
             if (kind := next(filter(None, kinds), None)) and (
                 now.identity != id(data) or kind == "order"
             ):
