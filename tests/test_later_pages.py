@@ -17,9 +17,9 @@ def test_the_page_about_ended_runs(tmp_path, monkeypatch):
     for line in blocks("docs/later.md", "sh")[0].splitlines():
         done = CliRunner().invoke(cli, shlex.split(line, comments=True)[1:], catch_exceptions=False)
         assert done.exit_code == 0, done.output
-    record = tracker.load("runs/first")
+    record = tracker.load("runs/ended")
     assert (record.tags, record.notes) == ({"paper": "", "dataset": "v2"}, ["Used in table 2"])
-    assert (tmp_path / "first.safetensors").is_file()
+    assert (tmp_path / "ended.safetensors").is_file()
 
 
 def test_the_notebook_page_in_a_real_kernel(tmp_path):

@@ -165,15 +165,21 @@ def test_weights_load_into_the_plain_model(run_dir, tmp_path):
         command("weights", run_dir, "--name", "nett", "-o", file)
 
 
-def test_the_best_weights_are_registered_in_mlflow_once(run_dir, mlflow_uri, tmp_path):
+@pytest.mark.parametrize("has_server", [True, False])
+def test_the_best_weights_are_registered_in_mlflow_once(
+    run_dir, mlflow_uri, tmp_path, monkeypatch, has_server
+):
     from mlflow.artifacts import download_artifacts
 
+    monkeypatch.chdir(tmp_path)
+    mlflow_uri = mlflow_uri if has_server else f"sqlite:///{tmp_path}/own.db"
     name, store = f"net {tmp_path.name}", client(mlflow_uri)
     options = {"uri": mlflow_uri, "models": "best,final", "register_as": name, "alias": "champion"}
     with mock.patch.dict(os.environ):
         train(run_dir, MlflowSink(MlflowSink.Options(**options)))
         flags = [f"-omlflow.{key}={value}" for key, value in options.items()]
         command("replay", run_dir, "--to", "mlflow", *flags)
+    assert not (tmp_path / "mlflow.db").exists()
     (run,) = mlflow_runs(mlflow_uri, run_dir)
     found = store.search_logged_models(
         [run.info.experiment_id], f"source_run_id='{run.info.run_id}'"
@@ -314,3 +320,8 @@ def test_fit_goes_on_from_a_fork_at_the_recipes_rate(run_dir, schedule):
     fork = tracker.fork(run_dir, run_dir.with_name("fork"))
     trained(fork, mlp(), blobs(9), epochs=3, lr=0.125, **options)
     assert tracker.load(fork).metric("summary/lr").values == [0.5, 0.125, 0.125]
+
+
+def test_a_fork_can_begin_at_the_best_checkpoint(run_dir):
+    train(run_dir)
+    assert "at step 4" in command("fork", run_dir, run_dir.with_name("fork"), "--at", "best")

@@ -108,14 +108,14 @@ def test_the_manual_runs(mlflow_uri, tmp_path, monkeypatch, pytestconfig):
     monkeypatch.chdir(tmp_path)
     exec(blocks("docs/mlflow.md")[0], {})
     replay, sync = (
-        shlex.split(line.replace("RUN", "runs/first").replace("http://host:5000", mlflow_uri))
+        shlex.split(line.replace("RUN", "runs/sent").replace("http://host:5000", mlflow_uri))
         for line in re.findall(r"`tracker (\w+ RUN [^`]*)`", page)
     )
     assert cli(*sync).returncode == 0
     assert cli(*replay).returncode == 0
     for store in (tmp_path / "runs/mlflow.db", mlflow_uri):
-        assert mlflow_points(store, "runs/first") == {"loss": [(1, 0.5)]}
-        assert mlflow_runs(store, "runs/first")[0].data.params == {"lr": "0.001"}
+        assert mlflow_points(store, "runs/sent") == {"loss": [(1, 0.5)]}
+        assert mlflow_runs(store, "runs/sent")[0].data.params == {"lr": "0.001"}
 
 
 TRAINER = """

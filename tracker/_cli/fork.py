@@ -11,13 +11,16 @@ from tracker._shared.urls import location_of, parse_url
 @click.argument("run", type=RUN)
 @click.argument("new", type=click.Path(file_okay=False))
 @click.option(
-    "--at", "step", type=int, metavar="STEP", help="A checkpoint's step.  [default: last]"
+    "--at", "which", metavar="STEP", help="A checkpoint's step, or best.  [default: last]"
 )
-def command(run: Path, new: str, step: int | None) -> None:
+def command(run: Path, new: str, which: str | None) -> None:
     """Branch a new run from a kept checkpoint.
 
     NEW inherits the history up to there and records its parent.
     """
+    step = None
+    if which is not None:
+        step = int(which) if which.isdecimal() else tracker.checkpoints.find(run, which).step
     name = str(parse_url(new) or Path(new))
     parent = tracker.load(location_of(tracker.fork(run, new, step=step))).parent
     assert parent is not None

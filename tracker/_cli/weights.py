@@ -25,6 +25,7 @@ def command(run: Path, output: Path, which: str | None, name: str | None, averag
 
     They load into the plain model, even if it was trained with DDP, compiled or sharded.
     """
+    from tracker._shared.config import flatten
     from tracker._shared.weights import is_average, model_weights, write_safetensors
 
     if output.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt") or not output.parent.is_dir():
@@ -40,4 +41,6 @@ def command(run: Path, output: Path, which: str | None, name: str | None, averag
         draft.replace(output)
     say(f"Wrote the weights of step {checkpoint.step:,} to {output}")
     if not (name or averaged) and any(is_average(*each) for each in objects.items()):
-        say("The run also has a moving average of them, which --averaged writes.")
+        scored = "ema" in objects and flatten(record.config).get("recipe.evaluate_ema")
+        lead = "The run's scores are those of" if scored else "The run also has"
+        say(f"{lead} a moving average of the weights, which --averaged writes.")

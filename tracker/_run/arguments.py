@@ -100,6 +100,10 @@ def _not_a_scalar(name: str, shape: tuple[int, ...]) -> MetricError:
 def _explain(value: object) -> str:
     if isinstance(value, str | bytes):
         return "text and a metric is a number; use float() on it, or run.log_text or run.tag"
+    if hasattr(value, "savefig") or hasattr(value, "getbands"):
+        return "a picture and a metric is a number; use run.log_image"
+    if hasattr(value, "itertuples"):
+        return "a DataFrame and a metric is a number; use run.log_table"
     if isinstance(value, Mapping):
         return "a mapping where a number is needed; nest mappings less deeply"
     return (

@@ -107,7 +107,8 @@ class Models:
             client.create_registered_model(name)
         with self.store.request() as client:
             versions = client.search_model_versions(f"run_id = '{model.source_run_id}'")
-            source = f"models:/{model.model_id}"
+            # With a models:/ source, MLflow would look the model up in its default store.
+            source = model.artifact_location
             version = next((v for v in versions if (v.name, v.source) == (name, source)), None)
             version = version or client.create_model_version(
                 name, source, model.source_run_id, await_creation_for=0, model_id=model.model_id
