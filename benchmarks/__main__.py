@@ -27,6 +27,7 @@ USUAL = (
     "diagnosis",
     "scale",
     "reading",
+    "browser",
     "federated",
     "gpu",
 )

@@ -1,29 +1,39 @@
 """Large logs and event files for the readers, written directly: logging them would take minutes."""
 
 import random
+import struct
 from pathlib import Path
 
 from tracker.events import Config, End, EpochEnd, Metrics, Start
 
 
-def write_run(folder: Path, lines: int, width: int, *, names: int = 0, attempts: int = 1) -> None:
+def write_run(
+    folder: Path,
+    lines: int,
+    width: int,
+    *,
+    names: int = 0,
+    attempts: int = 1,
+    config: dict[str, float] | None = None,
+    seed: int = 0,
+) -> None:
     """A log as ``run.log`` writes it, with ``width`` of ``names`` names on each line.
 
     An epoch ends every 1,000 lines, with a mean. Each later attempt takes back the last ten steps
     of the one before, and logs them again.
     """
     (folder / "log").mkdir(parents=True)
-    rng, now, each = random.Random(0), 1.7e9, lines // attempts
+    rng, now, each = random.Random(seed), 1.7e9, lines // attempts
     groups = [
         ",".join(f'"metric/{first + i}":%s' for i in range(width))
         for first in range(0, names or width, width)
     ]
-    numbers = [repr(rng.random()) for _ in range(100_003)]
+    numbers = [repr(rng.random()) for _ in range(min(100_003, (lines + 2) * width))]
     for attempt in range(1, attempts + 1):
         resumed = max(0, (attempt - 1) * each - 10)
         opening = [
             Start(run_id="bench", attempt=attempt, time=now, from_step=resumed or None),
-            Config(values={"lr": 1e-3}, time=now),
+            Config(values=config or {"lr": 1e-3}, time=now),
         ]
         with (folder / "log" / f"{attempt:04d}.jsonl").open("w") as file:
             file.write('{"type":"header","format":1}\n')
@@ -56,3 +66,26 @@ def write_event_file(folder: Path, lines: int, width: int) -> None:
             for index in range(width):
                 event.summary.value.add(tag=f"metric/{index}", simple_value=random.random())
             writer.write(event.SerializeToString())
+
+
+def copy_to_event_file(run: Path, folder: Path) -> None:
+    """Writes a run's points as ``add_scalar`` would. TensorBoard's own checksum is far too slow."""
+    from google_crc32c import value as crc32c
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    import tracker
+
+    def masked(data: bytes) -> bytes:
+        crc = crc32c(data)
+        return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+
+    heads = [(size := struct.pack("<Q", length)) + masked(size) for length in range(100)]
+    record, event = tracker.load(run), Event()
+    scalar = event.summary.value.add()
+    folder.mkdir(parents=True)
+    with (folder / "events.out.tfevents.1.bench").open("wb") as file:
+        for scalar.tag in record.names:
+            columns = map(memoryview, record.metric(scalar.tag).to_numpy())
+            for event.step, event.wall_time, scalar.simple_value in zip(*columns, strict=True):
+                data = event.SerializeToString()
+                file.write(heads[len(data)] + data + masked(data))

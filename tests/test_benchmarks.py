@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tracker
-from benchmarks import _models, adapters, fit, gpu, saving, sinks
+from benchmarks import _models, adapters, browser, fit, gpu, saving, sinks
 from benchmarks._figures import Figure, Target, table
 from benchmarks._harness import ROOT, Bench, Job, WorkerError
 
@@ -112,3 +112,15 @@ def test_the_gpu_benchmark_runs_on_the_cpu_and_publishes_nothing(tmp_path):
 def test_the_resnet_has_the_published_size():
     with torch.device("meta"):
         assert sum(each.numel() for each in _models.resnet18().parameters()) == 11_689_512
+
+
+def test_tensorboard_is_given_the_same_points_as_the_browser_view(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    browser.write(tmp_path, runs=1, lines=20, width=2, names=4)
+    record = tracker.load(tmp_path / "runs/run-0")
+    reader = EventAccumulator(str(tmp_path / "events/run-0")).Reload()
+    for name in record.names:
+        assert [each.step for each in reader.Scalars(name)] == record.metric(name).steps
+        values = [each.value for each in reader.Scalars(name)]
+        assert values == pytest.approx(record.metric(name).values)

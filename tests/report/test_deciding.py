@@ -178,6 +178,19 @@ def test_a_sweep_is_brushed_scattered_and_explained(view, settings):
     )
 
 
+def test_a_finger_brushes_an_axis_of_choices(browser, sweep):
+    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+    with viewing(browser, report_of(sweep) + "#tab=Sweep", **phone) as view:
+        label = view.chart("Parallel coordinates").get_by_text("gelu", exact=True)
+        label.evaluate("label => label.scrollIntoView({block: 'center', inline: 'center'})")
+        box, device = label.bounding_box(), view.page.context.new_cdp_session(view.page)
+        for kind, shifts in {"touchStart": [-30], "touchMove": [30], "touchEnd": []}.items():
+            points = [{"x": box["x"] + box["width"], "y": box["y"] + shift} for shift in shifts]
+            device.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        expect(view.rows).to_have_count(30)
+        assert {row["configmodel.act"] for row in view.table()} == {"gelu"}
+
+
 def seen(view):
     """What a view shows, as far as the test below has changed it."""
     chart = (
@@ -257,4 +270,4 @@ def test_a_goal_to_maximise_ranks_the_highest_first_and_csv_holds_no_formula(bro
         assert [row["setting"] for row in view.csv("Save the table as CSV")] == ["'@high", "'=low"]
         view.chart("score")
         first = view.csv("Save score as CSV")[0]
-        assert (first["line"], first["value"]) == ("'=low", "-1")
+        assert (first["line"], first["value"]) == ("'@high", "-2")

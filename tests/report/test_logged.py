@@ -154,3 +154,24 @@ def test_a_real_fork_is_marked_and_is_no_kill(browser, tmp_path):
         expect(view.tooltip).to_contain_text("child: forked from parent at step 6")
         view.tab("Events")
         assert [row[3] for row in view.cells("[aria-label^=Kills]")] == ["fork", "resume"]
+
+
+def test_a_users_own_video_file_plays(browser, tmp_path):
+    record = """async () => {
+        const canvas = Object.assign(document.createElement("canvas"), {width: 32, height: 16});
+        const recorder = new MediaRecorder(canvas.captureStream(), {mimeType: "video/webm"});
+        const painter = setInterval(() => canvas.getContext("2d").fillRect(0, 0, 32, 16), 20);
+        const parts = [];
+        recorder.ondataavailable = ({data}) => parts.push(data);
+        recorder.start(50);
+        while (new Blob(parts).size < 300) await new Promise(go => setTimeout(go, 50));
+        await new Promise(go => { recorder.onstop = go; recorder.stop(); });
+        clearInterval(painter);
+        return [...new Uint8Array(await new Blob(parts).arrayBuffer())];
+    }"""
+    with browser.new_page() as page:
+        (file := tmp_path / "own.webm").write_bytes(bytes(page.evaluate(record)))
+    with tracker.start(tmp_path / "runs" / "a", plugins=[]) as run:
+        run.log_video("own", file, 10)
+    with viewing(browser, report_of(tmp_path / "runs") + "#tab=Video") as view:
+        expect(view.page.locator("video")).to_have_js_property("videoWidth", 32)

@@ -20,7 +20,8 @@ _DRAWN = """async title => {
         const card = [...document.querySelectorAll(".chart")]
             .find(card => card.querySelector("h3").textContent === title);
         card?.scrollIntoView({block: "nearest"});
-        if (idle(card)) return page.panel.charts?.grid.near.find(chart => chart.figure.node === card);
+        const chart = page.panel.charts?.grid.near.find(chart => chart.figure.node === card);
+        if (idle(card) && (chart || !page.panel.charts)) return chart;
     }
     throw new Error(`${title} was not drawn`);
 }"""

@@ -54,8 +54,8 @@ class Attachments:
             for name in names:
                 logged = by_name[name]
                 if kind in _WHOLE:
-                    key = part.attach(partial(_WHOLE[kind], logged), kind, name, len(logged))
-                    frames = [{"step": 0, "id": key}]
+                    key = part.attach(partial(_WHOLE[kind], logged), kind, name)
+                    frames = [{"step": 0, "id": key, "events": len(logged)}]
                 else:
                     frames = self._frames(part, logged, limits.steps_of_a_name)
                     part.count(len(frames), len(logged), f"{plural(kind)} named {line(name, 80)}")

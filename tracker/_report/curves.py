@@ -138,7 +138,9 @@ def _encoded(curve: Curve, clock: Clock, span: range, kept: Indices) -> dict[str
                 finite = np.isfinite(part)
                 counts = np.add.reduceat(finite, starts, dtype=np.int64)
                 sums = np.add.reduceat(np.where(finite, part, 0), starts)
-            data |= {"counts": _column(counts), "means": _column(sums / counts)}
+            # The means are only ever smoothed, so they can do with half the bytes.
+            means = ((sums / counts).view(np.uint64) >> 28 << 28).view(np.float64)
+            data |= {"counts": _column(counts), "means": _column(means)}
     return data
 
 

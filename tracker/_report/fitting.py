@@ -20,7 +20,9 @@ _MISSES = 5
 #: An album's share is split between this many frames at most, so long albums keep some quality.
 _FULL_FRAMES = 8
 _FRAME_BYTES = 40
-_LEAST_POINTS = 48
+_LEAST_POINTS = 24
+#: More points of a curve that cannot be whole would slow the page and show little more.
+_MOST_THINNED = 200_000
 #: About what a point takes once compressed and in base 64, at least and at most.
 _POINT_BYTES = (4, 13)
 
@@ -91,7 +93,7 @@ def _points_each(counts: list[int], total: int) -> int:
     for done, count in enumerate(sorted(counts)):
         share = total // (len(counts) - done)
         if count > share:
-            return share
+            return min(share, _MOST_THINNED)
         total -= count
     return max([_LEAST_POINTS, *counts]) + total
 

@@ -35,6 +35,8 @@ const FIELD_ALIASES = new Map([["name", "run"], ["time", "seconds"]]);
 class Fields {
   /** @type {Map<string, Field | undefined>} */
   #made = new Map(BASIC_FIELDS.map((field) => [field.key, field]));
+  /** @type {string[] | undefined} */
+  #lower;
 
   /** `lack` is told of a metric whose values the rows do not hold.
    * @param {Overview} overview @param {(metric: string) => void} lack */
@@ -68,10 +70,10 @@ class Fields {
    */
   find(typed) {
     const key = FIELD_ALIASES.get(typed) ?? typed;
-    const lower = this.keys.map((each) => each.toLowerCase());
+    const lower = (this.#lower ??= this.keys.map((each) => each.toLowerCase()));
     /** @type {((each: string) => boolean)[]} */
     const tests = [
-      ...["", "config.", "tag.", "last."].map((prefix) => (/** @type {string} */ each) => each === prefix + key),
+      ...["", "config.", "tag.", "last."].map((prefix) => prefix + key).map((whole) => (/** @type {string} */ each) => each === whole),
       (each) => each.startsWith("config.") && each.endsWith(`.${key}`),
     ];
     const test = tests.find((each) => lower.some(each));

@@ -2,6 +2,8 @@
 // The page: it holds the view, follows the runs, and has everything else show them.
 
 const POLL_SECONDS = 2;
+/** A change to these parts of the view draws no chart again. */
+const TABLE_ONLY = ["rows", "sort", "columns"];
 
 class Page {
   #address = new Address();
@@ -56,7 +58,11 @@ class Page {
   change(changes) {
     this.view = { ...this.view, ...changes };
     this.#address.write(this.view);
-    return this.update();
+    const { fields, choice } = this;
+    if (!fields || !choice || Object.keys(changes).some((name) => !TABLE_ONLY.includes(name))) return this.update();
+    this.controls.update();
+    this.table.update(fields, choice, this.styled);
+    return this.#lacking.size ? this.update() : Promise.resolve();
   }
 
   /** Changes which runs are listed, and draws those at once. Runs that were ticked stay ticked. @param {Partial<View>} changes */

@@ -157,7 +157,7 @@ class LiveSource {
 
   /** @param {Run} run @param {string} id */
   contents(run, id) {
-    return this.#cached(`${id} ${run.name}`, `${run.id} ${run.attempts}`, async () =>
+    return this.#cached(`${id} ${run.name}`, `${run.version}`, async () =>
       (await this.#get("attachment", [["run", run.name], ["id", id]])).json());
   }
 

@@ -93,7 +93,8 @@ interface Federation {
 
 /** attachments.py and files.py */
 interface Album { kind: string; name: string; frames: Frame[] }
-interface Frame { step: number; id: string; width?: number; animated?: boolean }
+/** A frame that covers all steps counts its `events`, which tells a live page that it has grown. */
+interface Frame { step: number; id: string; width?: number; animated?: boolean; events?: number }
 interface TextData { text: string; cut: number }
 interface OutputData { pieces: { stream: string; text: string }[]; cut: number }
 type TableCell = string | number | null | { url: string };
