@@ -34,12 +34,13 @@ _THEIRS_DRAWN = """document.querySelector("line-chart") && !document.querySelect
 #: It resolves to the time from the last input, or from the navigation, to the frame after that.
 _STOPWATCH = """() => {
     let began = 0;
+    const deadline = performance.now() + 60000;
     for (const type of %s) addEventListener(type, event => { began = event.timeStamp }, true);
     const frame = () => new Promise(requestAnimationFrame);
     window.measured = (async () => {
         do {
             await frame();
-            if (performance.now() > 300000) throw new Error("the page did not get there");
+            if (performance.now() > deadline) throw new Error("the page did not get there");
         } while (!((began || %s) && %s));
         await frame();
         return performance.now() - began;
@@ -142,7 +143,11 @@ def _visit(browser: Any, url: str, viewer: _Viewer, search: list[str] | None) ->
             first = f"document.querySelector({json.dumps(viewer.filtered[what])})"
             box = page.locator(f"input[placeholder^='{viewer.boxes[what]}']")
             done = f"{first}?.textContent.includes({json.dumps(text)})"
-            times["filter"] = timed("input", lambda: box.fill(text), done)
+            if viewer is _THEIRS and what == "runs":  # this box waits for a key to come up
+                box.fill(text)
+                times["filter"] = timed("keyup", lambda: box.press("End"), done)
+            else:
+                times["filter"] = timed("input", lambda: box.fill(text), done)
             box.press("Tab")
         plot = page.locator(viewer.plot).first.bounding_box()
         page.mouse.move(plot["x"] + plot["width"] / 4, plot["y"] + plot["height"] / 4)
