@@ -141,7 +141,7 @@ def test_a_signal_leaves_the_trial_for_the_next_run(tmp_path):
     (tmp_path / "s.yaml").write_text(f"{COMMAND}\nmethod: grid\nparameters: {{x: 2, name: stop}}\n")
     assert cli("sweep", "s.yaml", cwd=tmp_path).returncode == 143
     assert tracker.load(tmp_path / "runs/s/0").status == "killed"
-    assert "1 trials: 1 complete" in cli("sweep", "s.yaml", cwd=tmp_path).stdout
+    assert "Trials: 1 complete" in cli("sweep", "s.yaml", cwd=tmp_path).stdout
 
 
 def test_a_training_config_is_swept_and_the_printed_command_repeats_the_best(tmp_path, monkeypatch):
@@ -169,6 +169,8 @@ def test_a_training_config_is_swept_and_the_printed_command_repeats_the_best(tmp
         ("parameters: {x: [1]}", "needs a budget"),
         ("trials: 3\nparameters:\n  x: {low: 0, high: 1.0, log: true}", "s.yaml:4: .*low above 0"),
         ("trials: 3\nparameters:\n  x: {min: 0, high: 1}", "'min' is not a key"),
+        ("trials: 3\nparameters:\n  x: {low: 0, high: 1}", "only 0 or 1"),
+        ("trials: 3\nparameters:\n  recipe.optimizer: [adam, sdg]", "s.yaml:4: .*sdg"),
         ("trials: 3\nparameters:\n  x:", "s.yaml:4: x has no values"),
         ("method: grid\nparameters:\n  x: {low: 0, high: 1.0}", "list them, or give a step"),
         ("method: grid\nparameters:\n  x: {low: 0, high: 1000000000}", "over 100,000 points"),

@@ -21,7 +21,7 @@ from tracker import events
 from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
 from tracker._shared.resume_policy import (
-    Resume,
+    ResumeOption,
     TrainerCheckpoint,
     check_resume_argument,
     config_changes,
@@ -73,7 +73,7 @@ class TrainerRun:
         dir: str | os.PathLike[str],
         config: Mapping[str, Any] | None,
         plugins: Iterable[object] | None,
-        resume: Resume,
+        resume: ResumeOption,
         secret_keys: Iterable[str],
     ) -> None:
         self._resume = check_resume_argument(resume)
@@ -276,7 +276,9 @@ class TrainerRun:
     def _full_config(self) -> dict[str, Any]:
         return without_bulk(self.hyperparameters) | self._config
 
-    def _start(self, config: object, resume: Resume, step: int | TrainerCheckpoint) -> tracker.Run:
+    def _start(
+        self, config: object, resume: ResumeOption, step: int | TrainerCheckpoint
+    ) -> tracker.Run:
         return tracker.start(
             self.dir,
             config=config,

@@ -9,7 +9,7 @@ from accelerate import tracking
 
 from tracker import Run
 from tracker._shared.files import run_path
-from tracker._shared.resume_policy import Resume, check_resume_argument
+from tracker._shared.resume_policy import ResumeOption, check_resume_argument
 from tracker_integrations._adapters.session import PLUGINS, Session
 from tracker_integrations._adapters.unsupported import tolerant
 from tracker_integrations.wandb import Image, Table, _values
@@ -35,7 +35,7 @@ class Tracker(tracking.GeneralTracker):  # type: ignore[misc]
         *,
         config: Mapping[str, Any] | None = None,
         plugins: Iterable[object] | None = None,
-        resume: Resume = "auto",
+        resume: ResumeOption = "auto",
         secret_keys: Iterable[str] = (),
     ) -> None:
         # The base class's check would read `tracker`, and no rank is known yet.

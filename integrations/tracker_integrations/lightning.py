@@ -19,7 +19,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch.multiprocessing.spawn import ProcessRaisedException
 
 import tracker
-from tracker._shared.resume_policy import Resume
+from tracker._shared.resume_policy import ResumeOption
 from tracker._shared.urls import location_of
 from tracker.events import Horizon, Score
 from tracker_integrations._run_proxy import RunProxy
@@ -50,7 +50,7 @@ class TrackerLogger(Logger):
         *,
         config: Mapping[str, Any] | None = None,
         plugins: Iterable[object] | None = None,
-        resume: Resume = "auto",
+        resume: ResumeOption = "auto",
         secret_keys: Iterable[str] = (),
     ) -> None:
         super().__init__()

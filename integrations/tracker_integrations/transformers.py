@@ -9,7 +9,7 @@ from typing import Any, cast
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tracker import Run
-from tracker._shared.resume_policy import Resume
+from tracker._shared.resume_policy import ResumeOption
 from tracker.events import Horizon, Mode, Score
 from tracker_integrations._adapters.session import rank
 from tracker_integrations._run_proxy import RunProxy, SilentRun
@@ -45,7 +45,7 @@ class TrackerCallback(TrainerCallback):
         *,
         config: Mapping[str, Any] | None = None,
         plugins: Iterable[object] | None = None,
-        resume: Resume = "auto",
+        resume: ResumeOption = "auto",
         secret_keys: Iterable[str] = (),
     ) -> None:
         self._run = TrainerRun(dir, config, plugins, resume, secret_keys)

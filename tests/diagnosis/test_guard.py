@@ -109,6 +109,25 @@ def test_noise_is_no_spike(seed):
         assert detector.is_spike(100.0)
 
 
+@pytest.mark.parametrize("early", [2, 12])
+def test_an_early_spike_hides_no_later_one(early):
+    draw, detector, bad = random.Random(0), SpikeDetector(4.0), [early, 62, 300, 480]
+    found = [
+        s for s in range(500) if detector.is_spike(600 if s in bad else draw.uniform(0.1, 0.2))
+    ]
+    assert found == bad[early < 5 :]
+
+
+def test_a_mean_that_holds_a_spike_ranks_nothing(run_dir):
+    with tracker.start(run_dir, plugins=["checkpoint", "guard"]) as run:
+        run.attach(model=torch.nn.Linear(1, 1))
+        for epoch in run.epochs(2):
+            assert tracker.load(run_dir).best is None
+            for _ in run.steps(range(35)):
+                run.log(loss=1000.0 if run.step == 22 else 1.0 / epoch)
+    assert tracker.load(run_dir).best.value == 0.5
+
+
 def test_the_language_model_is_ruined_without_it_and_saved_by_it(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example = runpy.run_path(str(ROOT / "examples/guarded.py"))["train"]

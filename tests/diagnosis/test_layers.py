@@ -63,4 +63,4 @@ def test_one_alert_names_the_first_block_with_a_non_finite_output(run_dir):
 
     train(run_dir, "alerts", {"summaries": {"layers": True}}, at={9: spoil}, epochs=1)
     (alert,) = [each for each in events(run_dir, "alert") if each.kind == "non_finite"]
-    assert (alert.step, alert.message[-23:]) == (9, "non-finite output was 2")
+    assert (alert.step, alert.message[-14:]) == (9, "from block '2'")

@@ -56,6 +56,12 @@ def test_a_difference_is_placed_and_sized(run_dir, first, second, verdict, words
     assert words in resume.message
 
 
+def test_a_resume_that_is_known_to_be_inexact_is_never_called_reproduced(run_dir):
+    for at in ({10: crash}, {}):
+        train(run_dir, SAVING, at=at, attach_scheduler=False)
+    assert verdicts(run_dir) == [(7, "approximate")]
+
+
 def test_a_counter_that_starts_again_is_no_timing(run_dir):
     import torch
 

@@ -36,19 +36,24 @@ def command(file: Path, jobs: int, check: bool) -> None:
     from tracker._sweep.in_process import local_folder
 
     folder = local_folder(spec.dir or Path("runs", file.stem))
-    say(f"{file} is fine. Its runs go in {folder}." if check else f"Sweeping in {folder}")
-    if check:
-        return
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     workers = Workers(spec, folder, lambda trial: say(_line(trial, spec.watch)))
+    if check:
+        workers.check()
+        say(f"{file} is fine. Its runs go in {folder}.")
+        return
+    say(f"Sweeping in {folder}")
     study = workers.run(jobs)
     if workers.signal:
         say("Interrupted. Run the same command to go on.")
         raise click.exceptions.Exit(128 + workers.signal)
-    counts = Counter(trial.state.name.lower() for trial in study.trials)
-    say(f"{len(study.trials)} trials: " + ", ".join(f"{n} {state}" for state, n in counts.items()))
+    counts = Counter(_state(trial) for trial in study.trials)
+    say("Trials: " + ", ".join(f"{n} {state}" for state, n in counts.items()))
     if not counts["complete"]:
-        raise TrackerError(f"no trial has a result; their output is in {folder / 'output'}")
+        raise TrackerError(
+            f"no trial has a result; {folder / 'output'} says why. Failed trials use up the budget, "
+            "so after mending the cause, delete the sweep's folder or raise the budget"
+        )
     say(f"Best is {_line(study.best_trial, spec.watch)}")
     values = study.best_params | ({spec.seed_key: 0} if spec.seeds else {})
     words = spec.arguments(values, again := folder.with_name(f"{folder.name}-best"))
@@ -56,8 +61,12 @@ def command(file: Path, jobs: int, check: bool) -> None:
     say(f"To repeat it: {prefix}{shlex.join(words[2:] if spec.train else words)}")
 
 
+def _state(trial: Any) -> str:
+    return "failed" if trial.state.name == "FAIL" else str(trial.state.name.lower())
+
+
 def _line(trial: Any, watch: str) -> str:
-    result = "failed" if trial.state.name == "FAIL" else trial.state.name.lower()
+    result = _state(trial)
     if trial.state.name == "COMPLETE":
         seeds = trial.user_attrs["values"]
         finite = len(seeds) > 1 and abs(trial.value) < float("inf")

@@ -11,7 +11,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
-from tracker._record.resumes import Resume, resumes_of
+from tracker._record.resumes import CheckedResume, resumes_of
 from tracker._remote.fetching import with_file
 from tracker._remote.views import local_run
 from tracker._shared.files import inside
@@ -204,7 +204,7 @@ class Record:
         return measure(self._history)[0]
 
     @cached_property
-    def resumes(self) -> list[Resume]:
+    def resumes(self) -> list[CheckedResume]:
         """Each resume's ``step``, and its ``verdict`` on the steps that it trained again."""
         return resumes_of(self._history)
 

@@ -21,7 +21,7 @@ _MOST_BYTES = 2**24
 _CAUSES = "state that was not attached, such as a scheduler, a generator or a counter"
 
 
-class Resume:
+class CheckedResume:
     """One resume, from ``step``. The log is read when its verdict is first asked for."""
 
     step: int
@@ -85,6 +85,8 @@ class Resume:
             why = "has no step that was trained twice"
             return ("approximate", f"is approximate, and {why}") if known else ("unchecked", why)
         steps = f"step {span[0]:,}" if span[0] == span[1] else "steps {:,}-{:,}".format(*span)
+        if known and not differences:
+            return "approximate", f"is approximate, although {steps} came out the same"
         if not differences:
             return "reproduced", f"reproduced {steps} exactly"
         first, largest = differences[0], max(each.largest for each in differences)
@@ -116,21 +118,23 @@ class Resume:
         return "" if old == new else "another config"
 
 
-def resumes_of(history: History) -> list[Resume]:
+def resumes_of(history: History) -> list[CheckedResume]:
     """Lists the attempts that trained on from a checkpoint. A fork's parent has its own."""
-    found: list[Resume] = []
+    found: list[CheckedResume] = []
     for attempt in history.attempts.values():
         if not (start := attempt.start) or start.edit:
             continue
         if start.parent:
             found.clear()
         elif start.deferred:
-            found += [Resume(history, attempt, start)] if attempt.rewind_at(UNLIMITED) else []
+            found += (
+                [CheckedResume(history, attempt, start)] if attempt.rewind_at(UNLIMITED) else []
+            )
         elif start.step and (start.from_position or start.from_step) and attempt.number > 1:
             later = (
                 e for e in _events(attempt, 0) if isinstance(e, Metrics) and e.step > start.step
             )
-            found += [Resume(history, attempt, start)] if any(later) else []
+            found += [CheckedResume(history, attempt, start)] if any(later) else []
     return found
 
 

@@ -11,8 +11,8 @@ from tracker.errors import UsageError
 
 def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     parts, plan = attempt.parts, attempt.plan
-    if plan.lost:
-        raise plan.lost
+    if plan.lost_checkpoints:
+        raise plan.lost_checkpoints
     if check_attachable(objects):
         _require_all_ranks(parts.ranks.size)
         parts.manager.use_shards()

@@ -30,7 +30,12 @@ from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import SECRET_KEYS, mask_command, normalise
 from tracker._shared.plugins import Plugin
-from tracker._shared.resume_policy import Resume, TrainerCheckpoint, check_resume_argument, refusal
+from tracker._shared.resume_policy import (
+    ResumeOption,
+    TrainerCheckpoint,
+    check_resume_argument,
+    refusal,
+)
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import url_of
 from tracker.errors import LogError, UsageError
@@ -44,7 +49,7 @@ class Options:
     dir: Path | None
     config: dict[str, Any] | None = None
     plugins: Sequence[Plugin] = ()
-    resume: Resume = "auto"
+    resume: ResumeOption = "auto"
     rewind_to: int | None = None
     step: int | TrainerCheckpoint | None = None
     distributed: bool | None = None
@@ -67,7 +72,7 @@ def start(
     *,
     config: object = None,
     plugins: Iterable[object] | None = None,
-    resume: Resume = "auto",
+    resume: ResumeOption = "auto",
     rewind_to: int | None = None,
     step: int | None = None,
     distributed: bool | None = None,
@@ -214,7 +219,7 @@ def _start_event(
         world_size=world_size,
         sinks=[sink.sink_info() for sink in sinks if sink.given is not None],
         from_position=plan.from_position,
-        deferred=rerun.rewinds,
+        deferred=rerun.rewinds,  # nothing is abandoned until the script proves to be training
         from_step=plan.from_step,
         supersedes=rerun.supersedes,
         edit=plan.edit,

@@ -17,7 +17,7 @@ from tracker._record.summary import summarise
 from tracker._run.recording.earlier import EarlierAttempts
 from tracker._run.recording.rerun import Rerun
 from tracker._shared.resume_policy import (
-    Resume,
+    ResumeOption,
     TrainerCheckpoint,
     config_changes,
     refusal,
@@ -49,7 +49,7 @@ class Plan:
     loops_start: int = 0
     #: The checkpoint to go on from.
     checkpoint: Checkpoint | None = None
-    #: These go into the ``Start`` event.
+    #: The history goes on from this place in the log, or after this step. The rest is abandoned.
     from_position: Position | None = None
     from_step: int | None = None
     #: How the run had ended. It is None if the caller asked for a step to go back to.
@@ -60,7 +60,7 @@ class Plan:
     #: Final checkpoints of an attempt that then failed. They go once training has moved on.
     stale: list[Checkpoint] = field(default_factory=list)
     #: The refusal to train, if the run had checkpoints and none can be used any more.
-    lost: CheckpointError | None = None
+    lost_checkpoints: CheckpointError | None = None
     #: What the user should know about the checkpoint that was chosen.
     warning: str = ""
     #: A learning rate that the script has changed since the checkpoint takes effect.
@@ -72,7 +72,7 @@ class Plan:
 def make_plan(
     run_dir: Path,
     config: dict[str, Any] | None,
-    resume: Resume,
+    resume: ResumeOption,
     rewind_to: int | None,
     step: int | TrainerCheckpoint | None,
     damaged: Container[str],
@@ -112,8 +112,9 @@ def make_plan(
         plan = _going_on_from(plan, checkpoint, checkpoint.position)
     else:
         plan = _going_on(plan, history, history.surviving(listed), damaged)
-        if plan.lost and resume is not True:
-            raise plan.lost  # with resume=True the script may only add a tag, so attach raises it
+        if plan.lost_checkpoints and resume is not True:
+            # With resume=True the script may only add a tag, so there `attach` raises it.
+            raise plan.lost_checkpoints
         if plan.used_loops and not plan.checkpoint and not metadata.finished_at:
             _unless_from_nothing(plan, resume)
     if origin and origin.step and origin.run_id in (None, plan.run_id) and not plan.checkpoint:
@@ -146,7 +147,7 @@ def plan_edit(run_dir: Path) -> Plan:
     )
 
 
-def _unless_from_nothing(plan: Plan, resume: Resume) -> Plan:
+def _unless_from_nothing(plan: Plan, resume: ResumeOption) -> Plan:
     if resume == "must":
         raise refusal(plan.dir, "missing")
     return plan
@@ -166,7 +167,7 @@ def _check_reopening(
     run_dir: Path,
     metadata: RunMetadata,
     config: dict[str, Any] | None,
-    resume: Resume,
+    resume: ResumeOption,
     rewind_to: int | None,
 ) -> bool:
     """Raises if the run may not be opened. Returns whether its config may change."""
@@ -222,7 +223,7 @@ def _going_on(
             f"every checkpoint of {location_of(plan.dir)} is damaged or missing; restore one from a "
             "copy, use another folder, or train from the beginning with rewind_to=0 (--rewind-to 0)"
         )
-        plan = replace(plan, lost=lost)
+        plan = replace(plan, lost_checkpoints=lost)
     # Loops begin again without a checkpoint. A script that only counts its calls goes on counting.
     return replace(plan, step=end.step if end.status == "finished" and not plan.used_loops else 0)
 

@@ -13,7 +13,7 @@ from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
 _Named = Literal["auto", "must", "restart"]
-Resume = bool | _Named
+ResumeOption = bool | _Named
 
 _MOST_LISTED = 20
 
@@ -43,8 +43,8 @@ class TrainerCheckpoint(NamedTuple):
     own_axis: bool = False
 
 
-def check_resume_argument(resume: object) -> Resume:
-    allowed: tuple[Resume, ...] = (*get_args(_Named), True, False)
+def check_resume_argument(resume: object) -> ResumeOption:
+    allowed: tuple[ResumeOption, ...] = (*get_args(_Named), True, False)
     if resume not in allowed:
         raise UsageError(f"resume is {resume!r}; choose from: {', '.join(map(repr, allowed))}")
     return allowed[allowed.index(resume)]

@@ -50,6 +50,11 @@ class Workers:
                 signal.signal(number, handler)
         return sweeps[0].study
 
+    def check(self) -> None:
+        """Raises if the folder holds a sweep with other settings."""
+        if self._folder.exists():
+            self._open()
+
     def _open(self) -> Sweep:
         spec, samplers = self._spec, optuna.samplers
         if spec.method == "grid":
@@ -112,6 +117,7 @@ class Workers:
         variables = os.environ | {TRIAL_VARIABLE: json.dumps(told), "TRACKER_DIR": str(run_dir)}
         variables[ENVIRONMENT] = f"{variables.get(ENVIRONMENT, '')},+sweep_trial"
         variables |= {"CUDA_VISIBLE_DEVICES": device} if device else {}
+        code = None
         for _ in range(_MOST_KILLS):
             if ended_run(run_dir) or self._stopping.is_set():
                 break
@@ -126,8 +132,9 @@ class Workers:
             return None
         if outcome is TrialState.FAIL:
             last = output.read_bytes()[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
-            hint = "" if record else " It left no ended run; does the command call tracker.start?"
-            warn(f"trial {trial.number} failed; see {output}, which ends: {last}{hint}")
+            if code == 0 and not record:
+                last += " (it left no run; have it call tracker.start, or use tracker run)"
+            warn(f"trial {trial.number} failed; see {output}, which ends: {last}")
         return outcome
 
     def _call(

@@ -20,7 +20,7 @@ from tracker.training._config._checking import checked, normalise_keys
 from tracker.training._config._yaml import Node
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w.-]+)\}")
-_MOST_GRID = 100_000
+_MOST_GRID, _MOST_TRIED = 100_000, 200
 _Number = Annotated[StrictInt | StrictFloat, Field(allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=1, le=1_000_000)]
 
@@ -168,6 +168,10 @@ def _parameter(name: str, node: Node, spec: Spec) -> Any:
         raise node.error(f"the sweep gives each run its own folder; leave {name} out")
     if isinstance(node.value, dict):
         span = checked(node, Range, f"parameters.{name}")
+        if span.is_whole and (span.low, span.high) == (0, 1):
+            raise node.error(
+                f"{name} would be only 0 or 1; write high: 1.0, or list them as [0, 1]"
+            )
         if spec.method == "grid" and (span.log or not (span.step or span.is_whole)):
             raise node.error(f"a grid needs the values of {name}; list them, or give a step")
         return span
@@ -202,16 +206,19 @@ def _check_command(spec: Spec, node: Node) -> None:
 
 
 def _check_training(spec: Spec, node: Node, nodes: Mapping[str, Node]) -> None:
-    """Tries the config with the first value of each parameter, so that a slip fails no trial."""
+    """Tries the config with each choice and each end of a range, so that a slip fails no trial."""
     from tracker.training._config import load
 
     if not Path(spec.train or "").is_file():
         raise node.error(f"there is no config {spec.train}; give its path from this file's folder")
-    first = {k: v.low if isinstance(v, Range) else v[0] for k, v in spec.parameters.items()}
-    try:
-        load(spec.train or "", [f"{name}={text_of(value)}" for name, value in first.items()])
-    except UsageError as error:
-        message = str(error)
-        for name, own in nodes.items():
-            message = message.replace(f"argument {name}=...", own.where)
-        raise UsageError(message) from None
+    ends = {k: [v.low, v.high] if isinstance(v, Range) else v for k, v in spec.parameters.items()}
+    first = {name: values[0] for name, values in ends.items()}
+    others = [first | {name: value} for name, values in ends.items() for value in values[1:]]
+    for values in [first, *others[:_MOST_TRIED]]:
+        try:
+            load(spec.train or "", [f"{name}={text_of(value)}" for name, value in values.items()])
+        except UsageError as error:
+            message = str(error)
+            for name, own in nodes.items():
+                message = message.replace(f"argument {name}=...", own.where)
+            raise UsageError(message) from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from tracker._record.resumes import Resume
+from tracker._record.resumes import CheckedResume
 from tracker._record.summary import Summary
 from tracker._shared.config import flatten
 from tracker._view.configs import (
@@ -146,7 +146,7 @@ def details(
     return lines
 
 
-def resume_lines(resumes: Sequence[Resume]) -> list[str]:
+def resume_lines(resumes: Sequence[CheckedResume]) -> list[str]:
     latest = resumes[-_MOST_ALERTS:]
     title = "resumes" if len(latest) == len(resumes) else f"latest of {len(resumes):,} resumes"
     return ["", heading(title), *(fit(each.message, None) for each in latest)] if latest else []

@@ -19,6 +19,8 @@ from tracker_plugins.console._terminal import Terminal
 
 _TERMINAL_INTERVAL = 0.2
 _NOTEBOOK_INTERVAL = 0.5
+#: The run gives these alerts as warnings itself.
+_WARNED_OF = ("inexact_resume", "unsaved_state", "skipped_values")
 
 
 class Console:
@@ -160,7 +162,7 @@ class Console:
                 self._print_line(
                     printable(f"round {event.step}: client {event.client} is left out ({why})")
                 )
-            case events.Alert() if event.kind != "inexact_resume":  # the run warns of that itself
+            case events.Alert() if event.kind not in _WARNED_OF:
                 self._print_line(printable(f"{event.level} at step {event.step}: {event.message}"))
 
     @hookimpl

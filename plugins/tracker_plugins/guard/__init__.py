@@ -7,9 +7,12 @@ from typing import Any
 from pydantic import Field
 
 from tracker import Run, hookimpl, plugin
-from tracker.events import Alert, Checkpoint, End, Metrics, Recovery
+from tracker.events import Alert, Checkpoint, Metrics, Recovery
 from tracker.plugin import Boundary
 from tracker_plugins.guard._detector import SpikeDetector
+
+#: A loop may log only now and then, so the metric is missed only after this many steps.
+_PATIENT_STEPS = 100
 
 
 @dataclass
@@ -24,6 +27,8 @@ class _State:
     recoveries: int = 0
     recovered_at: int | None = None
     lowest: float = math.inf
+    #: The training pass's mean holds a spike, so it must not rank a checkpoint.
+    spoilt_mean: bool = False
     seen_metric: bool = False
 
 
@@ -49,6 +54,7 @@ class Guard:
         self._options = options
         self._name = options.metric.removeprefix("train/")
         self._losses: list[tuple[int, float]] = []
+        self._warned = False
         self._detector, self._state = SpikeDetector(options.factor), _State()
 
     def state_dict(self) -> dict[str, Any]:
@@ -75,8 +81,13 @@ class Guard:
     def on_boundary(self, run: Run, boundary: Boundary) -> None:
         state = self._state
         self._look_for_spike(boundary)
-        if state.spike:
-            boundary.values = {}
+        means = [name for name in boundary.values if name.startswith("train/")]
+        if state.spike or (state.spoilt_mean and means):
+            spoilt = boundary.values if state.spike else means
+            boundary.values = {k: v for k, v in boundary.values.items() if k not in spoilt}
+            state.spoilt_mean = not means
+        if run.step >= _PATIENT_STEPS or boundary.kind == "end":
+            self._warn_if_idle(run)
         # Timers and signals make boundaries too. Acting there would not be the same in every run.
         routine = boundary.kind != "step" or run.step % self._options.check_every_steps == 0
         if not routine or not run.attached:
@@ -155,10 +166,10 @@ class Guard:
             run.emit(Alert(kind="guard", message=f"stopping: {reason}; {advice}", level="error"))
             run.request_stop()
 
-    @hookimpl
-    def on_run_end(self, run: Run, event: End) -> None:
-        guarded = self._state.seen_metric and run.attached
-        if run.rank == 0 and event.status == "finished" and not guarded:
+    def _warn_if_idle(self, run: Run) -> None:
+        if not (self._warned or (self._state.seen_metric and run.attached)):
+            self._warned = True
             plugin.warn(
-                f"guard did nothing: it needs run.attach, and {self._name!r} logged in run.steps"
+                f"the guard does nothing: it needs run.attach, and {self._name!r} logged in "
+                "run.steps; its option metric names another"
             )

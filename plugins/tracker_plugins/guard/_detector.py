@@ -1,14 +1,15 @@
 """Tells a spike in the training loss from noise."""
 
+import heapq
 import math
 from collections import deque
 from statistics import median
 from typing import Any
 
-#: The usual loss is the median of this many, and the noise is the largest rise in so many.
+#: The usual loss is the median of this many, and the noise comes from the rises of so many.
 _WINDOW, _NOISE_WINDOW = 30, 500
-#: With fewer values than this the noise is not known, and only a non-finite loss counts.
-_LEAST = 15
+#: With fewer values than this the noise is not known, and a spike must be many times any loss so far.
+_LEAST, _EARLY_FACTOR = 15, 50
 
 
 class SpikeDetector:
@@ -34,7 +35,7 @@ class SpikeDetector:
 
     def is_spike(self, loss: float) -> bool:
         """A spike is left out of the recent values, so that it does not hide the next."""
-        if not math.isfinite(loss) or (self._start is not None and loss > self._limit(self._start)):
+        if not math.isfinite(loss) or loss > self._limit():
             return True
         self._recent.append(loss)
         self._rises.append(loss - self.usual)
@@ -42,9 +43,14 @@ class SpikeDetector:
             self._start = median(self._recent)
         return False
 
-    def _limit(self, start: float) -> float:
+    def _limit(self) -> float:
         """It must stand out from the noise, undo half of the progress, and add half to the loss."""
-        usual = self.usual
+        if self._start is None:
+            known = len(self._recent) >= _LEAST // 3
+            return _EARLY_FACTOR * (max(map(abs, self._recent)) or math.inf) if known else math.inf
+        usual, start = self.usual, self._start
+        # The very largest rises are left out, or one spike that was missed would hide the later ones.
+        rise = heapq.nlargest(2 + len(self._rises) // 250, self._rises)[-1]
         # A few values show only a part of the noise.
-        noise = self._factor * max(self._rises) * (1 + _LEAST / len(self._rises))
+        noise = self._factor * rise * (1 + 3 * _LEAST / len(self._rises))
         return usual + max(noise, (start - usual) / 2, abs(usual) / 2)

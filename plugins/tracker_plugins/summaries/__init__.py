@@ -63,7 +63,7 @@ class Summaries:
             and not self._non_finite
             and (block := self._inspector.first_non_finite_block(event.step))
         ):
-            message = f"{bad[0]}; the first block with a non-finite output was {block}"
+            message = f"{bad[0]}; the first non-finite output came from block {block!r}"
             run.emit(Alert(step=event.step, kind="non_finite", message=message, level="error"))
         self._non_finite = bool(bad) if losses else self._non_finite
 

@@ -22,7 +22,7 @@ from tracker.errors import CheckpointError
 from tracker.events import Alert
 
 
-class Stage(Enum):
+class ResumeStage(Enum):
     #: The code before the loops is running.
     SETUP = auto()
     #: The loops are before the saved position. Training passes are empty and events are dropped.
@@ -49,7 +49,7 @@ class Resume:
         recorder: Recorder,
         hints: Hints,
     ) -> None:
-        self.stage = Stage.SETUP if saved else Stage.LIVE
+        self.stage = ResumeStage.SETUP if saved else ResumeStage.LIVE
         self.from_checkpoint = saved is not None
         #: The loop as it was saved. It is None once the stage is ``LIVE``.
         self.target = saved
@@ -124,8 +124,8 @@ class Resume:
         self._attached.rates.end_setup(self._attached.objects)
         if target := self.target:
             behind = self._state.position < target.place or target.kind == "step"
-            self.stage = Stage.CATCHING_UP if behind else Stage.WAITING
-        self._recorder.enter_loops(muted=self.stage is Stage.CATCHING_UP)
+            self.stage = ResumeStage.CATCHING_UP if behind else ResumeStage.WAITING
+        self._recorder.enter_loops(muted=self.stage is ResumeStage.CATCHING_UP)
 
     def skip_training_pass(self, until: int | None) -> bool:
         """Returns True, and counts the pass, if it was done before the checkpoint."""
@@ -162,7 +162,7 @@ class Resume:
             self._go_live(target)
 
     def _go_live(self, target: SavedLoop) -> None:
-        self.stage, self.target = Stage.LIVE, None
+        self.stage, self.target = ResumeStage.LIVE, None
         self._counter.move_to(target.step)
         self._attached.rates.end_setup(self._attached.objects)
         same_stage = {

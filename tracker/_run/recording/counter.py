@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class StepSource(Enum):
-    """What moves the step. The values are how checkpoints store it."""
+    """What moves the step. Checkpoints store it as two flags: calls count, and passes do."""
 
     #: Each ``run.log`` call outside a pass is one step.
     CALLS = (True, False)
