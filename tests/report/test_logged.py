@@ -116,7 +116,6 @@ def test_tables_texts_and_output_are_whole_and_stay_text(view, record):
 def test_kills_resumes_and_recoveries_are_marked_and_listed(browser, tmp_path):
     run = make_run(tmp_path / "runs" / "a", loss=[1] * 17)
     run.start(step=10, from_step=10).log(range(11, 21), loss=0)
-    run.add(events.Alert(step=12, kind="resume_check", message="reproduced", level="info"))
     run.end("killed", step=20, reason="SIGTERM").start(step=20).log(range(21, 31), loss=0)
     run.add(events.Alert(step=25, kind="recovery", message="went back to step 22"))
     run.end("failed", step=30).start(step=30, edit=True).end("failed", step=30)
@@ -129,7 +128,7 @@ def test_kills_resumes_and_recoveries_are_marked_and_listed(browser, tmp_path):
         assert [(row[1], row[3]) for row in view.cells("[aria-label^=Kills]")] == [
             ("17", "killed"),
             ("10", "resume"),
-            ("12", "resume_check"),
+            ("10", "diverged"),
             ("20", "killed"),
             ("20", "resume"),
             ("25", "recovery"),

@@ -9,6 +9,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.columns import Columns
 from tracker._log.history import Attempt, History
 from tracker._log.reader import Damage, parse_chunk
+from tracker._record.resumes import resumes_of
 from tracker._record.summary import Summary
 from tracker._report.overview import shown_status
 from tracker._report.plain import line, paragraph
@@ -16,8 +17,11 @@ from tracker.errors import TrackerError
 
 _TYPES = frozenset({"start", "end", "checkpoint", "alert", "client_failure", "note"})
 #: These alerts say how a run got over an interruption, so they are listed with the interruptions.
-_AFTERMATH = frozenset({"resume_check", "inexact_resume", "recovery"})
+_AFTERMATH = frozenset({"inexact_resume", "recovery"})
 _TAIL_BYTES = 2**20
+#: Each check reads a part of the log, so only the latest resumes get one.
+_MOST_CHECKS = 20
+_LEVELS = {"reproduced": "info", "approximate": "warning", "diverged": "error"}
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,14 @@ class Timeline:
                 self.by_kind["deleted" if entry.mark == "deleted" else entry.kind].append(entry)
         for entry in _silent_kills(history, ended, summary.status == "running"):
             self.by_kind[entry.kind].append(entry)
+        for resume in resumes_of(history)[-_MOST_CHECKS:]:
+            if (level := _LEVELS.get(resume.verdict)) and (
+                start := history.attempts[resume.attempt].start
+            ):
+                said = resume.verdict, paragraph(resume.message), "", level
+                self.by_kind[resume.verdict].append(
+                    Entry(start.step, start.time, *said, interruption=True)
+                )
 
     def _entry(self, event: events.Event) -> Entry | None:
         when = event.step, event.time
