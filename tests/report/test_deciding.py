@@ -1,6 +1,7 @@
 """Choosing between 60 runs and showing the choice to someone, in a real browser."""
 
 import json
+import math
 from statistics import mean, stdev
 from urllib.parse import quote
 
@@ -128,14 +129,13 @@ def test_a_sweep_is_brushed_scattered_and_explained(view, settings):
     page = view.page
     view.tab("Sweep")
     best = {rate: mean(results(records)) for rate, records in settings.items()}
-    finished = [rate for rate in settings if "pruned" not in settings[rate][0].tags]
 
     first, *others = view.csv("Save Parameter importance as CSV")
     assert (first["parameter"], len(others)) == ("lr", 3)
     assert float(first["estimated share"]) > 0.8
-    correlation = spearmanr(finished, [best[rate] for rate in finished]).statistic
+    correlation = spearmanr(list(best), list(best.values())).statistic
     assert float(first["rank correlation"]) == pytest.approx(correlation)
-    expect(view.chart("Parameter importance")).to_contain_text("19 finished settings of 20")
+    expect(view.chart("Parameter importance")).to_contain_text("20 of 20 settings, the pruned")
 
     parallel = view.chart("Parallel coordinates")
     expect(parallel.locator(".setting[stroke-dasharray]")).to_have_count(1)
@@ -176,6 +176,20 @@ def test_a_sweep_is_brushed_scattered_and_explained(view, settings):
     assert numbers(dict(view.cells("#tooltip"))["max valid/accuracy"])[0] == rounded(
         points[top][1], 4
     )
+
+
+def test_a_parameter_that_makes_trials_diverge_is_important(browser, tmp_path):
+    for trial in range(16):
+        config = {"lr": (trial + 1) / 17, "width": trial * 7 % 16}
+        loss = 1 + trial * 5 % 8 / 100 if trial < 8 else math.nan
+        make_run(tmp_path / "runs" / str(trial), config, loss=[loss]).add(
+            events.Goal(name="loss", mode="min")
+        ).end()
+    with viewing(browser, report_of(tmp_path / "runs") + "#tab=Sweep") as view:
+        expect(view.chart("Parameter importance")).to_contain_text("16 of 16 settings")
+        first, _ = view.csv("Save Parameter importance as CSV")
+        assert (first["parameter"], float(first["estimated share"]) > 0.8) == ("lr", True)
+        assert view.table()[0]["configlr"] == "≈ 0.05882"
 
 
 def test_a_finger_brushes_an_axis_of_choices(browser, sweep):

@@ -140,6 +140,14 @@ function fieldColumn(field, overview) {
     return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap(({ tags }) =>
       Object.entries(tags).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
   }
+  if (kind === "config") {
+    // A sampler's draw has 17 digits, which would push the other columns off the screen.
+    return { ...plain, cell: (row) => {
+      const [value, words] = [valueIn(field, row), wordsIn(field, row)];
+      const long = typeof value === "number" && !Number.isInteger(value) && words.length > 12 && !words.includes(",");
+      return long ? el("span", { title: words }, `≈ ${format.number(value)}`) : words;
+    } };
+  }
   if (key !== "best") return plain;
   const goals = [...new Set(overview.runs.flatMap((run) => run.best?.name ?? []))];
   return {

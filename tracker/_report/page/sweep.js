@@ -146,17 +146,26 @@ class SweepPanel {
     return { settings, parameters: parametersOf(fields, settings), result };
   }
 
-  /** A pruned or unfinished trial has not had its chance, so its result says little. @param {Setting[]} settings @param {Field} result */
-  #complete(settings, result) {
-    return settings.filter((setting) => setting.runs.every((run) => run.status === "finished") && Number.isFinite(valueIn(result, setting)));
+  /**
+   * The settings that have ended, with their results. Leaving out the pruned and the diverged ones
+   * would hide the very parameters that ruined them, so a least or greatest value of NaN is the worst.
+   * @param {Setting[]} settings @param {Field} result
+   */
+  #ended(settings, result) {
+    const worst = { min: Infinity, max: -Infinity }[result.kind] ?? NaN;
+    return settings.filter(({ runs }) => runs.every(({ status }) => status === "finished" || status === "pruned")).flatMap((setting) => {
+      const own = valueIn(result, setting);
+      const value = Number.isNaN(own) ? worst : Number(own);
+      return Number.isNaN(value) ? [] : { setting, value };
+    });
   }
 
   /** @param {Setting[]} all @param {Field[]} parameters @param {Field} result */
   #importance(all, parameters, result) {
-    const settings = this.#complete(all, result);
-    const columns = parameters.map((field) => settings.map((setting) => valueIn(field, setting)));
-    const results = settings.map((setting) => Number(valueIn(result, setting)));
-    const signature = JSON.stringify([parameters.map(({ key }) => key), columns, results]);
+    const settings = this.#ended(all, result);
+    const columns = parameters.map((field) => settings.map(({ setting }) => valueIn(field, setting)));
+    const results = settings.map(({ value }) => value);
+    const signature = JSON.stringify([parameters.map(({ key }) => key), columns, results.map(String)]);
     if (signature === this.#estimate.signature) return this.#estimate.ranked;
     const { shares, explained } = settings.length >= LEAST_FOR_IMPORTANCE ? importances(columns, results) : { shares: [], explained: 0 };
     const ranked = shares.map((share, i) => {
@@ -170,15 +179,15 @@ class SweepPanel {
 
   /** @param {Figure} figure @param {Setting[]} settings @param {Field} result */
   #drawImportance(figure, settings, result) {
-    const [{ ranked, explained }, { width }, { length }] = [this.#estimate, figure.room(), this.#complete(settings, result)];
+    const [{ ranked, explained }, { width }, { length }] = [this.#estimate, figure.room(), this.#ended(settings, result)];
     figure.body.replaceChildren(ranked.length ? importanceBars(ranked, width)
-      : empty(`This needs ${LEAST_FOR_IMPORTANCE} finished settings with a result, and there are ${length}.`));
+      : empty(`This needs ${LEAST_FOR_IMPORTANCE} finished or pruned settings with a result, and there are ${length}.`));
     figure.drawn({
       picture: () => importanceBars(ranked, width),
       key: () => [],
       rows: () => [["parameter", "estimated share", "rank correlation"], ...ranked.map(({ field, share, correlation }) => [field.title, share, correlation])],
     }, ranked.length ? [
-      `≈ estimated for ${fieldName(result)} from the ${length} finished settings of ${settings.length}`,
+      `≈ estimated for ${fieldName(result)} from ${length} of ${settings.length} settings${settings.some(isPruned) ? ", the pruned ones as far as they got" : ""}`,
       `the parameters explain ${Math.round(100 * Math.max(0, explained))}% of its ranking${explained < 0.3 ? ", so these shares mean little" : ""}`,
     ] : []);
   }
