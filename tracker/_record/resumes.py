@@ -112,10 +112,15 @@ class CheckedResume:
         if self._earlier[0].start.world_size != self._start.world_size:
             return "another number of ranks"
         old, new = (
-            [event.values for event in events if isinstance(event, Config)][-1:]
+            [event for event in events if isinstance(event, Config)]
             for events in (_opening(self._earlier[0]), opening)
         )
-        return "" if old == new else "another config"
+        if not (old and new):
+            return ""
+        before, now = old[-1].values, new[-1].values
+        # A key that the script adds on its way is no change: the first attempt may not have got there.
+        keys = (before.keys() | now.keys()) - (set(new[-1].later) - before.keys())
+        return "another config" if any(before.get(key) != now.get(key) for key in keys) else ""
 
 
 def resumes_of(history: History) -> list[CheckedResume]:
