@@ -2,12 +2,15 @@
 
 import json
 import math
+import re
+from itertools import product
 from statistics import mean, stdev
 from urllib.parse import quote
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
-from scipy.stats import spearmanr
+from scipy.stats import rankdata, spearmanr
 
 import tracker
 from support.reports import make_run, serving
@@ -34,7 +37,7 @@ def results(records, name="valid/loss", pick=min):
 
 
 def spread(values):
-    return [rounded(mean(values), 4), rounded(stdev(values), 3)]
+    return [pytest.approx(mean(values), rel=5e-4), pytest.approx(stdev(values), abs=5e-5)]
 
 
 def test_settings_are_ranked_by_their_mean_over_seeds(view, settings):
@@ -45,12 +48,16 @@ def test_settings_are_ranked_by_their_mean_over_seeds(view, settings):
     assert [numbers(row["minvalid/loss"]) for row in rows] == [
         spread(results(settings[rate])) for rate in rates
     ]
+    decimals = {len(part) for row in rows for part in re.findall(r"\.(\d+)", row["minvalid/loss"])}
+    assert len(decimals) == 1
     assert [row["Status"] for row in rows] == [
         "pruned" if "pruned" in settings[rate][0].tags else "finished" for rate in rates
     ]
 
     view.page.get_by_role("button", name="Columns", exact=True).click()
+    expect(view.page.get_by_role("combobox", name="Add a column")).to_be_focused()
     view.pick("Add a column", "max.z/fifth")
+    expect(view.page.get_by_role("button", name="max z/fifth")).to_be_in_viewport(ratio=0.9)
     view.page.get_by_label("Remove the column status").click()
     view.page.get_by_role("button", name="max z/fifth").click()
     rows = view.table()
@@ -107,6 +114,9 @@ def test_filters_take_any_field_and_alternatives_and_draw_at_once(view, settings
         "min.z/fourth<0.9 OR status=pruned": lambda r: (
             min(r.metric("z/fourth").values) < 0.9 or "pruned" in r.tags
         ),
+        "-gelu -(seed=1 or seed=2) -": lambda r: (
+            r.config["model"]["act"] == "relu" and r.config["seed"] == 0
+        ),
         "trial=0": lambda r: r.dir.name == "0",
     }.items():
         view.page.get_by_label("Filter runs").fill(text)
@@ -119,6 +129,7 @@ def test_filters_take_any_field_and_alternatives_and_draw_at_once(view, settings
         "lr<1 or vaild/loss!=1": "Did you mean valid/loss?",
         "colour=red": "No run has a key or metric called “colour”.",
         "lr<1) seed=1": "closes a bracket",
+        "lr<abc": "Compare lr with a number",
         "lr>5": "No run matches",
     }.items():
         view.page.get_by_label("Filter runs").fill(text)
@@ -187,9 +198,74 @@ def test_a_parameter_that_makes_trials_diverge_is_important(browser, tmp_path):
         ).end()
     with viewing(browser, report_of(tmp_path / "runs") + "#tab=Sweep") as view:
         expect(view.chart("Parameter importance")).to_contain_text("16 of 16 settings")
-        first, _ = view.csv("Save Parameter importance as CSV")
-        assert (first["parameter"], float(first["estimated share"]) > 0.8) == ("lr", True)
+        first, other = view.csv("Save Parameter importance as CSV")
+        assert (first["parameter"], float(first["estimated share"]) > 0.6) == ("lr", True)
+        assert float(other["estimated share"]) < 0.2
         assert view.table()[0]["configlr"] == "≈ 0.05882"
+
+
+def test_importance_finds_known_effects_and_none_in_noise(view):
+    def shares(columns, scores):
+        arguments = [[np.asarray(column).tolist() for column in columns], list(scores)]
+        return view.page.evaluate("given => importances(...given)", arguments)
+
+    grid = list(product([1e-4, 1e-3, 1e-2], ["adam", "sgd"], [0, 0.01]))
+    scores = [0.1 * round(math.log10(lr) + 3) ** 2 + 0.08 * (o == "sgd") + w for lr, o, w in grid]
+    columns, ranks = [np.array(column) for column in zip(*grid, strict=True)], rankdata(scores)
+    effects = [np.var([ranks[c == value].mean() for value in c]) / ranks.var() for c in columns]
+    assert shares(columns, scores) == pytest.approx(effects, abs=0.01)
+
+    square = np.array(list(product([-1, 0, 1], repeat=2))).T
+    assert shares(square, (square**2).sum(0).tolist()) == pytest.approx([0.5, 0.5], abs=0.02)
+
+    random = np.random.default_rng(0)
+    draws = random.random((6, 200))
+    scores = 2 * draws[0] + 2 * abs(draws[1] - 0.5)  # the variances are as 4 to 1
+    assert shares(draws, scores) == pytest.approx([0.8, 0.2, 0, 0, 0, 0], abs=0.07)
+    by_chance = [sum(shares(random.random((8, 20)), random.random(20))) for _ in range(20)]
+    assert mean(by_chance) < 0.2
+
+
+def test_a_small_grid_reads_well_on_a_phone(browser, tmp_path):
+    grid = product([0.01, 0.001], ["adam", "sgd"], [0, 1], [0, 1])
+    for i, (lr, optimizer, decay, seed) in enumerate(grid):
+        config = {"lr": lr, "optimizer": optimizer, "decay": decay, "seed": seed}
+        name = f"lr{lr}-resnet50-imagenet-{optimizer}-decay{decay}-s{seed}"
+        run = make_run(tmp_path / "runs" / name, config, loss=[1 + i // 2 + 4 * seed]).end()
+        log = run.dir / "log/0001.jsonl"
+        log.write_text(log.read_text().replace('"time":17', f'"time":{17 + i}'))
+    make_run(tmp_path / "runs/other", {"lr": 1}, loss=[1], accuracy=[1]).end()
+    phone = {"viewport": {"width": 390, "height": 844}}
+    with viewing(browser, report_of(tmp_path / "runs"), **phone) as view:
+        page = view.page
+        assert "lastaccuracy" in view.table()[0]
+        expect(view.rows.first).to_have_text(name)
+        expect(page.locator("th[aria-sort=descending]")).to_have_text("Started")
+        page.get_by_label("Filter runs").fill("-other")
+        assert "lastaccuracy" not in view.table()[0]
+        page.get_by_role("button", name="Run", exact=True).click()
+        assert [row["configlr"] for row in view.table()] == ["0.001"] * 8 + ["0.01"] * 8
+
+        page.get_by_label("Settings").check()
+        expect(page.locator("#runs td", has_text="±").first).to_be_in_viewport(ratio=0.99)
+        assert view.rows.first.evaluate("cell => cell.scrollWidth <= cell.clientWidth")
+        view.tab("Sweep")
+        axis = view.chart("Parallel coordinates").locator('[data-axis="min.loss"]').bounding_box()
+        assert axis["x"] + axis["width"] < 390
+        expect(view.chart("Parameter importance").locator("svg")).to_contain_text("no order")
+        bars = view.chart("Scatter").locator("path[opacity]:not(.setting)")
+        heights = bars.evaluate_all("bars => bars.map(bar => bar.getBBox().height)")
+        assert heights == pytest.approx([heights[0]] * 8, abs=0.2)
+
+
+def test_an_enlarged_chart_is_scrolled_to(browser, sweep):
+    link = f"{report_of(sweep)}#large={quote(json.dumps(['z/fourth']))}"
+    with viewing(browser, link, viewport={"width": 1280, "height": 700}) as view:
+        expect(view.page.locator('[data-title="z/fourth"]')).to_be_in_viewport(ratio=0.99)
+        view.page.get_by_label("Enlarge valid/accuracy").click()
+        expect(view.page.locator('.large[data-title="valid/accuracy"]')).to_be_in_viewport(
+            ratio=0.99
+        )
 
 
 def test_a_finger_brushes_an_axis_of_choices(browser, sweep):
@@ -241,6 +317,8 @@ def test_a_view_survives_a_reload_a_link_and_a_saved_page(browser, sweep, tmp_pa
         view.drag("train/loss", 3, 4)
         chosen, link = seen(view), page.url
         assert all(now != before for now, before in zip(chosen, opening, strict=True))
+        hidden = f"also holds the {60 - len(chosen[0])} runs filtered out"
+        expect(page.locator("header").get_by_text(hidden)).to_be_visible()
         (saved := tmp_path / "saved.html").write_bytes(view.download("Save page"))
 
         page.reload()

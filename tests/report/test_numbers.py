@@ -62,6 +62,9 @@ def test_the_mean_and_sd_of_seeds_are_those_of_the_logged_values(open_at, losses
         assert check_group(view.point_at("loss", x)[0], losses) == pytest.approx(x, abs=200)
     for height in (7, 10, 40):
         assert check_group(view.point_at("loss", SPIKE + 40, height)[0], losses) == SPIKE
+        expect(view.tooltip).to_contain_text("adam-seed2: 50 at step 7,003, the furthest")
+    assert check_group(view.point_at("loss", SPIKE, 50)[0], losses) == SPIKE
+    expect(view.tooltip.get_by_text("adam-seed2: 50 at step 7,003", exact=True)).to_be_visible()
 
     rows = view.csv("Save loss as CSV")
     at = losses[:, [int(row["step"]) for row in rows]]
@@ -136,6 +139,8 @@ def test_any_metric_is_an_axis(open_at, losses, source):
     view = open_at(source)
     view.pick("Metric as the horizontal axis", "tokens")
     assert view.drawn("loss", "chart.range") == [512, 5_120_000]
+    title, ticks = view.drawn("loss", "[chart.plot.axes[0].label, chart.plot.axes[0]._values]")
+    assert (title, "4M" in ticks) == ("tokens", True)
     [row] = view.point_at("loss", 512 * SPIKE, 30)
     assert check_group(row, losses) == SPIKE
     assert numbers(row[3]) == [512 * SPIKE, SPIKE]

@@ -178,6 +178,17 @@ def test_a_crowded_run_fits_its_budget_and_says_what_is_left_out(tmp_path):
         assert any(f" of {total}" in text for text in report.omissions)
 
 
+def test_a_run_uses_the_room_that_others_leave(tmp_path):
+    random, run = np.random.default_rng(0), make_run(tmp_path / "media")
+    for step in range(41):
+        add_image(run, "noise", step, random.integers(0, 256, (48, 48, 3), np.uint8))
+    for name in "abcd":
+        make_run(tmp_path / name, loss=[1])
+    assert build_report([tmp_path], shared_bytes=1_000_000).omissions == []
+    [omission] = build_report([tmp_path], shared_bytes=1_000_000, most_bytes=220_000).omissions
+    assert "of 41 images" in omission
+
+
 def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path):
     for name, started in [("a", 1), ("b", 3), ("c", 2)]:
         log = make_run(tmp_path / name, loss=[1]).dir / "log/0001.jsonl"

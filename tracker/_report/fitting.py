@@ -40,6 +40,11 @@ class FittedRun:
         self.text = ""
         self._describe()
 
+    @property
+    def crowded(self) -> bool:
+        """Tells whether an attachment was left out for lack of room."""
+        return self._attachments.crowded
+
     def _describe(self) -> None:
         while True:
             self.details, self.extras = (
@@ -122,6 +127,7 @@ class _Attachments:
                 self.size += size
             else:
                 misses[album["kind"]] += 1
+        self.crowded = misses.total() > 0
 
     def fit(self, part: Part) -> None:
         """Removes the frames that did not fit from ``part``, and says so there."""

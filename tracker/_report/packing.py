@@ -23,6 +23,8 @@ _SHARED_BYTES = 4_400_000
 _MOST_BYTES = 20_000_000
 #: The page draws no more runs at once, and each takes memory while its group is packed.
 _LARGEST_GROUP = 60
+#: Runs are packed again only for this many times the room.
+_WORTH_REPACKING = 1.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,31 @@ class Report:
     #: What could not be read, and what was left out for size. The page says both too.
     problems: list[str]
     omissions: list[str]
+
+
+class _Group:
+    """Holds the seeds of one setting once they are packed, without their points."""
+
+    def __init__(self, runs: Mapping[str, Summary], budget: int) -> None:
+        self.runs = runs
+        self.unread: list[dict[str, str]] = []
+        fitted: dict[str, FittedRun] = {}
+        for name, summary in runs.items():
+            try:
+                fitted[name] = FittedRun(RunData(summary), budget)
+            except (TrackerError, OSError) as error:
+                self.unread.append(problem(name, summary, str(error)))
+        pack_together(list(fitted.values()))
+        self.texts = {name: run.text for name, run in fitted.items()}
+        self.size = sum(map(len, self.texts.values()))
+        self.crowded = any(run.crowded for run in fitted.values())
+        parts = [(name, part) for name, run in fitted.items() for part in (run.details, run.extras)]
+        self.omissions = [f"{name}: {text}" for name, part in parts for text in part.omissions]
+        self.problems = [
+            {"name": name, "message": text}
+            for name, part in parts
+            for text in part.data["problems"]
+        ]
 
 
 def build_report(
@@ -58,33 +85,32 @@ def report_of(
 ) -> Report:
     """Makes a page that opens at ``view``, which needs the runs in ``first`` and the ``metrics``.
 
-    The runs share ``shared_bytes`` equally. Once those in ``first`` and the newer ones have taken
-    ``most_bytes``, the rest get only their rows in the table.
+    The runs share ``shared_bytes`` equally, and those with no room for an attachment share what
+    the others leave. Once those in ``first`` and the newer ones have taken ``most_bytes``, the
+    rest get only their rows in the table.
     """
     problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
     chosen = newest(runs, MOST_ROWS)
     budget = max(_LEAST_BYTES, shared_bytes // max(1, len(chosen)))
-    texts: dict[str, str] = {}
-    omissions: list[str] = []
-    inner: list[dict[str, str]] = []
+    groups: list[_Group] = []
     size = 0
-    for group in _groups_by_priority(chosen, first):
+    for names in _groups_by_priority(chosen, first):
         if size >= most_bytes:
             break
-        fitted: dict[str, FittedRun] = {}
-        for name in group:
-            try:
-                fitted[name] = FittedRun(RunData(runs[name]), budget)
-            except (TrackerError, OSError) as error:
-                problems.append(problem(name, runs[name], str(error)))
-        pack_together(list(fitted.values()))
-        for name, run in fitted.items():
-            texts[name] = run.text
-            size += len(run.text)
-            for part in (run.details, run.extras):
-                omissions += [f"{name}: {text}" for text in part.omissions]
-                inner += [{"name": name, "message": text} for text in part.data["problems"]]
+        groups.append(_Group({name: runs[name] for name in names}, budget))
+        size += groups[-1].size
 
+    if crowded := [group for group in groups if group.crowded]:
+        taken = size - sum(group.size for group in crowded)
+        left = min(most_bytes, budget * len(chosen)) - taken
+        larger = min(shared_bytes, left // sum(len(group.runs) for group in crowded))
+        if larger >= _WORTH_REPACKING * budget:
+            groups = [_Group(group.runs, larger) if group.crowded else group for group in groups]
+
+    texts = {name: text for group in groups for name, text in group.texts.items()}
+    problems += [each for group in groups for each in group.unread]
+    omissions = [each for group in groups for each in group.omissions]
+    inner = [each for group in groups for each in group.problems]
     table = overview(runs, problems, texts, metrics)
     worded = [f"{p['name']}: {p['message']}".removeprefix(": ") for p in table["problems"] + inner]
     if not texts:

@@ -192,6 +192,10 @@ class Chart {
     const { axis, log } = this.view;
     const common = { stroke: theme().muted, font: `11px ${FONT}`, grid: { stroke: theme().grid, width: 1 }, ticks: { show: false } };
     const counted = axis === "step" || axis === "round";
+    const large = () => {
+      const size = Math.max(...this.range.map(Math.abs));
+      return size >= 1e4 && size < 1e15;
+    };
     /** @param {string} name @param {number[]} values @param {Wording} word */
     const worded = (name, values, word) => (this.#ticks[name] = { values, words: labels(values, word) }).words;
     /** @param {number} i @returns {import("uplot").Series} */
@@ -211,8 +215,9 @@ class Chart {
       series: [{}, ...d3.range(this.#strokes.length + 1).map(series)],
       axes: [
         { ...common, scale: "x", size: 26, space: counted ? 55 : 70,
+          ...(axis !== "step" && { label: shortened(axisName(axis), 50), labelSize: 16, labelFont: common.font }),
           incrs: axis === "time" ? TIME_TICKS : ROUND_TICKS.filter((tick) => !counted || tick >= 1),
-          values: (_, ticks) => worded("x", ticks.map(this.#across.from), axis === "time" ? format.duration : counted ? shortStep : format.number) },
+          values: (_, ticks) => worded("x", ticks.map(this.#across.from), axis === "time" ? format.duration : counted || large() ? shortStep : format.number) },
         { ...common, scale: "y", space: 32, incrs: ROUND_TICKS,
           size: (_, words) => marginFor(words ?? []),
           values: (_, ticks) => worded("y", ticks.map(this.scale.from), this.view.word),

@@ -26,6 +26,7 @@ class Controls {
     onClick("edit-columns", () => {
       byId("edit-columns").ariaExpanded = String(byId("columns").hidden);
       byId("columns").hidden = !byId("columns").hidden;
+      if (!byId("columns").hidden) byId("column-picker").querySelector("input")?.focus();
     });
     onClick("save-page", () => this.#savePage());
   }

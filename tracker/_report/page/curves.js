@@ -122,7 +122,7 @@ function legend(shown) {
   return [
     differingParts(full).map((name, i) => el("span", { class: "cut", "data-run": settings[i][0].run.name, title: full[i] },
       swatch(settings[i][0].style), name, settings[i].length > 1 && muted(` ×${settings[i].length}`))),
-    settings.length < shown.length && muted("×n is the mean ± sd of n seeds"),
+    settings.length < shown.length && muted(`×n is the mean ± sd of n seeds${shown.length <= MOST_FAINT_LINES ? ", and each faint line is one seed" : ""}`),
   ];
 }
 

@@ -114,7 +114,12 @@ const empty = (...text) => el("p", { class: "empty" }, text);
 const muted = (...text) => el("span", { class: "muted" }, text);
 /** @param {Child} label @param {() => unknown} click @param {Attributes} attributes */
 const button = (label, click, attributes = {}) => el("button", { type: "button", click: () => click(), ...attributes }, label);
-const byName = new Intl.Collator("en", { numeric: true }).compare;
+
+const NAME_ORDER = new Intl.Collator("en", { numeric: true });
+/** A collator reads 0.01 and 0.001 as the same two whole numbers, unless they are equally long. @param {string} name */
+const evenFractions = (name) => (name.includes("0.") ? name.replace(/(?<![\d.])0\.\d+/g, (number) => number.padEnd(20, "0")) : name);
+/** @param {string} a @param {string} b */
+const byName = (a, b) => NAME_ORDER.compare(evenFractions(a), evenFractions(b));
 
 /** @param {Blob} contents @param {string} name @param {string} extension */
 function download(contents, name, extension) {

@@ -115,8 +115,7 @@ function valueIn(field, setting) {
 }
 
 /** The same in words, with the sd if there is one. @param {Field} field @param {Setting} setting */
-function wordsIn(field, setting) {
-  const word = field.word ?? format.number;
+function wordsIn(field, setting, word = field.word ?? format.number) {
   if (!field.measured) {
     return [...new Set(setting.runs.map((run) => {
       const value = field.value(run);

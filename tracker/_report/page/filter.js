@@ -1,5 +1,6 @@
 "use strict";
 // The language of the filter box: words and conditions, joined by spaces, `or` and brackets.
+// A minus in front of any of them excludes what it matches.
 
 /** Its message tells the user what is wrong with the filter. */
 class FilterError extends Error {}
@@ -47,6 +48,10 @@ function termTest(term, fields) {
     written = String(new Date(value.includes("t") ? value.toUpperCase() : `${value}T00:00`).getTime() / 1000);
     if (written === "NaN") throw new FilterError(`Compare ${key} with a time such as 2030-01-31 or 2030-01-31T14:00.`);
   }
+  if ("<>".includes(operator[0]) && typeof meaning(unquoted(written)) !== "number") {
+    const values = fields.overview.runs.flatMap((run) => found.flatMap((field) => field.value(run) ?? []));
+    if (values.length && values.every((each) => typeof each === "number")) throw new FilterError(`Compare ${key} with a number, which “${unquoted(value)}” is not.`);
+  }
   return (run) => {
     const texts = found.flatMap((field) => field.text(run)?.toLowerCase() ?? []);
     return texts.length ? texts.some((text) => satisfies(text, operator, written)) : operator === "!=";
@@ -59,13 +64,23 @@ function runFilter(text, fields) {
   /** @type {string[]} */
   const tokens = spaced.match(/[()]|\|+|(?:"[^"]*"|'[^']*'|\[[^\]]*\]|[^\s()|])+/g) ?? [];
 
+  /** @param {string} token @returns {Test} */
+  const operand = (token) => {
+    if (token === "(") return alternatives();
+    if (token[0] !== "-") return termTest(token, fields);
+    const rest = token.slice(1) || (tokens[0] === "(" && tokens.shift());
+    if (!rest) return () => true; // it is still being typed
+    const excluded = rest === "(" ? alternatives() : termTest(rest, fields);
+    return (run) => !excluded(run);
+  };
+
   /** Reads up to the closing bracket, or the end. @returns {Test} */
   const alternatives = () => {
     /** @type {Test[][]} */
     const options = [[]];
     for (let token = tokens.shift(); token && token !== ")"; token = tokens.shift()) {
       if (token === "or" || token[0] === "|") options.push([]);
-      else if (token !== "and") options[options.length - 1].push(token === "(" ? alternatives() : termTest(token, fields));
+      else if (token !== "and") options[options.length - 1].push(operand(token));
     }
     const written = options.filter((tests) => tests.length);
     return (run) => !written.length || written.some((tests) => tests.every((test) => test(run)));

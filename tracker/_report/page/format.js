@@ -22,6 +22,11 @@ const format = {
     }
     return numberFormat(size >= 10 ** digits ? 0 : digits).format(value);
   },
+  /** Returns a wording with so many decimals. @param {number} decimals @returns {Wording} */
+  fixed(decimals) {
+    const fixed = new Intl.NumberFormat("en", { minimumFractionDigits: decimals, maximumFractionDigits: decimals });
+    return (value) => (Math.abs(value) < 1e9 ? fixed.format(value) : format.number(value));
+  },
   /** @param {number} value */
   whole: (value) => numberFormat(0).format(value),
   /** @type {(n: number, noun: string) => string} */

@@ -1,18 +1,14 @@
 "use strict";
-// Estimates how much each parameter of a sweep matters, with a forest of extremely randomised trees.
+// Estimates how much each parameter of a sweep matters, as its main effect on the rank of the result.
 //
-// A parameter's importance is how much worse the trees predict the settings that they have not seen
-// once its values are shuffled. Everything is ranked first, so neither a logarithmic range nor one
-// diverged trial skews it. The generator has a fixed seed, so a link shows the same numbers.
+// Parameters join a least-squares fit one by one, the most telling first, and each is credited with
+// the variance that it removes. Everything is ranked first, so neither a logarithmic range nor one
+// diverged trial skews it.
 
-const FOREST_ROWS = 40000;
-const LEAST_TREES = 40;
-const MOST_TREES = 300;
-
-/**
- * @typedef {{values: ArrayLike<number>, ordered: boolean}} Feature
- * @typedef {number | {feature: number, cut: number, yes: Tree, no: Tree}} Tree
- */
+const HIGHEST_POWER = 4;
+const MOST_CHOICES = 30;
+/** A sum of squares below this is rounding. */
+const NEGLIGIBLE = 1e-9;
 
 /** Ranks from 0. Equal values share the mean of theirs. @param {number[]} values */
 function ranks(values) {
@@ -26,75 +22,82 @@ function rankCorrelation(xs, ys) {
   return d3.sum(a, (x, i) => x * b[i]) / Math.sqrt(d3.sum(a, (x) => x * x) * d3.sum(b, (y) => y * y));
 }
 
-/** @param {Feature} feature @param {number} cut @param {number} row */
-const passes = ({ values, ordered }, cut, row) => (ordered ? values[row] <= cut : values[row] === cut);
-
-/** @param {Feature[]} features @param {number[]} target @param {number[]} rows @param {() => number} random @returns {Tree} */
-function growTree(features, target, rows, random, depth = 0) {
-  let total = 0;
-  for (const row of rows) total += target[row];
-  let best = { gain: total ** 2 / rows.length + 1e-9, feature: -1, cut: 0 };
-  for (let index = 0; index < features.length && rows.length > 2 && depth < 8; index++) {
-    const feature = features[index];
-    let [low, high] = [Infinity, -Infinity];
-    for (const row of rows) {
-      low = Math.min(low, feature.values[row]);
-      high = Math.max(high, feature.values[row]);
-    }
-    if (low === high) continue;
-    const cut = feature.ordered ? low + random() * (high - low) : feature.values[rows[Math.floor(random() * rows.length)]];
-    let [count, sum] = [0, 0];
-    for (const row of rows) {
-      if (!passes(feature, cut, row)) continue;
-      count++;
-      sum += target[row];
-    }
-    const gain = sum ** 2 / count + (total - sum) ** 2 / (rows.length - count);
-    if (gain > best.gain) best = { gain, feature: index, cut };
-  }
-  const { feature, cut } = best;
-  if (feature < 0) return total / rows.length;
-  const [yes, no] = [true, false].map((side) =>
-    growTree(features, target, rows.filter((row) => passes(features[feature], cut, row) === side), random, depth + 1));
-  return { feature, cut, yes, no };
+/** @param {Float64Array} a @param {Float64Array} b */
+function dotProduct(a, b) {
+  let sum = 0;
+  for (let i = 0; i < a.length; i++) sum += a[i] * b[i];
+  return sum;
 }
 
-/** The feature `swapped` is read from the row `other`. @param {Tree} tree @param {Feature[]} features @param {number} row */
-function predict(tree, features, row, swapped = -1, other = 0) {
-  while (typeof tree !== "number") tree = passes(features[tree.feature], tree.cut, tree.feature === swapped ? other : row) ? tree.yes : tree.no;
-  return tree;
+/** Takes from a vector, in place, its parts along perpendicular unit vectors. @param {Float64Array} vector @param {Float64Array[]} units */
+function removeAlong(vector, units) {
+  for (const unit of units) {
+    const length = dotProduct(vector, unit);
+    for (let i = 0; i < vector.length; i++) vector[i] -= length * unit[i];
+  }
+  return vector;
+}
+
+/** Perpendicular unit vectors that span what the vectors add to `known`. @param {Float64Array[]} vectors @param {Float64Array[]} known */
+function unitsOf(vectors, known) {
+  /** @type {Float64Array[]} */
+  const units = [];
+  for (const vector of vectors) {
+    const rest = removeAlong(vector.slice(), [...known, ...units]);
+    const squares = dotProduct(rest, rest);
+    if (squares > NEGLIGIBLE) units.push(rest.map((value) => value / Math.sqrt(squares)));
+  }
+  return units;
+}
+
+/** A parameter's terms in the fit: the powers of a number's rank, and a flag for each common choice.
+ * @param {(number | string | undefined)[]} values */
+function termsOf(values) {
+  const numbers = values.filter((value) => typeof value === "number");
+  const places = new Map(ranks(numbers).map((rank, i) => [numbers[i], (2 * rank + 1) / numbers.length - 1]));
+  const counts = d3.rollup(values.filter((value) => typeof value !== "number"), ({ length }) => length, (value) => value);
+  const choices = d3.sort(counts, ([, count]) => -count).filter(([, count]) => count > 1).slice(0, MOST_CHOICES);
+  return [
+    ...choices.map(([choice]) => Float64Array.from(values, (value) => Number(value === choice))),
+    ...d3.range(HIGHEST_POWER).map((i) => Float64Array.from(values, (value) => (typeof value === "number" ? (places.get(value) ?? 0) ** (i + 1) : 0))),
+  ];
 }
 
 /**
- * Returns each parameter's share, and the part of the results' variance in rank that the forest
- * explains in settings that it has not seen.
+ * Returns the share of the variance in the results' ranks that each parameter explains. It is 0 for
+ * one that does no better than chance.
  * @param {(number | string | undefined)[][]} parameters @param {number[]} results
  */
 function importances(parameters, results) {
-  const features = parameters.map((values) => {
-    const numbers = values.filter((value) => typeof value === "number");
-    const kinds = [...new Set(values)];
-    const ordered = numbers.length === values.length;
-    return { ordered, values: ordered ? ranks(numbers) : values.map((value) => kinds.indexOf(value)) };
-  });
-  const [target, all, random] = [ranks(results), d3.range(results.length), d3.randomLcg(0.5)];
-  const shuffle = d3.shuffler(random);
-  const [losses, guesses] = [features.map(() => 0), all.map(() => /** @type {number[]} */ ([]))];
-  const trees = Math.max(LEAST_TREES, Math.min(MOST_TREES, FOREST_ROWS / all.length));
-  for (let made = 0; made < trees; made++) {
-    const [rows, others] = [shuffle([...all]), shuffle([...all])];
-    const unseen = rows.splice(0, Math.ceil(all.length / 3));
-    const tree = growTree(features, target, rows, random);
-    for (const row of unseen) {
-      const guess = predict(tree, features, row);
-      guesses[row].push(guess);
-      for (let i = 0; i < features.length; i++) {
-        losses[i] += (predict(tree, features, row, i, others[row]) - target[row]) ** 2 - (guess - target[row]) ** 2;
-      }
-    }
+  const { length } = results;
+  const level = [new Float64Array(length).fill(1 / Math.sqrt(length))];
+  const rest = removeAlong(Float64Array.from(ranks(results)), level);
+  const total = dotProduct(rest, rest);
+  const shares = parameters.map(() => 0);
+  if (total < NEGLIGIBLE) return shares;
+
+  // The error is that of generalised cross-validation, which charges a fit for each of its terms.
+  let [unexplained, free, luck] = [1, length - 1, 1];
+  let best = { error: 1 / free ** 2, shares: [...shares] };
+  let waiting = parameters.map((values, index) => ({ index, units: unitsOf(termsOf(values), level) }));
+  while (unexplained > NEGLIGIBLE) {
+    const options = waiting.flatMap(({ index, units }) => {
+      const gains = d3.cumsum(units, (unit) => dotProduct(unit, rest) ** 2 / total);
+      // A number may stop at any power, but choices have no order to stop in.
+      const least = parameters[index].some((value) => typeof value === "number") ? 1 : units.length;
+      return [...gains].map((gain, i) => ({ index, gain, units: units.slice(0, i + 1), error: Math.max(0, unexplained - gain) / (free - i - 1) ** 2 }))
+        .filter((option) => option.units.length >= least && free - option.units.length >= length / 2 - 1);
+    });
+    const next = d3.least(options, ({ error }) => error);
+    if (!next) break;
+    // The best of many parameters fits something by luck, and is charged for that too.
+    luck *= waiting.length ** ((2 * next.units.length) / free);
+    shares[next.index] = next.gain;
+    unexplained -= next.gain;
+    free -= next.units.length;
+    if (next.error * luck < best.error) best = { error: next.error * luck, shares: [...shares] };
+    removeAlong(rest, next.units);
+    waiting = waiting.filter(({ index }) => index !== next.index).map(({ index, units }) => ({ index, units: unitsOf(units, next.units) }));
   }
-  const mean = (all.length - 1) / 2;
-  const missed = d3.sum(all, (row) => ((d3.mean(guesses[row]) ?? mean) - target[row]) ** 2);
-  const total = d3.sum(losses, (loss) => Math.max(0, loss)) || 1;
-  return { shares: losses.map((loss) => Math.max(0, loss) / total), explained: 1 - missed / d3.sum(target, (rank) => (rank - mean) ** 2) || 0 };
+  return best.shares;
 }

@@ -25,6 +25,8 @@ class Page {
   #turn = 0;
   #failed = false;
   #notices = "";
+  /** The charts that were large when the panel was last shown. @type {string[]} */
+  #large = [];
 
   /** @param {Source} source */
   constructor(source) {
@@ -126,6 +128,8 @@ class Page {
     const running = runs.filter((run) => run.status === "running").length;
     byId("counts").textContent = format.count(runs.length, "run") + (running ? `, ${running} running` : "");
     this.choice = new Choice(view, fields);
+    const unlisted = runs.length - this.choice.listed.length;
+    Object.assign(byId("save-scope"), { hidden: !unlisted, textContent: unlisted ? `A saved page also holds the ${format.count(unlisted, "run")} filtered out` : "" });
     const styled = (this.styled = this.#styles.assign(this.choice.drawn));
     const asked = Promise.allSettled(styled.map(async (item) => ({ ...item, details: await source.details(item.run) })));
     await Promise.resolve(); // the request leaves now, and the server works while the table is built
@@ -172,6 +176,10 @@ class Page {
     const ready = shown.length > 0 || panel.standalone;
     arrange(byId("panel"), ready ? panel.node : Boolean(this.choice?.listed.length) && empty("Select runs in the table to see them here."));
     if (ready) panel.update(shown);
+    const enlarged = this.view.large.filter((title) => !this.#large.includes(title));
+    this.#large = this.view.large;
+    [...byId("panel").querySelectorAll(".chart.large")]
+      .find((card) => enlarged.includes(card.querySelector("h3")?.textContent ?? ""))?.scrollIntoView({ block: "nearest" });
   }
 
   /** @param {Overview} overview @param {Shown[]} shown @param {Problem[]} unread */

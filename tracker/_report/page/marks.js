@@ -27,6 +27,9 @@ function isSparse({ xs, counts }, range, width) {
   return Boolean(counts) && end - first < width / 4 && d3.sum(counts?.subarray(first, end) ?? []) > end - first;
 }
 
+/** Whether each seed has a faint line of its own. @param {Line[]} lines */
+const showsSeeds = (lines) => d3.sum(lines, (line) => line.members.length) <= MOST_FAINT_LINES;
+
 /** The faint strokes, and then the main ones. @param {Line[]} lines @param {Span} range @param {number} width */
 function strokesOf(lines, range, width) {
   /** @param {{xs: Float64Array, ys: Float64Array}} points @param {Line} line @param {string} alpha @returns {Stroke} */
@@ -39,7 +42,7 @@ function strokesOf(lines, range, width) {
     };
   };
   const joined = lines.filter((line) => !line.scattered);
-  const few = d3.sum(lines, (line) => line.members.length) <= MOST_FAINT_LINES;
+  const few = showsSeeds(lines);
   /** @param {Line} line */
   const behind = (line) => (line.seeds && few ? line.members.filter((member) => !member.scattered) : line.smoothed ? [line] : []);
   return {

@@ -3,13 +3,13 @@
 
 /** The room at the low end of an axis of numbers for settings that have no number. */
 const SPARE_SLOT = 26;
-const AXIS_SPACING = 96;
+const AXIS_SPACING = 76;
 
 /** Places settings along one field: by number, on a log scale if they spread widely, or by text. */
 class SweepAxis {
-  /** `from` and `to` are the pixels of the low and high ends.
-   * @param {Field} field @param {Setting[]} settings @param {number} from @param {number} to */
-  constructor(field, settings, from, to) {
+  /** `from` and `to` are the pixels of the low and high ends. An axis of numbers has room for those in `reach` too.
+   * @param {Field} field @param {Setting[]} settings @param {number} from @param {number} to @param {number[]} reach */
+  constructor(field, settings, from, to, reach = []) {
     this.field = field;
     const values = settings.map((setting) => valueIn(field, setting));
     const numbers = values.filter((value) => typeof value === "number").filter(Number.isFinite);
@@ -20,8 +20,9 @@ class SweepAxis {
     /** @type {import("d3").ScaleContinuousNumeric<number, number> | null} */
     this.scale = null;
     if (numeric) {
-      const [low, high] = widened(extent(numbers) ?? [0, 1]);
-      const log = low > 0 && high >= 30 * low;
+      const [lowest, highest] = extent(numbers) ?? [0, 1];
+      const log = lowest > 0 && highest >= 30 * lowest;
+      const [low, high] = widened(extent([lowest, highest, ...reach.filter((value) => value > 0 || !log)]) ?? [0, 1]);
       const spare = numbers.length < values.length ? Math.sign(to - from) * SPARE_SLOT * (from < to ? 2 : 1) : 0;
       const scale = (this.scale = (log ? d3.scaleLog() : d3.scaleLinear()).domain([low, high]).range([from + spare, to]));
       const distinct = d3.sort(new Set(numbers));
@@ -87,8 +88,9 @@ function parallelCoordinates({ settings, parameters, result, colors, inside }, r
   const fields = [...parameters, result];
   const [width, height] = [Math.max(room.width, AXIS_SPACING * fields.length + 40), room.height + 80];
   const [top, bottom] = [40, height - 16];
-  const lefts = fields.map((_, i) => 84 + (i * (width - 150)) / (fields.length - 1));
   const uprights = fields.map((field) => new SweepAxis(field, settings, bottom, top));
+  const [first, last] = width < 500 ? [Math.max(44, marginFor(uprights[0].ticks.map(({ label }) => label))), width - 44] : [84, width - 66];
+  const lefts = fields.map((_, i) => first + (i * (last - first)) / (fields.length - 1));
   const lines = settings.map((setting, s) => described(svgShape({
     d: `M${uprights.map(({ places }, i) => spot(lefts[i], places[s])).join("L")}`,
     stroke: colors[s], width: settings.length > 200 ? 1 : 1.6, dash: isPruned(setting) ? [4, 4] : [], alpha: inside[s] ? 0.85 : 0.07,
@@ -109,7 +111,7 @@ function parallelCoordinates({ settings, parameters, result, colors, inside }, r
       }).on("end", ({ selection }) => listener.end(key, selection && axis.allowed(selection)));
     } else if (chosen) holder.append(svgShape({ d: box(-8, chosen[0], 8, chosen[1]), fill: theme().muted, alpha: 0.3 }));
     const halo = { "text-anchor": "end", stroke: theme().card, "stroke-width": 3, "paint-order": "stroke", "pointer-events": "none", fill: theme().text };
-    const most = Math.min(22, (lefts[1] - lefts[0]) / LETTER_WIDTH);
+    const most = Math.min(22, (lefts[1] - lefts[0]) / LETTER_WIDTH - 1);
     return shifted(lefts[i], 0,
       svgShape({ d: `M0 ${top}V${bottom}${axis.ticks.map(({ at }) => `M${spot(-3, at)}h3`).join("")}`, stroke: theme().muted }),
       axis.ticks.map(({ at, label }) => svgText(label, -6, at + 4, halo)),

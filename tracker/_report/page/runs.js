@@ -1,6 +1,8 @@
 "use strict";
 // The table at the top. Its rows are runs, or settings whose results are means over their seeds.
 
+const MOST_DECIMALS = 8;
+
 class RunsCard {
   /** @type {Table<Setting>} */
   #table = new Table(byId("runs"), (sort) => this.page.change({ sort }));
@@ -9,6 +11,8 @@ class RunsCard {
   #keys = [];
   /** @type {Field[]} */
   #fields = [];
+  /** The key of a new column, until it has been scrolled to. */
+  #added = "";
   #signature = "";
   /** @type {Overview | null} */
   #overview = null;
@@ -41,8 +45,10 @@ class RunsCard {
       this.#fields = this.#fields.filter(({ key, kind, title }) =>
         key !== "started" && key !== "tags" && !(kind === "config" && overview.seeds.includes(title)));
     }
+    const blank = new Set(this.#fields.filter((field) => choice.filtered.every((run) => field.text(run) === undefined)));
+    this.#fields = this.#fields.filter((field) => !blank.has(field));
     this.#picker.names = () => fields.keys;
-    fill(byId("column-list"), this.#keys.map((key) => button([key, " ✕"], () => this.#setColumns(this.#keys.filter((each) => each !== key)),
+    fill(byId("column-list"), this.#keys.map((key) => button([key, [...blank].some((field) => field.key === key) && muted(" (empty)"), " ✕"], () => this.#setColumns(this.#keys.filter((each) => each !== key)),
       { class: "chip", "aria-label": `Remove the column ${key}` })));
 
     const drawn = styled.length;
@@ -56,7 +62,13 @@ class RunsCard {
     }
 
     const ranking = goal ? `${goal.kind === "max" ? "-" : ""}${goal.key}` : "";
-    this.#table.sort = grouped && (!view.sort || view.sort === "best") ? ranking : view.sort;
+    // The newest runs are the ones that the page selects, so they come first.
+    const usual = this.#fields.some(({ key }) => key === "started") ? "-started" : "run";
+    this.#table.sort = (grouped && (!view.sort || view.sort === "best") ? ranking : view.sort) || usual;
+    const settings = settingsOf(choice.listed, overview, grouped);
+    const columns = this.#fields.map((field) => fieldColumn(field, overview, settings));
+    // The score stands next to the name, where a phone has room for it.
+    const score = grouped ? columns.filter(({ key }) => key === goal?.key) : [];
     const styles = new Map(styled.map(({ run, style }) => [run, style]));
     /** @type {Column<Setting>[]} */
     const leading = [
@@ -65,18 +77,27 @@ class RunsCard {
         key: "run", title: grouped ? "Setting" : "Run", value: (row) => row.label,
         cell: ({ runs, label }) => [swatch(runs.map((run) => styles.get(run)).find(Boolean)), label],
       },
+      ...score,
       ...(grouped ? [{ key: "seeds", title: "Seeds", number: true, value: (/** @type {Setting} */ row) => row.runs.length }] : []),
     ];
     this.#table.show(
-      [...leading, ...this.#fields.map((field) => fieldColumn(field, overview))],
-      settingsOf(choice.listed, overview, grouped),
+      [...leading, ...columns.filter((column) => !score.includes(column))], settings,
       ({ runs }) => (runs.some((run) => styles.has(run)) ? { "data-run": runs[0].name } : { class: "off" }));
+    this.#showAdded();
   }
 
   /** @param {string[]} columns @param {string} [added] */
-  #setColumns(columns, added) {
+  #setColumns(columns, added = "") {
+    this.#added = added;
     this.page.change({ columns });
-    if (added) byId("runs").scrollLeft = byId("runs").scrollWidth;
+    this.#showAdded();
+  }
+
+  #showAdded() {
+    const heading = this.#added && byId("runs").querySelector(`th:has([data-focus="${CSS.escape(this.#added)}"])`);
+    if (!heading) return; // a live page may still be fetching its values
+    heading.scrollIntoView({ block: "nearest", inline: "end" });
+    this.#added = "";
   }
 
   /** @param {Choice} choice */
@@ -121,17 +142,32 @@ class RunsCard {
 const openingColumns = ({ runs, columns, keys }) => [
   "status",
   ...(runs.some((run) => run.best) ? ["best"] : []),
+  "started",
   ...columns.map((name) => `last.${name}`),
   ...keys.map((key) => `config.${key}`),
-  "step", "seconds", "started",
+  "step", "seconds",
   ...(runs.some((run) => Object.keys(run.tags).length) ? ["tags"] : []),
 ];
 
-/** @param {Field} field @param {Overview} overview @returns {Column<Setting>} */
-function fieldColumn(field, overview) {
+/**
+ * One number of decimals for a column of mean ± sd, which gives each mean four digits and each sd
+ * one at least. There is none for other columns, or if the numbers are too small for it.
+ * @param {Field} field @param {Setting[]} settings
+ */
+function evenWording(field, settings) {
+  if (!STATISTICS.includes(field.kind) || settings.every(({ runs }) => runs.length === 1)) return undefined;
+  /** @param {number} value @param {number} digits */
+  const needed = (value, digits) => (value && Number.isFinite(value) ? digits - 1 - Math.floor(Math.log10(Math.abs(value))) : 0);
+  const decimals = Math.max(0, ...settings.map((setting) => spreadIn(field, setting)).map(({ mean, sd }) => Math.max(needed(mean, 4), needed(sd, 1))));
+  return decimals <= MOST_DECIMALS ? format.fixed(decimals) : undefined;
+}
+
+/** @param {Field} field @param {Overview} overview @param {Setting[]} settings @returns {Column<Setting>} */
+function fieldColumn(field, overview, settings) {
+  const word = evenWording(field, settings);
   const { key, kind, title } = field;
   /** @type {Column<Setting>} */
-  const plain = { key, kind, title, number: field.measured || kind === "config", value: (row) => valueIn(field, row), cell: (row) => wordsIn(field, row) };
+  const plain = { key, kind, title, number: field.measured || kind === "config", value: (row) => valueIn(field, row), cell: (row) => wordsIn(field, row, word) };
   if (key === "status") {
     return { ...plain, cell: ({ runs }) => [...Map.groupBy(runs, (run) => run.status)].map(([status, { length }]) =>
       badge(length < runs.length ? `${length} ${status}` : status, status)) };

@@ -4,6 +4,7 @@
 const MOST_AXES = 12;
 const MOST_PARAMETERS = 40;
 const LEAST_FOR_IMPORTANCE = 8;
+const FEW_SETTINGS = 20;
 
 /** The fields that differ between settings, apart from their seeds. @param {Fields} fields @param {Setting[]} settings */
 function parametersOf(fields, settings) {
@@ -19,7 +20,10 @@ function parametersOf(fields, settings) {
 /** @param {Sweep} sweep @param {Field} against @param {{width: number, height: number}} room */
 function scatter({ settings, parameters, result, colors, inside }, against, { width, height }) {
   const area = { width: 0, height: height + 30 };
-  const up = new SweepAxis(result, settings, area.height - 8, 8);
+  const up = new SweepAxis(result, settings, area.height - 8, 8, settings.flatMap((setting) => {
+    const { mean, sd } = spreadIn(result, setting);
+    return [mean - sd, mean + sd];
+  }));
   const margin = marginFor(up.ticks.map(({ label }) => label));
   area.width = width - margin - 20;
   const across = new SweepAxis(against, settings, 12, area.width - 12);
@@ -37,7 +41,7 @@ function scatter({ settings, parameters, result, colors, inside }, against, { wi
     shifted(margin, 22, axes(area, across.ticks, up.ticks, { title: fieldName(against) }), points));
 }
 
-/** @typedef {{field: Field, share: number, correlation: number | null}} Importance */
+/** @typedef {{field: Field, share: number, correlation: number | null, numeric: boolean}} Importance */
 
 /** @param {Importance[]} ranked @param {number} width */
 function importanceBars(ranked, width) {
@@ -45,13 +49,13 @@ function importanceBars(ranked, width) {
   const left = marginFor(names);
   return picture(width, 30 + 22 * ranked.length,
     svgText("share", left, 16), svgText("rank correlation", width - 8, 16, { "text-anchor": "end" }),
-    ranked.map(({ share, correlation }, i) => {
-      const end = left + share * (width - left - 110);
+    ranked.map(({ share, correlation, numeric }, i) => {
+      const end = left + share * (width - left - 120);
       return shifted(0, 26 + 22 * i,
         svgText(names[i], left - 8, 12, { "text-anchor": "end", fill: theme().text }),
         svgShape({ d: box(left, 1, Math.max(end, left + 1), 15), fill: theme().lines[0] }),
         svgText(`≈ ${Math.round(100 * share)}%`, end + 6, 12, { fill: theme().text }),
-        correlation !== null && svgText(correlation.toFixed(2), width - 8, 12, { "text-anchor": "end", fill: theme().text }));
+        svgText(correlation?.toFixed(2) ?? (numeric ? "constant" : "no order"), width - 8, 12, { "text-anchor": "end", fill: correlation === null ? theme().muted : theme().text }));
     }));
 }
 
@@ -128,6 +132,7 @@ class SweepPanel {
         this.page.narrow({ brushes: withEntry(view.brushes, name, allowed) });
       },
     }));
+    if (!parallel.content) parallel.body.scrollLeft = parallel.body.scrollWidth; // the result is the last axis
     parallel.drawn({ picture: () => parallelCoordinates(sweep, room, view.brushes), key, rows: rows(parameters) },
       [means, parameters.length < all.length && `${parameters.length} of ${all.length} parameters are drawn`], true);
 
@@ -167,13 +172,14 @@ class SweepPanel {
     const results = settings.map(({ value }) => value);
     const signature = JSON.stringify([parameters.map(({ key }) => key), columns, results.map(String)]);
     if (signature === this.#estimate.signature) return this.#estimate.ranked;
-    const { shares, explained } = settings.length >= LEAST_FOR_IMPORTANCE ? importances(columns, results) : { shares: [], explained: 0 };
+    const shares = settings.length >= LEAST_FOR_IMPORTANCE ? importances(columns, results) : [];
     const ranked = shares.map((share, i) => {
       const numbers = columns[i].filter((value) => typeof value === "number");
-      const correlation = numbers.length === results.length ? rankCorrelation(numbers, results) : NaN;
-      return { field: parameters[i], share, correlation: Number.isNaN(correlation) ? null : correlation };
+      const numeric = numbers.length === results.length;
+      const correlation = numeric ? rankCorrelation(numbers, results) : NaN;
+      return { field: parameters[i], share, numeric, correlation: Number.isNaN(correlation) ? null : correlation };
     }).sort((a, b) => b.share - a.share);
-    this.#estimate = { signature, ranked, explained };
+    this.#estimate = { signature, ranked, explained: d3.sum(shares) };
     return ranked;
   }
 
@@ -188,7 +194,9 @@ class SweepPanel {
       rows: () => [["parameter", "estimated share", "rank correlation"], ...ranked.map(({ field, share, correlation }) => [field.title, share, correlation])],
     }, ranked.length ? [
       `≈ estimated for ${fieldName(result)} from ${length} of ${settings.length} settings${settings.some(isPruned) ? ", the pruned ones as far as they got" : ""}`,
-      `the parameters explain ${Math.round(100 * Math.max(0, explained))}% of its ranking${explained < 0.3 ? ", so these shares mean little" : ""}`,
+      `one by one, the parameters explain ≈ ${Math.round(100 * explained)}% of its ranking, and the rest is noise or their interplay`,
+      length < FEW_SETTINGS && "with so few settings, noise alone can earn a share",
+      ranked.some(({ numeric }) => !numeric) && "a parameter that is not always a number has no order, and so no correlation",
     ] : []);
   }
 }

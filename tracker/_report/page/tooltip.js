@@ -5,6 +5,8 @@ const MOST_TOOLTIP_ROWS = 14;
 const MOST_PHONE_ROWS = 4;
 /** How far to either side the pointer reaches, in pixels. */
 const REACH = 4;
+/** How near the pointer must be to a seed's own point to mean it, in pixels. */
+const SEED_REACH = 12;
 
 const tooltip = {
   /** @type {unknown} */
@@ -41,7 +43,7 @@ const axisName = (axis) => axis.replace(/^metric:/, "");
 /**
  * The point that the pointer means. Of those within reach it takes the nearest that is at least as
  * far out as the pointer, so that pointing anywhere along a spike reads its tip.
- * @param {Line} line @param {Area} area @param {number} x @param {number} reach @param {number | null} top
+ * @param {Points} points @param {Area} area @param {number} x @param {number} reach @param {number | null} top
  */
 function pointedAt({ xs, ys, scattered }, area, x, reach, top) {
   const closest = nearest(xs, x);
@@ -64,6 +66,12 @@ function placeOf({ xs, steps, guessed }, i, axis) {
   return `${axis === "time" ? about + format.duration(xs[i]) : `${shortened(axisName(axis), 20)} ${about}${format.number(xs[i], 5)}`}, ${step}`;
 }
 
+/** The seed whose logged value is furthest from a line's mean at a point. @param {Line} line @param {number} at */
+function furthestSeed({ members, steps, ys }, at) {
+  const logged = members.map((member) => ({ member, i: member.steps.indexOf(steps[at]) })).filter(({ member, i }) => Number.isFinite(member.ys[i]));
+  return logged.length > 2 ? d3.greatest(logged, ({ member, i }) => Math.abs(member.ys[i] - ys[at])) : undefined;
+}
+
 /**
  * The lines' logged values at the point that is meant, nearest line first, and the marks there.
  * @param {Line[]} lines @param {Area} area @param {ChartView} view
@@ -73,7 +81,13 @@ function readout(lines, area, { axis, word }, x, perPixel, top) {
   const reach = REACH * perPixel;
   const names = differingParts(lines.map((line) => line.label));
   const found = lines.flatMap((line, n) => (line.xs.length ? { line, name: names[n], ...pointedAt(line, area, x, reach, top) } : []));
-  const meant = d3.least(found, (point) => point.distance) ?? found[0];
+  const closest = d3.least(found, (point) => point.distance) ?? found[0];
+  const faint = top === null || !showsSeeds(lines) ? [] : found.filter(({ line }) => line.seeds && !line.scattered).flatMap((owner) =>
+    owner.line.members.flatMap((member) => (member.xs.length ? { owner, member, ...pointedAt(member, area, x, reach, top) } : [])));
+  const touched = d3.least(faint.filter(({ distance }) => distance < Math.min(SEED_REACH, closest.distance)), ({ distance }) => distance);
+  const meant = touched?.owner ?? closest;
+  if (touched) meant.i = d3.minIndex(meant.line.steps, (step) => Math.abs(step - touched.member.steps[touched.i]));
+  const seed = touched ?? (meant && furthestSeed(meant.line, meant.i));
   const points = found.map((point) => {
     const i = point === meant || point.line.scattered ? point.i : nearest(point.line.xs, meant.line.xs[meant.i]);
     const away = Math.hypot(area.left(point.line.xs[i]) - area.left(x), top === null ? 0 : area.top(point.line.ys[i]) - top);
@@ -103,11 +117,13 @@ function readout(lines, area, { axis, word }, x, perPixel, top) {
     }),
     ...line.marks.filter((mark) => Math.abs(mark.x - x) <= reach && mark.kind !== "deleted").map((mark) => mark.text),
   ]);
+  const [marked, at] = touched ? [touched.member, touched.i] : [meant?.line, meant?.i];
   return {
-    point: meant && { x: meant.line.xs[meant.i], y: meant.line.ys[meant.i], color: meant.line.style.color },
+    point: meant && { x: marked.xs[at], y: marked.ys[at], color: meant.line.style.color },
     words: [
       el("table", {}, el("tbody", {}, rows)),
       points.length > rows.length && el("p", {}, `and ${points.length - rows.length} more`),
+      seed && el("p", {}, `${seed.member.name}: ${say(seed.member.ys[seed.i])} at ${placeOf(seed.member, seed.i, axis)}`, !touched && ", the furthest from the mean"),
       remarks.slice(0, 6).map((text) => el("p", {}, shortened(text, 240))),
     ],
   };
