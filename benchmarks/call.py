@@ -84,12 +84,13 @@ def count_readable(folder: Path, name: str, store: str) -> NoReturn:
 
 def measure(bench: Bench) -> Results:
     """One call with 10 floats."""
-    store = str(bench.scratch / "calls.db")
+    # The peers' MLflow may be of another version than ours, so they cannot share a database.
+    stores = {n: str(bench.scratch / f"calls-{each.peer}.db") for n, each in LOGGERS.items()}
     limits = {"calls": bench.size(50_000, 1000), "seconds": bench.size(1.5, 0.2)}
     jobs = {
         name: Job(
             time_calls,
-            {"name": name, "store": store, **limits},
+            {"name": name, "store": stores[name], **limits},
             logger.peer,
             most_rounds=3 if logger.peer else 9,
         )
@@ -106,8 +107,10 @@ def measure(bench: Bench) -> Results:
             target = Target("≤", 2.5) if name in ours else None
             yield Figure(f"Mean: {name}", sample["mean"], "µs", target, floor["mean"], "floor")
     close = [name for name in samples if issubclass(LOGGERS[name], Tracker | LightningCsv)]
-    arguments: dict[str, object] = {"store": store, "calls": bench.size(100_000, _TURN)}
-    turns = {n: Job(take_turns, arguments | {"name": n}, jobs[n].peer) for n in close}
+    calls = {"calls": bench.size(100_000, _TURN)}
+    turns = {
+        n: Job(take_turns, calls | {"name": n, "store": stores[n]}, jobs[n].peer) for n in close
+    }
     for name, sample in bench.rounds(3, turns).items():
         target = Target("≤", 1.5) if name in ours and "run.steps" not in name else None
         yield Figure(
@@ -121,7 +124,11 @@ def measure(bench: Bench) -> Results:
         target = Target("≤", 1000) if name in ours else None
         yield Figure(f"99.9th percentile: {name}", sample["tail"], "µs", target)
     for name in samples:
-        folder, arguments, peer = bench.folder(), {"name": name, "store": store}, jobs[name].peer
+        folder, arguments, peer = (
+            bench.folder(),
+            {"name": name, "store": stores[name]},
+            jobs[name].peer,
+        )
         bench.run(Job(log_and_die, arguments, peer), folder)
         steps = bench.run(Job(count_readable, arguments, peer), folder)["steps"]
         target = Target("≥", _BEFORE_KILL) if name in ours else None

@@ -29,6 +29,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+#: These files take a minute or more. They go first, so that no worker is left alone with one.
+_SLOW = {
+    *("test_sharded", "test_flower_deployment", "test_ranks", "test_lightning", "test_training"),
+    *("test_sweep", "test_guard", "test_contract", "test_mlflow_live", "test_transformers"),
+    *("test_crash", "test_loop_shapes", "test_language_model"),
+}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in _SLOW)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
