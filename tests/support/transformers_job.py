@@ -1,5 +1,6 @@
 """A tiny Transformers trainer. As a script: ``FOLDER finish`` or ``FOLDER fail``."""
 
+import atexit
 import os
 import sys
 from contextlib import suppress
@@ -66,7 +67,10 @@ if __name__ == "__main__":
         job = trainer(folder / "out", TrackerCallback(folder / "run"), max_steps=4)
         job.train()
         job.predict(DATA)
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()
+        # A rank that shuts Python down just after a collective can abort in gloo's thread.
+        atexit._run_exitfuncs()
+        os._exit(0)
     elif os.fork() == 0:  # two ways to exit, for the price of one import
         fail(folder / "uncaught")
     else:
