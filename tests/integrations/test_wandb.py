@@ -136,6 +136,8 @@ def test_watch_records_histograms_and_leaves_the_model_saveable(folder):
 
 
 def test_resuming_by_id_and_several_runs(folder):
+    import ipykernel.kernelapp  # noqa: F401 (importing a kernel does not make this a notebook)
+
     with pytest.raises(UsageError, match="no run with the id 'x1'"):
         wandb.init(id="x1", resume="must")
     wandb.init(name="a", id="x1", config={"lr": 1})

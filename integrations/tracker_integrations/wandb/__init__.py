@@ -85,7 +85,9 @@ def init(
     options = as_dict(options.get("settings")) | given | {"entity": entity, "project": project}
     reinit = options.get("reinit", "default")
     if reinit == "default":
-        reinit = "ipykernel" in sys.modules  # as in W&B, only a notebook starts afresh
+        # As in W&B, only a notebook starts afresh. A script may import a kernel and run none.
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        reinit = hasattr(shell, "kernel")
     if active and reinit in (False, "return_previous"):
         return active[-1]
     if active and reinit != "create_new":
