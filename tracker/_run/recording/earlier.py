@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 
 from tracker._log.history import History, series_names
+from tracker._log.reader import read_events
 from tracker._record.record import Record
 from tracker._record.summary import summarise
 from tracker._run.recording.rerun import Names
@@ -36,9 +36,16 @@ class EarlierAttempts:
 
     @cached_property
     def _setup_names(self) -> Names:
-        names = defaultdict(set)
-        for event in takewhile(lambda e: not isinstance(e, Horizon), History(self._dir).events()):
-            names[event.type].update(series_names(event))
+        """Reads the files as they were written, since a rerun abandons the very events it repeats."""
+        names, history = defaultdict(set), History(self._dir)
+        for attempt in history.attempts.values():
+            opening: set[tuple[str, str]] = set()
+            for _, _, event in read_events(attempt.path, 0, attempt.size, history.damage):
+                if isinstance(event, Horizon):  # only an attempt that trained has one
+                    for kind, name in opening:
+                        names[kind].add(name)
+                    break
+                opening.update((event.type, name) for name in series_names(event))
         return names
 
     @cached_property
