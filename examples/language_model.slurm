@@ -9,19 +9,19 @@
 export TRACKER_CACHE="${TMPDIR:-/tmp}/tracker-$SLURM_JOB_ID"
 
 # SIGUSR1 comes five minutes before the time limit. After SIGTERM, SLURM itself requeues a job that it
-# has pre-empted, and a cancelled one must stay cancelled.
-trap 'out_of_time=1; kill -USR1 $trainer' USR1
-trap 'kill -TERM $trainer' TERM
+# has pre-empted, and a cancelled one must stay cancelled. $! is the trainer from the moment that it
+# starts, whereas a signal could come before a variable was set.
+trap 'out_of_time=1; kill -USR1 $!' USR1
+trap 'kill -TERM $!' TERM
 
 # Without these two flags, torchrun dies of SIGUSR1 and passes nothing on, and it kills the ranks 30
 # seconds after any other signal. They need the time to save and to send the last checkpoint.
 torchrun --standalone --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
     --signals-to-handle SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout 240 \
     examples/language_model.py "$@" &
-trainer=$!
 
 # A signal ends `wait` early.
-while wait $trainer; status=$?; kill -0 $trainer 2>/dev/null; do :; done
+while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
 
 if [[ -n $out_of_time && $status -ne 0 ]]; then
     scontrol requeue "$SLURM_JOB_ID"
