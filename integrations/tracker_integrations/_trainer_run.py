@@ -20,7 +20,9 @@ import tracker
 from tracker import events
 from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
+from tracker._shared.plugins import as_list
 from tracker._shared.resume_policy import (
+    EVALUATION,
     ResumeOption,
     TrainerCheckpoint,
     check_resume_argument,
@@ -36,8 +38,6 @@ from tracker_integrations._values import flat_values, is_repeat, without_bulk
 
 #: The prefix of a metric that covers one attempt only, and so must not be taken for the run's.
 ATTEMPT = "attempt/"
-#: The prefix of a score from after a training, which may be of other data or of other weights.
-_EVALUATION = "evaluation/"
 #: A run without a goal is ranked by a name of this form.
 _CURVE = re.compile(r"loss|(train|val|valid|validation|eval)[/_].*", re.DOTALL)
 #: The trainer has a progress bar and checkpoints of its own.
@@ -86,8 +86,8 @@ class TrainerRun:
         #: Names the latest training's run and attempt. The trainer keeps it in its checkpoints.
         self.origin: dict[str, Any] = {}
         self._config = dict(config or {})
-        self._plugins = _as_list(_PLUGINS if plugins is None else plugins)
-        self._secret_keys = _as_list(secret_keys)
+        self._plugins = as_list(plugins, _PLUGINS)
+        self._secret_keys = as_list(secret_keys)
         self._open: _Attempt | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -202,7 +202,7 @@ class TrainerRun:
             latest, curves = self._open.latest, self._open.curves
             if curves is not None:
                 values = {
-                    _EVALUATION + k if k in curves or _CURVE.fullmatch(k) else k: v
+                    EVALUATION + k if k in curves or _CURVE.fullmatch(k) else k: v
                     for k, v in values.items()
                 }
             step = self._earliest(run, step)
@@ -315,10 +315,6 @@ def is_taken(folder: Path) -> bool:
         with suppress(LogError):
             return bool(tracker.load(str(url)))
     return folder.exists()
-
-
-def _as_list(items: Any) -> list[Any]:
-    return [items] if isinstance(items, str | Mapping) else list(items)
 
 
 def _training_state(record: tracker.Record | None) -> str:

@@ -9,6 +9,7 @@ from accelerate import tracking
 
 from tracker import Run
 from tracker._shared.files import run_path
+from tracker._shared.plugins import as_list
 from tracker._shared.resume_policy import ResumeOption, check_resume_argument
 from tracker_integrations._adapters.session import PLUGINS, Session
 from tracker_integrations._adapters.unsupported import tolerant
@@ -39,11 +40,10 @@ class Tracker(tracking.GeneralTracker):  # type: ignore[misc]
         secret_keys: Iterable[str] = (),
     ) -> None:
         # The base class's check would read `tracker`, and no rank is known yet.
-        chosen = [plugins] if isinstance(plugins, str | Mapping) else plugins
         self._dir = run_path(dir)
         self._options: dict[str, Any] = {
             "config": config,
-            "plugins": PLUGINS if chosen is None else list(chosen),
+            "plugins": as_list(plugins, PLUGINS),
             "resume": check_resume_argument(resume),
             "secret_keys": secret_keys,
         }

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracker import Run, hookimpl
 from tracker._shared.config import flatten
+from tracker._shared.plugins import TRIAL_VARIABLE
 from tracker.errors import UsageError
 from tracker.events import Event, Metrics
 
@@ -19,7 +20,7 @@ class SweepTrial:
 
     def __init__(self) -> None:
         """Owns what the sweep has said of this trial, and the callback that prunes it."""
-        self._told: dict[str, Any] = json.loads(os.environ.get("_TRACKER_TRIAL", "{}"))
+        self._told: dict[str, Any] = json.loads(os.environ.get(TRIAL_VARIABLE, "{}"))
         self._pruning: Any = None
         self._saved: Mapping[str, int] = {"reports": 0}
 

@@ -12,7 +12,7 @@ from typing import Any
 from tracker._bus import hooks_of
 from tracker._delivery.cursor import cursor_path, read_cursor
 from tracker._log.history import BEGINNING, History
-from tracker._log.liveness import is_open
+from tracker._log.liveness import DIED, is_open
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import CHUNK, Damage, read_events
 from tracker._remote.fetching import with_file
@@ -179,7 +179,7 @@ class Delivery:
         events = [event for _, _, event in tail]
         step = max((event.step for event in events), default=0)
         when = max((event.time for event in events), default=last.path.stat().st_mtime)
-        self._send([End(step=step, time=when, status="killed", reason="the process died")])
+        self._send([End(step=step, time=when, status="killed", reason=DIED)])
         self._cursor.killed_attempt = last.number
         self._save()
 

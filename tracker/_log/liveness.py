@@ -13,6 +13,8 @@ from tracker.events import Model
 
 HEARTBEAT_SECONDS = 5.0
 STALE_SECONDS = 60.0
+#: The reason that stands in for the last event of an attempt that wrote none.
+DIED = "the process died"
 _LOCK = ".lock"
 _HEARTBEAT = ".heartbeat"
 

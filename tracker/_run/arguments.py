@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tracker._shared.foreign import is_missing, is_picture
 from tracker._shared.text import encodable
 from tracker.errors import MetricError, UsageError
 
@@ -75,7 +76,7 @@ def number(name: str, value: Any) -> Any:
         if math.prod(value.shape) != 1:
             raise _not_a_scalar(name, tuple(value.shape))
         value = None if _is_masked(value) else value.item()
-    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+    if is_missing(value):
         return None
     if isinstance(value, numbers.Real) or type(value).__name__ == "Decimal":
         try:
@@ -100,7 +101,7 @@ def _not_a_scalar(name: str, shape: tuple[int, ...]) -> MetricError:
 def _explain(value: object) -> str:
     if isinstance(value, str | bytes):
         return "text and a metric is a number; use float() on it, or run.log_text or run.tag"
-    if hasattr(value, "savefig") or hasattr(value, "getbands"):
+    if is_picture(value):
         return "a picture and a metric is a number; use run.log_image"
     if hasattr(value, "itertuples"):
         return "a DataFrame and a metric is a number; use run.log_table"

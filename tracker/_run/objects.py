@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracker._run.attempt import Attempt
-from tracker._run.loop.attached import check_attachable
+from tracker._run.loop.attached import check_attachable, restore_objects
 from tracker._run.loop.gradients import is_optimizer
 from tracker.errors import UsageError
 
@@ -34,7 +34,7 @@ def load_best(attempt: Attempt) -> None:
     best, contents = parts.manager.read_best()
     if after_training:
         parts.state.record_best_loaded(best)
-    parts.attached.load(contents["objects"], parts.attached.objects)
+    restore_objects(contents["objects"], parts.attached.objects)
 
 
 def _require_all_ranks(tracking: int) -> None:

@@ -109,7 +109,7 @@ def start(
     for name, seconds in (("deadline", deadline), ("rank_timeout", rank_timeout)):
         if not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
             raise UsageError(f"{name} is {seconds!r}; give a number of seconds")
-    secrets = (*SECRET_KEYS, *([secret_keys] if isinstance(secret_keys, str) else secret_keys))
+    secrets = (*SECRET_KEYS, *registry.as_list(secret_keys))
     options = Options(
         dir=None if dir is None else writable_folder(dir),
         config=None if config is None else normalise(config, secrets),

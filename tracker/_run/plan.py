@@ -11,6 +11,7 @@ from tracker._checkpoints import storage
 from tracker._checkpoints.contents import Contents
 from tracker._checkpoints.index import at_step, read_index, recorded
 from tracker._log.history import History
+from tracker._log.liveness import DIED
 from tracker._log.metadata import RunMetadata, read_metadata
 from tracker._log.reader import attempt_numbers, read_events
 from tracker._record.summary import summarise
@@ -26,8 +27,6 @@ from tracker._shared.resume_policy import (
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, End, Position
-
-_DIED = "the process died"
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def plan_edit(run_dir: Path) -> Plan:
     """Plans an attempt that abandons nothing, and that ends as the run had ended."""
     history = History(run_dir)
     metadata, summary, listed = read_metadata(history), summarise(run_dir), read_index(history)
-    died = End(step=summary.step, time=summary.updated or 0, status="killed", reason=_DIED)
+    died = End(step=summary.step, time=summary.updated or 0, status="killed", reason=DIED)
     kept = history.surviving(listed)
     return Plan(
         run_dir,
@@ -197,7 +196,7 @@ def _going_on(
         chosen = metadata.start is not None and metadata.start.from_position == checkpoint.position
         return "final" not in checkpoint.roles or finished or chosen
 
-    end = metadata.end or End(status="killed", reason=_DIED)
+    end = metadata.end or End(status="killed", reason=DIED)
     plan = replace(plan, earlier_end=end, stale=[c for c in surviving if not is_usable(c)])
     usable = list(filter(is_usable, surviving))
     intact = [each for each in usable if each.path not in damaged]

@@ -18,6 +18,8 @@ from tracker.events import SinkInfo
 GROUP = "tracker"
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint")
 ENVIRONMENT = "TRACKER_PLUGINS"
+#: ``tracker sweep`` describes a command's trial in this variable, for the ``sweep_trial`` plugin.
+TRIAL_VARIABLE = "_TRACKER_TRIAL"
 
 
 class Portable:
@@ -106,12 +108,17 @@ def rebuild(recorded: SinkInfo, given: Mapping[str, Any]) -> Plugin:
     return build(recorded.name, kept | dict(given), points)
 
 
+def as_list(given: Iterable[Any] | None, default: Iterable[Any] = ()) -> list[Any]:
+    """Takes one name or one mapping for a list of one, and None for the default."""
+    if isinstance(given, str | Mapping):
+        return [given]
+    return list(default if given is None else given)
+
+
 def resolve(requested: Iterable[object] | None) -> list[Plugin]:
     """Returns the plugins for ``start(plugins=...)``, after the edits in ``TRACKER_PLUGINS``."""
-    if isinstance(requested, str | Mapping):
-        requested = [requested]
     entries: dict[str, Mapping[str, Any] | Plugin] = {}
-    for item in DEFAULTS if requested is None else requested:
+    for item in as_list(requested, DEFAULTS):
         if isinstance(item, str):
             entries.setdefault(item, {})
         elif isinstance(item, Mapping):

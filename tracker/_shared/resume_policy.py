@@ -15,6 +15,8 @@ from tracker.errors import ResumeError, ResumeReason, UsageError
 _Named = Literal["auto", "must", "restart"]
 ResumeOption = bool | _Named
 
+#: The prefix of a score from after a training, which may be of other data or of other weights.
+EVALUATION = "evaluation/"
 _MOST_LISTED = 20
 
 

@@ -18,11 +18,11 @@ import tracker
 from tracker._shared.config import normalise
 from tracker._shared.files import FileLock
 from tracker._shared.gpus import gpu_names
-from tracker._shared.plugins import ENVIRONMENT
+from tracker._shared.plugins import ENVIRONMENT, TRIAL_VARIABLE
 from tracker._shared.text import warn
 from tracker._sweep.spec import Spec
 from tracker._sweep.study import Budget, Outcome, Sweep
-from tracker._sweep.trial import TRIAL_VARIABLE, ended_run, outcome_of, pruner_named, tags_of
+from tracker._sweep.trial import ended_run, outcome_of, pruner_named, tags_of
 from tracker.errors import LogError
 
 #: A run that is killed this often while its worker lives, as for lack of memory, counts as failed.

@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 import tracker
 from tracker._shared.direction import direction
 from tracker._shared.files import run_path
-from tracker._shared.plugins import DEFAULTS
+from tracker._shared.plugins import DEFAULTS, as_list
 from tracker._shared.text import printable, warn
 from tracker._shared.urls import url_of
 from tracker._sweep.study import Budget, Outcome, Sweep
@@ -79,11 +79,7 @@ def sweep(
     if not limits or not all(isinstance(limit, int | float) and limit > 0 for limit in limits):
         raise UsageError("a sweep needs a budget; give trials or minutes as a positive number")
     folder, mode = local_folder(dir), direction(watch, mode)
-    listed = (
-        [plugins]
-        if isinstance(plugins, str | dict)
-        else list(DEFAULTS if plugins is None else plugins)
-    )
+    listed = as_list(plugins, DEFAULTS)
     shared = Sweep(folder, mode, {"watch": watch}, storage=storage, sampler=sampler, pruner=pruner)
 
     def train(asked: optuna.Trial, run_dir: Path) -> None:

@@ -14,9 +14,6 @@ from tracker._sweep.study import Outcome, storage_of
 from tracker.errors import LogError
 from tracker.events import Event, Metrics, Mode
 
-#: ``tracker sweep`` describes a command's trial in this variable, for the ``sweep_trial`` plugin.
-TRIAL_VARIABLE = "_TRACKER_TRIAL"
-
 
 def pruner_named(name: str) -> optuna.pruners.BasePruner | None:
     pruners = {"median": optuna.pruners.MedianPruner, "hyperband": optuna.pruners.HyperbandPruner}

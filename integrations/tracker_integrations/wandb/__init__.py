@@ -12,6 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tracker._shared.foreign import in_notebook
 from tracker.errors import UsageError
 from tracker_integrations._adapters import runs
 from tracker_integrations._adapters.request import Request
@@ -85,9 +86,7 @@ def init(
     options = as_dict(options.get("settings")) | given | {"entity": entity, "project": project}
     reinit = options.get("reinit", "default")
     if reinit == "default":
-        # As in W&B, only a notebook starts afresh. A script may import a kernel and run none.
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-        reinit = hasattr(shell, "kernel")
+        reinit = in_notebook()  # as in W&B, only a notebook starts afresh
     if active and reinit in (False, "return_previous"):
         return active[-1]
     if active and reinit != "create_new":

@@ -7,6 +7,7 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tracker._shared.foreign import is_picture
 from tracker_integrations._adapters.session import Session
 from tracker_integrations._adapters.unsupported import is_absent, skip
 from tracker_integrations.wandb._media import Histogram, Html, Image, Media, Table
@@ -42,7 +43,7 @@ def _converted(value: Any) -> Any:
         return Html(io.StringIO(value))
     if hasattr(value, "itertuples"):
         return Table(dataframe=value)
-    if any(hasattr(value, name) for name in ("getbands", "savefig", "figure")):
+    if is_picture(value) or hasattr(value, "figure"):
         return Image(value)
     if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
         if not getattr(value, "is_cpu", True):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from tracker import Run, events, hookimpl
+from tracker._shared.foreign import in_notebook
 from tracker._shared.urls import location_of
 from tracker.plugin import Progress, printable
 from tracker_plugins.console import _text
@@ -74,7 +75,7 @@ class Console:
         stream = self._stream or getattr(sys, self._options.stream)
         if run.rank != 0 or stream is None:
             return
-        if self._stream is None and Notebook.is_running():
+        if self._stream is None and in_notebook():
             self._display, self._live, self._interval = Notebook(), True, _NOTEBOOK_INTERVAL
         elif is_terminal(stream):
             self._display = Background(Terminal(stream), live=True)

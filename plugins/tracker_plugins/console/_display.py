@@ -121,12 +121,6 @@ class Notebook:
         self._display = sys.modules["IPython.display"].display
         self._handle: Any = None
 
-    @staticmethod
-    def is_running() -> bool:
-        return "IPython.display" in sys.modules and hasattr(
-            sys.modules["IPython"].get_ipython(), "kernel"
-        )
-
     def show(self, rows: Sequence[Row]) -> None:
         lines = []
         for row in rows:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from tracker import Run, plugin
+from tracker._shared.foreign import is_picture
 from tracker._shared.models import is_dtensor, tensors_in, unwrap
 from tracker._shared.text import describe
 from tracker.events import Graph, GraphNode, Metrics
@@ -96,10 +97,7 @@ class Inspector:
             return
         with self._guarded("gradient"):
             parameters = (p for group in optimizer.param_groups for p in group["params"])
-            squares = reductions.squares(p.grad for p in parameters if p.grad is not None)
-            # A fused optimizer undoes the loss scale itself, within the update.
-            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-                squares = [each / scale.to(each).reshape(()) ** 2 for each in squares]
+            squares = reductions.gradient_squares(parameters, optimizer)
             self._updates[id(optimizer)] = (self._run.step, _rates(optimizer), squares)
             for readings in self._layers.values():
                 readings.before_update(optimizer)
@@ -167,7 +165,7 @@ class Inspector:
             name = f"debug/{key}"
             if isinstance(value, str):
                 self._run.log_text(name, value)
-            elif hasattr(value, "savefig") or hasattr(value, "getpixel"):
+            elif is_picture(value):
                 self._run.log_image(name, value)
             elif (tensor := torch.as_tensor(value)).numel() == 1:
                 numbers[name] = float(tensor if isinstance(value, Tensor) else np.ravel(value)[0])

@@ -75,12 +75,9 @@ class LayerReadings:
 
     def before_update(self, optimizer: Optimizer) -> None:
         stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        scale = getattr(optimizer, "grad_scale", None)
         for block, parameters in blocks_of(self.model, self._depth).items():
             if own := [p for p in parameters if id(p) in stepped and p.grad is not None]:
-                squares = reductions.squares(p.grad for p in own if p.grad is not None)
-                if scale is not None:
-                    squares = [each / scale.to(each).reshape(()) ** 2 for each in squares]
+                squares = reductions.gradient_squares(own, optimizer)
                 self._gradients.setdefault(block, []).extend(squares)
                 self._before.setdefault(block, []).extend((p, p.detach().clone()) for p in own)
 

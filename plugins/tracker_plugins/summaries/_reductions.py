@@ -38,6 +38,14 @@ def squares(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [piece.dot(piece) for tensor in tensors for piece in _slices(tensor)]
 
 
+def gradient_squares(parameters: Iterable[Tensor], optimizer: object) -> list[Tensor]:
+    """Leaves out the loss scale, which a fused optimizer undoes only within the update."""
+    scaled = squares(p.grad for p in parameters if p.grad is not None)
+    if (scale := getattr(optimizer, "grad_scale", None)) is None:
+        return scaled
+    return [each / scale.to(each).reshape(()) ** 2 for each in scaled]
+
+
 def norm(partial_sums: Sequence[Tensor]) -> float:
     return math.sqrt(sum(row[0] for row in _to_host([each[None] for each in partial_sums])))
 

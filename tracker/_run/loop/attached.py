@@ -7,7 +7,7 @@ from typing import Any
 
 from tracker._run.loop import settings, stages
 from tracker._run.loop.gradients import Gradients, is_optimizer
-from tracker._run.loop.rates import Given, Rates
+from tracker._run.loop.rates import Rates
 from tracker._run.recording.counter import StepCounter
 from tracker.errors import UsageError
 from tracker.events import Parameters
@@ -38,8 +38,7 @@ class Attached:
     """Owns the attached objects by name, and the record of how the script has changed them."""
 
     def __init__(self, counter: StepCounter, may_change_rates: bool = False) -> None:
-        self.rates = Rates()
-        self._may_change_rates = may_change_rates
+        self.rates = Rates(may_change_rates)
         self.objects: dict[str, Any] = {}
         self.gradients = Gradients(counter)
         self._entries: dict[str, _Entry] = {}
@@ -80,22 +79,6 @@ class Attached:
     @property
     def optimizers(self) -> dict[str, Any]:
         return {name: item for name, item in self.objects.items() if is_optimizer(item)}
-
-    def restore_rates(self, name: str, saved: Given, *, same_stage: bool) -> list[str]:
-        """Follows the optimizer's own restoring. Returns a line for each rate that has changed."""
-        if self._may_change_rates and same_stage:
-            return list(dict.fromkeys(self.rates.apply(name, saved, self.objects)))
-        self.rates.keep(name, saved)
-        return []
-
-    @staticmethod
-    def load(saved: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
-        """Restores those of the objects that a checkpoint holds."""
-        from tracker._checkpoints.state import restore
-
-        for name, item in objects.items():
-            if saved.get(name) is not None:
-                restore(name, item, saved[name])
 
     def states(self, training_data: object) -> dict[str, Any]:
         """Returns each object's state. The training pass saves the position of its data itself."""
@@ -190,6 +173,15 @@ class Attached:
             and not isinstance(item, torch.optim.swa_utils.AveragedModel)
         )
         return counts if counts.total else None
+
+
+def restore_objects(saved: Mapping[str, Any], objects: Mapping[str, Any]) -> None:
+    """Restores those of the objects that a checkpoint holds."""
+    from tracker._checkpoints.state import restore
+
+    for name, item in objects.items():
+        if saved.get(name) is not None:
+            restore(name, item, saved[name])
 
 
 def check_attachable(objects: Mapping[str, Any]) -> bool:

@@ -14,7 +14,8 @@ Given = list[tuple[float, float | None]]
 class Rates:
     """Owns the rates that the script gave each attached optimizer."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_change: bool) -> None:
+        self._may_change = may_change
         self.given: dict[str, Given] = {}
         #: The rates as the latest ``attach`` left them. It is None once the loops have begun.
         self._left: dict[str, list[float]] | None = {}
@@ -29,19 +30,27 @@ class Rates:
             self._left = {name: list(map(_rate, o.param_groups)) for name, o in optimizers.items()}
         self.given = {name: given for name, given in self.given.items() if name in optimizers}
 
-    def end_setup(self, optimizers: Mapping[str, Any]) -> None:
+    def end_setup(self, objects: Mapping[str, Any]) -> None:
         for name, left in (self._left or {}).items():
-            now = map(_rate, optimizers[name].param_groups)
+            now = map(_rate, objects[name].param_groups)
             self.given[name] = [
                 (built, None if rate == before else rate)
                 for (built, _), before, rate in zip(self.given[name], left, now, strict=False)
             ]
         self._left = None
 
-    def keep(self, name: str, saved: Given) -> None:
+    def restore(
+        self, name: str, saved: Given | None, objects: Mapping[str, Any], *, same_stage: bool
+    ) -> list[str]:
+        """Follows the optimizer's own restoring. Returns a line for each rate that has changed."""
+        # An older checkpoint has no given rates, so only one that is set after attach counts.
+        saved = saved or [(built, None) for built, _ in self.given[name]]
+        if self._may_change and same_stage:
+            return list(dict.fromkeys(self._apply(name, saved, objects)))
         self.given[name] = saved
+        return []
 
-    def apply(self, name: str, saved: Given, objects: Mapping[str, Any]) -> Iterator[str]:
+    def _apply(self, name: str, saved: Given, objects: Mapping[str, Any]) -> Iterator[str]:
         """Changes the restored rates where the script's differ from ``saved``, and describes that."""
         optimizer = objects[name]
         schedulers = list(_schedulers_of(optimizer, objects.values()))

@@ -11,7 +11,7 @@ from typing import Any
 from tracker._checkpoints.contents import Contents
 from tracker._run.hints import Hints
 from tracker._run.loop import rng
-from tracker._run.loop.attached import REBUCKETING, Attached, rebuckets_gradients
+from tracker._run.loop.attached import REBUCKETING, Attached, rebuckets_gradients, restore_objects
 from tracker._run.loop.generators import Generators
 from tracker._run.loop.passes import SavedPass
 from tracker._run.loop.source import PassNumbers, Source
@@ -87,10 +87,9 @@ class Resume:
             stage = self.target.stages.get(name) if self.target else None
             replacing = self._attached.objects.get(name) is not item
             earlier = stage and self._attached.generation(name) + replacing < stage["generation"]
+            saved = self._objects[name] if self.target else self._objects.pop(name)
             try:
-                _restore(
-                    name, item, self._objects[name] if self.target else self._objects.pop(name)
-                )
+                restore_objects({name: saved}, {name: item})
             except CheckpointError:
                 # The script is yet to reach the stage that was saved. Going live tries again.
                 if not (earlier or (stage and stage["groups"])):
@@ -164,24 +163,20 @@ class Resume:
     def _go_live(self, target: SavedLoop) -> None:
         self.stage, self.target = ResumeStage.LIVE, None
         self._counter.move_to(target.step)
-        self._attached.rates.end_setup(self._attached.objects)
+        objects = self._attached.objects
+        self._attached.rates.end_setup(objects)
         same_stage = {
             name: self._attached.generation(name) == stage["generation"]
             for name, stage in target.stages.items()
         }
-        for name, item in self._attached.objects.items():
+        for name, item in objects.items():
             if stage := target.stages.get(name):
                 self._attached.restore_stage(name, stage)
-            _restore(name, item, self._objects.pop(name, None))
+            restore_objects({name: self._objects.pop(name, None)}, {name: item})
         self._attached.restore_settings(target.settings)
         for name in self._attached.optimizers:
-            # An older checkpoint has no given rates, so only one that is set after attach counts.
-            given = target.rates.get(name) or [
-                (r, None) for r, _ in self._attached.rates.given[name]
-            ]
-            for line in self._attached.restore_rates(
-                name, given, same_stage=same_stage.get(name, True)
-            ):
+            given, same = target.rates.get(name), same_stage.get(name, True)
+            for line in self._attached.rates.restore(name, given, objects, same_stage=same):
                 self._recorder.emit(Alert(kind="learning_rate", message=line, level="info"))
         for risk in target.risks:
             self.report_inexact(risk)
@@ -195,10 +190,3 @@ class Resume:
         self.enter_loops()
         self._state.reach_checkpoint(target)
         self._recorder.watched.cancel_boundary()
-
-
-def _restore(name: str, item: Any, saved: Any) -> None:
-    from tracker._checkpoints.state import restore
-
-    if saved is not None:
-        restore(name, item, saved)

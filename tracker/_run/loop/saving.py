@@ -9,7 +9,7 @@ from tracker._bus import Dispatcher
 from tracker._checkpoints.contents import GRADIENTS
 from tracker._checkpoints.manager import CheckpointManager, SaveRequest
 from tracker._run.loop import rng
-from tracker._run.loop.attached import Attached
+from tracker._run.loop.attached import Attached, restore_objects
 from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.resume import Resume
 from tracker._run.loop.state import BoundaryKind, LoopPosition, LoopState, SavedLoop
@@ -71,7 +71,7 @@ class Saving:
     def restore(self, checkpoint: Checkpoint, names: Sequence[str]) -> None:
         """Serves ``boundary.restore``. Every rank calls it."""
         objects = {name: self.attached.objects[name] for name in names}
-        self.attached.load(self.manager.read(checkpoint)["objects"], objects)
+        restore_objects(self.manager.read(checkpoint)["objects"], objects)
         for item in objects.values():
             if hasattr(item, "zero_grad"):
                 item.zero_grad()

@@ -2,11 +2,11 @@
 
 import atexit
 import os
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
+from tracker._shared.foreign import ipython_shell
 from tracker._shared.text import warn
 
 
@@ -30,7 +30,7 @@ def add(run_dir: Path, run: OpenRun) -> None:
     atexit.unregister(_end_all)
     atexit.register(_end_all)
     # A Jupyter kernel first waits for its children, the follower among them, until it is killed.
-    if shell := "IPython" in sys.modules and sys.modules["IPython"].get_ipython():
+    if shell := ipython_shell():
         shell.observe(_end_with_kernel, "exit_now")
 
 

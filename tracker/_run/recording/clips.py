@@ -12,6 +12,7 @@ import PIL.Image
 
 from tracker._run.arguments import integer, number
 from tracker._run.recording import images, media
+from tracker._shared.foreign import is_picture
 from tracker.errors import UsageError
 from tracker.events import Audio, Video
 
@@ -78,7 +79,7 @@ def _stacked(name: str, frames: Any, warn: Callable[[str], object]) -> Any:
         frames = frames[0]
     arrays: list[Any] = []
     for frame in frames if hasattr(frames, "__iter__") else ():
-        drawn = hasattr(frame, "savefig") or isinstance(frame, PIL.Image.Image)
+        drawn = is_picture(frame)
         arrays.append(images.pixels(name, images.to_pil(name, frame, warn) if drawn else frame))
         if len(arrays) * arrays[0].size > _MOST_VALUES:
             raise UsageError(f"video {name!r} has over 2**28 values; give the path of an MP4 file")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
 from tracker._log.history import CONFIRM_REWIND, series_names
+from tracker._shared.resume_policy import EVALUATION
 from tracker._shared.text import warn
 from tracker.events import Event, Metrics, Supersede
 
@@ -172,7 +173,7 @@ def _off_the_curves(event: Metrics, is_trained: Callable[[str], bool]) -> Metric
     values = {}
     for name, value in event.values.items():
         if is_trained(name):
-            warn(f"the run's own {name!r} stays as it is, so this value is 'evaluation/{name}'")
-            name = f"evaluation/{name}"
+            warn(f"the run's own {name!r} stays as it is, so this value is {EVALUATION + name!r}")
+            name = EVALUATION + name
         values[name] = value
     return event.model_copy(update={"values": values})

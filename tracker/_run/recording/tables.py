@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._run.recording import media
+from tracker._shared.foreign import is_missing, is_picture
 from tracker._shared.text import encodable
 from tracker.errors import UsageError
 from tracker.events import Table
@@ -22,10 +23,10 @@ _NON_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
 
 def table(run_dir: Path, name: str, rows: Any, warn: Callable[[str], object]) -> Table:
     def cell(value: Any) -> Any:
-        if hasattr(value, "savefig") or hasattr(value, "getbands"):
+        if is_picture(value):
             return {"png": _thumbnail(name, value, warn)}
         value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        if is_missing(value):
             return None
         if isinstance(value, float):
             return value if math.isfinite(value) else _NON_FINITE[str(value)]
