@@ -16,7 +16,8 @@ from click.testing import CliRunner
 import tracker
 from support import sweeping
 from support.manual import ROOT, blocks
-from support.mlflow_server import client, mlflow_runs
+from support.mlflow_server import client, free_port, mlflow_runs
+from support.postgres import postgres_server
 from support.processes import cli, exit_code, launch, wait_for
 from tracker._cli import cli as commands
 from tracker._sweep.spec import read
@@ -31,9 +32,17 @@ def states(study):
     return [trial.state.name for trial in study.trials]
 
 
-@pytest.mark.parametrize("in_database", [False, True])
-def test_workers_that_are_killed_at_random_meet_the_budget_exactly(run_dir, tmp_path, in_database):
-    storage, draw = f"sqlite:///{tmp_path}/study.db" if in_database else None, random.Random(0)
+@pytest.fixture(params=["folder", "sqlite", "postgresql"])
+def storage(request, tmp_path):
+    if request.param == "postgresql":
+        with postgres_server() as url:
+            yield url
+    else:
+        yield f"sqlite:///{tmp_path}/study.db" if request.param == "sqlite" else None
+
+
+def test_workers_that_are_killed_at_random_meet_the_budget_exactly(run_dir, storage):
+    draw = random.Random(0)
     sweeping.work(run_dir, 1, storage)
     for _ in range(3):
         before = len(list(run_dir.glob("*/log/*")))
@@ -53,6 +62,22 @@ def test_workers_that_are_killed_at_random_meet_the_budget_exactly(run_dir, tmp_
         assert record.metric("valid/loss").values == pytest.approx(expected)
         assert trial.value == pytest.approx(expected[-1])
     assert any(len(list(record.dir.glob("log/*"))) > 1 for record in records)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("study.db", "Could not parse"),
+        ("sqlite:///{folder}/absent/study.db", "unable to open"),
+        ("postgresql+psycopg2://me:sesame@127.0.0.1:{port}/a", "Connection refused"),
+        ("postgresql+pg8000://me:sesame@127.0.0.1:{port}/a", "No module named 'pg8000'"),
+    ],
+)
+def test_a_storage_that_cannot_be_opened_is_explained(run_dir, tmp_path, url, cause):
+    with pytest.raises(UsageError, match=f"sweep's storage .*{cause}.*; check that") as caught:
+        sweeping.work(run_dir, 1, url.format(folder=tmp_path, port=free_port()))
+    assert "sesame" not in str(caught.value)
+    assert states(sweeping.work(run_dir, 1)) == ["COMPLETE"]
 
 
 def test_an_interrupted_trial_goes_on_from_its_checkpoint(run_dir):

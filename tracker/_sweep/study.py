@@ -18,10 +18,12 @@ import optuna
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
+from sqlalchemy.exc import SQLAlchemyError
 
+from tracker._shared.config import mask_text
 from tracker._shared.files import FileLock, write_atomically
 from tracker._shared.resume_policy import config_changes, list_changes
-from tracker._shared.text import warn
+from tracker._shared.text import describe, warn
 from tracker.errors import ResumeError, UsageError
 from tracker.events import Mode
 
@@ -66,7 +68,14 @@ class _Study(optuna.Study):
 
 def storage_of(folder: Path, url: str | None) -> Any:
     if url:
-        return optuna.storages.RDBStorage(url)
+        try:
+            return optuna.storages.RDBStorage(url)
+        except (SQLAlchemyError, ImportError, ValueError) as error:
+            cause = describe(error.__cause__ or error).partition("\n")[0]
+            raise UsageError(
+                f"cannot open the sweep's storage ({mask_text(cause)}); check that it is a URL such "
+                "as postgresql://host/name, that its driver is installed and its server is up"
+            ) from None
     lock: Any = _JournalLock(folder / ".locks" / "journal")
     return JournalStorage(JournalFileBackend(str(folder / JOURNAL), lock))
 
