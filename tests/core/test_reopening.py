@@ -116,6 +116,29 @@ def test_a_value_is_added_after_the_curve_of_a_run_with_loops(run_dir, plugins, 
     assert points(run_dir) == before | {name: [*before[name], (before[name][-1][0] + 1, 9)]}
 
 
+@pytest.mark.parametrize(("plugins", "step"), [(EACH_EPOCH, 5), ([], 0)], ids=["resume", "restart"])
+def test_a_value_that_only_a_rerun_logs_before_its_loops_has_the_step_it_starts_from(
+    tmp_path, plugins, step
+):
+    crashed(run_dir := tmp_path / "cut", plugins)
+    train(run_dir, plugins=plugins, opening=lambda run: run.log({"loss": 9.0}))
+    train(tmp_path / "whole", plugins=plugins)
+    assert (step, 9) in points(run_dir)["loss"]
+    assert [point for point in points(run_dir)["loss"] if point != (step, 9)] == points(
+        tmp_path / "whole"
+    )["loss"]
+
+
+def test_thousands_of_values_can_be_added_after_a_curve_from_the_loops(run_dir):
+    crashed(run_dir, EACH_EPOCH)
+    before = points(run_dir)
+    with tracker.start(run_dir, plugins=EACH_EPOCH) as run:
+        for value in range(2500):
+            run.log({"loss": value})
+    added = [(9 + value, value) for value in range(2500)]
+    assert points(run_dir) == before | {"loss": before["loss"] + added}
+
+
 def test_training_a_finished_run_again_without_checkpoints_replaces_its_curves(run_dir):
     train(run_dir, plugins=[])
     before = points(run_dir)

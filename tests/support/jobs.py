@@ -58,6 +58,7 @@ def train(
     loader=None,
     data=None,
     during=lambda run, where: None,
+    opening=lambda run: None,
     **options,
 ):
     """Returns the final weights. ``during(run, where)`` is called at each place a crash may come."""
@@ -84,6 +85,7 @@ def train(
         if attach_loader:
             run.attach(loader=batches)
         validate()
+        opening(run)
         for _ in run.epochs(epochs):
             run.log(lr=schedule.get_last_lr()[0], draw=random.random())
             with torch.no_grad():

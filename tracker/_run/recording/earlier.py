@@ -16,10 +16,10 @@ class EarlierAttempts:
     """Reads the log when it is first asked, which an ordinary resume never does."""
 
     def __init__(self, run_dir: Path, used_loops: bool) -> None:
-        self._dir, self._used_loops = run_dir, used_loops
+        self._dir, self.used_loops = run_dir, used_loops
 
     def setup_names(self) -> Names:
-        return self._setup_names if self._used_loops else {}
+        return self._setup_names if self.used_loops else {}
 
     def last_step(self, event_type: str, name: str) -> int | None:
         return self._last_steps.get((event_type, name))

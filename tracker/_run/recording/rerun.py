@@ -32,6 +32,9 @@ class SavedNames(TypedDict):
 class EarlierHistory(Protocol):
     """Answers questions about the earlier attempts. Either may have to read the log."""
 
+    #: Without loops nothing would show that a script is a rerun, so no event is held back.
+    used_loops: bool
+
     def setup_names(self) -> Names:
         """Returns the names that were recorded before the first training pass."""
 
@@ -97,10 +100,8 @@ class RerunFilter:
             return None
         if self._rerun.is_trained and isinstance(event, Metrics):
             event = _off_the_curves(event, self._rerun.is_trained)
-        if self._may_add and self._is_setup(event):
-            self._held.append((event, own_step))
-            if len(self._held) > _MOST_HELD:
-                self._treat_as_rerun()
+        if self._may_add and (self._is_setup(event) or (not own_step and self._is_behind(event))):
+            self._hold(event, own_step)
             return self._without_repeats(event)
         if self._may_add and not own_step:
             return self._add(event)
@@ -108,13 +109,22 @@ class RerunFilter:
         return new and self._replace(new)
 
     def add_held(self) -> None:
-        """The script has ended without training, so what was held back is an addition."""
+        """Writes what was held back as an addition, for a script that does not train."""
         held, self._held = self._held, []
         for event, own_step in held:
             if not own_step:
                 self._add(event)
             elif new := self._without_repeats(event):
                 self._replace(new)
+
+    def _hold(self, event: Event, own_step: bool) -> None:
+        self._held.append((event, own_step))
+        if len(self._held) <= _MOST_HELD:
+            return
+        if any(self._is_setup(held) for held, _ in self._held):
+            self._treat_as_rerun()
+        else:
+            self.add_held()
 
     def _treat_as_rerun(self) -> None:
         held, self._held, self._may_add = self._held, [], False
@@ -126,6 +136,13 @@ class RerunFilter:
         assert self._rerun.history is not None
         setup = self._rerun.history.setup_names() if self._setup is None else self._setup
         return not setup.get(event.type, set()).isdisjoint(series_names(event))
+
+    def _is_behind(self, event: Event) -> bool:
+        """Whether a curve reaches the event's step. An addition would be moved, and a rerun not."""
+        history = self._rerun.history
+        assert history is not None
+        ends = (history.last_step(event.type, name) for name in series_names(event))
+        return history.used_loops and any(end is not None and end >= event.step for end in ends)
 
     def _without_repeats(self, event: Event) -> Event | None:
         """Leaves out what the code before the loops recorded on the way to the checkpoint."""
