@@ -96,6 +96,15 @@ class Event(Model):
 
     #: A persistent event is about the job and not about a step, so no rewind abandons it.
     _persistent: ClassVar[bool] = False
+    #: Only the run itself writes a reserved event, so ``run.emit`` refuses it.
+    _reserved: ClassVar[bool] = False
+    #: Frequent events can be as many as metrics, so the index of a log leaves their lines out.
+    _frequent: ClassVar[bool] = False
+
+    def _series(self) -> list[str]:
+        """Returns the names under which a ``Supersede`` can abandon this event."""
+        name = getattr(self, "name", "")
+        return [name if isinstance(name, str) else ""]
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -156,7 +165,7 @@ class Parent(Model):
 class Start(Event):
     """A process opened the run. ``step`` is where it goes on from."""
 
-    _persistent = True
+    _persistent = _reserved = True
     type: Literal["start"] = "start"
     run_id: str
     attempt: int
@@ -182,6 +191,7 @@ class Start(Event):
 class Supersede(Event):
     """Earlier attempts' ``of`` events with these names are abandoned from ``step`` on."""
 
+    _reserved = _frequent = True
     type: Literal["supersede"] = "supersede"
     of: str
     names: list[str]
@@ -190,7 +200,7 @@ class Supersede(Event):
 class Config(Event):
     """The whole config as it now stands, with secrets masked."""
 
-    _persistent = True
+    _persistent = _reserved = True
     type: Literal["config"] = "config"
     values: dict[str, Any]
     #: The keys that came from ``run.update_config`` rather than from ``start``.
@@ -253,7 +263,7 @@ class Alert(Event):
 class SystemSample(Event):
     """Readings of the machine. They follow the clock, so a step may have several."""
 
-    _persistent = True
+    _persistent = _frequent = True
     type: Literal["system"] = "system"
     values: dict[str, float]
 
@@ -261,7 +271,7 @@ class SystemSample(Event):
 class Output(Event):
     """Whole lines that the script printed, with secrets masked."""
 
-    _persistent = True
+    _persistent = _frequent = True
     type: Literal["output"] = "output"
     stream: Literal["stdout", "stderr"] = "stdout"
     text: str
@@ -270,7 +280,7 @@ class Output(Event):
 class End(Event):
     """An attempt ended. Another may follow it."""
 
-    _persistent = True
+    _persistent = _reserved = True
     type: Literal["end"] = "end"
     status: Literal["finished", "failed", "killed"]
     reason: str = ""
@@ -288,6 +298,9 @@ class Metrics(Event):
     type: Literal["metrics"] = "metrics"
     values: dict[str, float]
     n: float = 1.0
+
+    def _series(self) -> list[str]:
+        return list(self.values)
 
 
 class RankTime(Model):
@@ -313,6 +326,9 @@ class PassEnd(Event):
     weights: dict[str, float]
     #: By rank. Empty in a single process.
     ranks: list[RankTime] = []
+
+    def _series(self) -> list[str]:
+        return [self.phase]
 
 
 class EpochEnd(Event):
@@ -359,6 +375,7 @@ class StoredFile(Model):
 class Checkpoint(Event):
     """A checkpoint is complete on disk. It may have been pruned since."""
 
+    _reserved = True
     type: Literal["checkpoint"] = "checkpoint"
     #: Relative to the run folder.
     path: str
@@ -378,6 +395,7 @@ class Checkpoint(Event):
 class Fingerprint(Event):
     """Digests that tell where two runs part. Step 0 is the state before the first update."""
 
+    _frequent = True
     type: Literal["fingerprint"] = "fingerprint"
     #: By rank, a digest of the step's batches.
     batches: list[str] = []
@@ -461,24 +479,33 @@ class RoundEnd(Event):
     total: Costs
 
 
-# Media. A path is relative to the run folder: open it with ``SinkContext.path``.
+# Media
 
 
-class Image(Event):
+class _Media(Event):
+    """What a script logs under a name at a step, other than a number."""
+
+    _frequent = True
+    name: str
+
+
+class _MediaFile(_Media):
+    #: Relative to the run folder: open it with ``SinkContext.path``.
+    path: str
+
+
+class Image(_MediaFile):
     """A PNG picture."""
 
     type: Literal["image"] = "image"
-    name: str
-    path: str
     width: int
     height: int
 
 
-class Histogram(Event):
+class Histogram(_Media):
     """Counts between ``edges``, which is one longer, and the moments of the finite values."""
 
     type: Literal["histogram"] = "histogram"
-    name: str
     edges: list[float]
     counts: list[int]
     sum: float
@@ -486,11 +513,10 @@ class Histogram(Event):
     non_finite: int = 0
 
 
-class Text(Event):
+class Text(_Media):
     """Plain text, such as a generated sample."""
 
     type: Literal["text"] = "text"
-    name: str
     text: str
 
 
@@ -523,46 +549,38 @@ class Layers(Event):
     values: dict[str, list[float | None]]
 
 
-class Table(Event):
+class Table(_MediaFile):
     """A JSON file of the form ``{"columns": [name, ...], "data": [[cell, ...], ...]}``.
 
     A cell is a JSON value. A picture is ``{"png": <base64>}``, and NaN and the infinities are text.
     """
 
     type: Literal["table"] = "table"
-    name: str
-    path: str
     rows: int
     columns: int
 
 
-class Audio(Event):
+class Audio(_MediaFile):
     """A sound: WAV, or the user's own MP3, FLAC or Ogg file, whose numbers are 0 if unknown."""
 
     type: Literal["audio"] = "audio"
-    name: str
-    path: str
     rate: int = 0
     channels: int = 0
     frames: int = 0
 
 
-class Video(Event):
+class Video(_MediaFile):
     """A moving picture: GIF, or the user's own MP4 or WebM file, whose numbers are 0 if unknown."""
 
     type: Literal["video"] = "video"
-    name: str
-    path: str
     width: int = 0
     height: int = 0
     frames: int = 0
     fps: float = 0.0
 
 
-class Artifact(Event):
+class Artifact(_MediaFile):
     """A file kept with the run. ``name`` is what the user called it, and may hold slashes."""
 
     type: Literal["artifact"] = "artifact"
-    name: str
-    path: str
     size: int

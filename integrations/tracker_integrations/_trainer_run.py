@@ -45,8 +45,7 @@ _PLUGINS = ("tensorboard", "stats")
 #: This tag holds the training's status. The run's own is that of its latest attempt, maybe a test.
 _TAG = "training"
 _NOT_STARTED = "not started"
-_MEDIA = (events.Text, events.Image, events.Histogram, events.Artifact)
-_LOGGED = (events.Metrics, *_MEDIA)
+_LOGGED = (events.Metrics, events._Media)
 
 
 @dataclass
@@ -332,7 +331,7 @@ def _latest_values(record: tracker.Record | None) -> tuple[int, dict[str, tuple[
             latest.update((name, (event.step, value)) for name, value in event.values.items())
         elif isinstance(event, events.Text):
             latest[event.name] = event.step, event.text
-        if isinstance(event, _MEDIA):
+        if isinstance(event, events._Media):
             step = max(step, event.step)
     return step, latest
 

@@ -22,21 +22,13 @@ from tracker._log.reader import (
 )
 from tracker._shared.files import inside
 from tracker.errors import LogError
-from tracker.events import Checkpoint, Event, Metrics, PassEnd, Position, Start, Supersede
+from tracker.events import Checkpoint, Event, Metrics, Position, Start, Supersede
 
 BEGINNING = Position(0, 0)
 #: The offset or step that stands for "no limit". It is also the largest step that columns can hold.
 UNLIMITED = sys.maxsize
 #: A ``Supersede`` of this type puts its attempt's deferred ``from_position`` into effect.
 CONFIRM_REWIND = "*"
-
-
-def series_names(event: Event) -> list[str]:
-    """Returns the names under which a ``Supersede`` can abandon this event."""
-    if isinstance(event, Metrics):
-        return list(event.values)
-    name = event.phase if isinstance(event, PassEnd) else getattr(event, "name", "")
-    return [name if isinstance(name, str) else ""]
 
 
 @dataclass(frozen=True)
@@ -74,7 +66,7 @@ class Rule:
             return None
         if not self.superseded:
             return event
-        names = series_names(event)
+        names = event._series()
         limits = zip(names, self.step_limits(event.type, names), strict=True)
         left = [name for name, limit in limits if self.keeps(offset, event.step, limit)]
         if len(left) == len(names):
@@ -277,6 +269,6 @@ class History:
             end = before.offset if attempt.number == before.attempt else attempt.size
             for at, _, event in read_events(attempt.path, begin, end, self.damage):
                 was, now = old.apply(event, at), new.apply(event, at)
-                if (was and series_names(was)) != (now and series_names(now)):
+                if (was and was._series()) != (now and now._series()):
                     return True
         return False

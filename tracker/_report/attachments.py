@@ -21,7 +21,7 @@ _COLUMNS = (400, 100, 25, 8)
 _CHARACTERS = (2_000_000, 200_000, 20_000, 2000)
 _NOUNS = {"audio": "sounds", "layers": "maps of layers", "output": "printed outputs"}
 
-_Framed = events.Image | events.Audio | events.Video | events.Table | events.Text
+_Framed = events._MediaFile | events.Text
 
 
 def plural(kind: str) -> str:
@@ -38,7 +38,7 @@ class Attachments:
         )
 
     def apply(self, event: events.Event) -> None:
-        if isinstance(event, _Framed | events.Histogram):
+        if isinstance(event, events._Media) and not isinstance(event, events.Artifact):
             self._named[event.type][event.name].append(event)
         elif isinstance(event, events.Layers):
             for reading, values in event.values.items():

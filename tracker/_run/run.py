@@ -20,17 +20,12 @@ from tracker._shared.direction import direction
 from tracker._shared.text import encodable
 from tracker.errors import UsageError
 from tracker.events import (
-    Checkpoint,
-    Config,
-    End,
     Event,
     FileEvent,
     Goal,
     Mode,
     Note,
     PassEnd,
-    Start,
-    Supersede,
     Tags,
     Text,
 )
@@ -200,10 +195,7 @@ class Run:
         """
         if not isinstance(event, Event):
             raise UsageError(f"emit takes a tracker.events.Event, not a {type(event).__name__}")
-        if (
-            isinstance(event, Start | End | Config | Supersede | Checkpoint)
-            or event.type == "header"
-        ):
+        if event._reserved or event.type == "header":
             raise UsageError(f"{event.type!r} events are written by the run itself")
         if isinstance(event, Goal):
             self._recorder.watched.watch([event.name])

@@ -155,7 +155,7 @@ class Columns:
     ) -> Iterator[tuple[Position, Event]]:
         """Yields the surviving events of those types, each with the position after it.
 
-        Only their own lines are read. Media and system samples are not indexed, so they never appear.
+        Only their own lines are read. Frequent events are not indexed, so they never appear.
         """
         direction = -1 if backwards else 1
         for attempt, outline in self._outlines[::direction]:

@@ -16,10 +16,6 @@ from tracker._log.reader import Damage, parse_chunk
 from tracker._log.stamps import SETTLE_SECONDS
 from tracker.events import Metrics, Model
 
-#: Lines of these types can be as many as metric lines, and no reader of columns asks for them.
-_UNLISTED = frozenset(
-    {"system", "histogram", "image", "text", "artifact", "supersede", "fingerprint", "output"}
-)
 _MOST_DAMAGE = 20
 _THREADS = min(4, os.cpu_count() or 1)
 _bytes_parsed = 0
@@ -117,7 +113,7 @@ def _block(path: Path, start: int, chunk: bytes, bulk: _Bulk) -> Block:
             for at, after, event in parse_chunk(path, start + begin, chunk[begin:end], damage):
                 times.append(event.time)
                 if not isinstance(event, Metrics):
-                    if event.type not in _UNLISTED:
+                    if not event._frequent:
                         others.append((at, after, event.type))
                 elif -UNLIMITED <= event.step <= UNLIMITED:
                     yield at - start, event

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from tracker._log.history import History, series_names
+from tracker._log.history import History
 from tracker._log.reader import read_events
 from tracker._record.record import Record
 from tracker._record.summary import summarise
@@ -45,7 +45,7 @@ class EarlierAttempts:
                     for kind, name in opening:
                         names[kind].add(name)
                     break
-                opening.update((event.type, name) for name in series_names(event))
+                opening.update((event.type, name) for name in event._series())
         return names
 
     @cached_property
@@ -53,5 +53,5 @@ class EarlierAttempts:
         metrics = summarise(self._dir).metrics
         steps = {("metrics", name): stat.last_step for name, stat in metrics.items()}
         for event in History(self._dir).events(metrics=False):
-            steps.update({(event.type, name): event.step for name in series_names(event)})
+            steps.update({(event.type, name): event.step for name in event._series()})
         return steps

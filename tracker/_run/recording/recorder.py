@@ -18,9 +18,7 @@ from tracker._run.recording.rerun import Rerun, RerunFilter
 from tracker._run.recording.sums import Sums
 from tracker._run.recording.watched import FALLBACK, WatchedValues
 from tracker.errors import UsageError
-from tracker.events import Artifact, Audio, Event, FileEvent, Image, Metrics, Table, Video
-
-_WithFile = Artifact | Audio | FileEvent | Image | Table | Video
+from tracker.events import Event, FileEvent, Metrics, _MediaFile
 
 _IDLE_SECONDS = 0.2
 _METADATA_EVERY_BYTES = 2**20
@@ -168,7 +166,7 @@ class Recorder:
         with self.lock:
             self.filter.add_held()
 
-    def emit_with_file(self, store: Callable[[], _WithFile], step: int | None) -> None:
+    def emit_with_file(self, store: Callable[[], FileEvent | _MediaFile], step: int | None) -> None:
         """Has ``store`` put a file in the run, and records its event. Only rank 0's are kept."""
         if self.writer.rank != 0:
             return

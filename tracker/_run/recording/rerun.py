@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol, TypedDict
 
-from tracker._log.history import CONFIRM_REWIND, series_names
+from tracker._log.history import CONFIRM_REWIND
 from tracker._shared.resume_policy import EVALUATION
 from tracker._shared.text import warn
 from tracker.events import Event, Metrics, Supersede
@@ -135,13 +135,13 @@ class RerunFilter:
     def _is_setup(self, event: Event) -> bool:
         assert self._rerun.history is not None
         setup = self._rerun.history.setup_names() if self._setup is None else self._setup
-        return not setup.get(event.type, set()).isdisjoint(series_names(event))
+        return not setup.get(event.type, set()).isdisjoint(event._series())
 
     def _is_behind(self, event: Event) -> bool:
         """Whether a curve reaches the event's step. An addition would be moved, and a rerun not."""
         history = self._rerun.history
         assert history is not None
-        ends = (history.last_step(event.type, name) for name in series_names(event))
+        ends = (history.last_step(event.type, name) for name in event._series())
         return history.used_loops and any(end is not None and end >= event.step for end in ends)
 
     def _without_repeats(self, event: Event) -> Event | None:
@@ -149,14 +149,14 @@ class RerunFilter:
         setup, finished = self._rerun.setup, self._rerun.finished_step
         if self.in_loops or not setup or (finished is not None and event.step >= finished):
             return event
-        names = [name for name in series_names(event) if name not in setup.get(event.type, ())]
+        names = [name for name in event._series() if name not in setup.get(event.type, ())]
         if names and isinstance(event, Metrics):
             return event.model_copy(update={"values": {n: event.values[n] for n in names}})
         return event if names else None
 
     def _replace(self, event: Event) -> Event:
         seen = self._seen[event.type]
-        first = [name for name in series_names(event) if name not in seen]
+        first = [name for name in event._series() if name not in seen]
         seen.update(first)
         if first and self._rerun.supersedes:
             self._write(Supersede(step=event.step, time=event.time, of=event.type, names=first))
@@ -166,7 +166,7 @@ class RerunFilter:
     def _add(self, event: Event) -> Event:
         """Writes the event after the last point of each of its names."""
         assert self._rerun.history is not None
-        keys = [(event.type, name) for name in series_names(event)]
+        keys = [(event.type, name) for name in event._series()]
         ends = [self._added.get(key, self._rerun.history.last_step(*key)) for key in keys]
         step = max(event.step, self._rerun.finished_step or event.step)
         step = max([step, *(end + 1 for end in ends if end is not None)])
