@@ -136,6 +136,7 @@ class SinkHooks:
         """One event. An ``End`` may be followed by the next attempt's ``Start``.
 
         When a process died without writing its ``End``, one with the status ``killed`` is supplied.
+        What ``tracker.edit`` adds comes after the ``End``, with no ``Start`` or ``End`` of its own.
         """
 
     @_hookspec

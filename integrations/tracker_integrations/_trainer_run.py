@@ -342,7 +342,7 @@ def _curves(record: tracker.Record | None) -> set[str] | None:
         return None
     names, training = set[str](), False
     for event in record.events():
-        if isinstance(event, events.Start):
+        if isinstance(event, events.Start | events.End):
             training = False
         elif isinstance(event, events.Tags):
             training |= event.tags.get(_TAG) == "unfinished"

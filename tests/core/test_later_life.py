@@ -94,6 +94,19 @@ def test_a_killed_edit_leaves_a_finished_run_finished(run_dir):
     assert (record.status, record.notes) == ("finished", ["half done"])
 
 
+def test_sinks_get_a_dead_attempts_end_and_then_only_what_edits_added(run_dir):
+    if not (child := os.fork()):
+        tracker.start(run_dir, plugins=["stats"]).log(loss=1.0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    for name in ("first", "second"):
+        with tracker.edit(run_dir) as run:
+            run.log({name: 0.5})
+    kinds = [each.type for each in tracker.load(run_dir).events() if each.type != "config"]
+    assert kinds == ["start", "metrics", "end", "metrics", "metrics"]
+    assert "Status: killed (the process died)" in (run_dir / "Stats").read_text()
+
+
 def test_only_an_ended_run_can_be_edited(run_dir):
     with pytest.raises(LogError, match="not a run"):
         tracker.edit(run_dir)

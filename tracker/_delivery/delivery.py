@@ -12,9 +12,9 @@ from typing import Any
 from tracker._bus import hooks_of
 from tracker._delivery.cursor import cursor_path, read_cursor
 from tracker._log.history import BEGINNING, History
-from tracker._log.liveness import DIED, is_open
+from tracker._log.liveness import is_open
 from tracker._log.metadata import read_metadata
-from tracker._log.reader import CHUNK, Damage, read_events
+from tracker._log.reader import CHUNK
 from tracker._remote.fetching import with_file
 from tracker._shared.config import mask_text
 from tracker._shared.files import FileLock
@@ -22,7 +22,7 @@ from tracker._shared.plugins import Plugin
 from tracker._shared.text import describe, locate, warn
 from tracker._shared.urls import url_of
 from tracker.errors import TrackerError
-from tracker.events import End, Event, Position
+from tracker.events import Event, Position
 from tracker.plugin import Retry, SinkContext
 
 POLL_SECONDS = 0.5
@@ -175,11 +175,8 @@ class Delivery:
         last = self._history.attempts[self._history.end.attempt]
         if self._cursor.killed_attempt == last.number or read_metadata(self._history).end:
             return
-        tail = read_events(last.path, max(0, last.size - CHUNK), last.size, Damage(quiet=True))
-        events = [event for _, _, event in tail]
-        step = max((event.step for event in events), default=0)
-        when = max((event.time for event in events), default=last.path.stat().st_mtime)
-        self._send([End(step=step, time=when, status="killed", reason=DIED)])
+        if end := last.missing_end():
+            self._send([end])
         self._cursor.killed_attempt = last.number
         self._save()
 

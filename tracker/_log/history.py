@@ -2,17 +2,22 @@
 
 The history is the events of every attempt's file, in order, without those that a later attempt has
 abandoned. No file is ever changed, so a ``Position`` means the same before and after any rewind.
+
+An edit has a file of its own, but it is no attempt at training. The history holds what it added, and
+neither its ``Start`` nor its ``End``.
 """
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from tracker._log.format import LOG_DIR, file_name
+from tracker._log.liveness import DIED
 from tracker._log.reader import (
+    CHUNK,
     Damage,
     attempt_numbers,
     parse_chunk,
@@ -22,7 +27,7 @@ from tracker._log.reader import (
 )
 from tracker._shared.files import inside
 from tracker.errors import LogError
-from tracker.events import Checkpoint, Event, Metrics, Position, Start, Supersede
+from tracker.events import Checkpoint, End, Event, Metrics, Position, Start, Supersede
 
 BEGINNING = Position(0, 0)
 #: The offset or step that stands for "no limit". It is also the largest step that columns can hold.
@@ -40,6 +45,9 @@ class Rule:
     last_step: int = UNLIMITED
     #: For each event type and name that a later attempt logged again, the first abandoned step.
     superseded: Mapping[tuple[str, str], int] = field(default_factory=dict)
+    edit: bool = False
+    #: The ``End`` that the attempt before an edit could not write. It comes before the additions.
+    overdue: End | None = None
 
     def step_limits(self, event_type: str, names: Sequence[str]) -> list[int]:
         """Returns the last step that survives for each of these series."""
@@ -58,6 +66,8 @@ class Rule:
 
     def apply(self, event: Event, offset: int) -> Event | None:
         """Returns the event, a copy with only its surviving metrics, or None if it is abandoned."""
+        if self.edit and isinstance(event, Start | End):
+            return self.overdue if isinstance(event, Start) else None
         if event._persistent:
             return event
         if isinstance(event, Checkpoint):
@@ -101,6 +111,20 @@ class Attempt:
     def start(self) -> Start | None:
         return read_start(self.path, self._damage)
 
+    @property
+    def is_edit(self) -> bool:
+        return self.start is not None and self.start.edit
+
+    def missing_end(self) -> End | None:
+        """Makes up the ``End`` of a process that died without writing one, from its last lines."""
+        tail = read_events(self.path, max(0, self.size - CHUNK), self.size, Damage(quiet=True))
+        events = [event for _, _, event in tail]
+        if self.is_edit or any(isinstance(event, End) for event in events):
+            return None
+        step = max((event.step for event in events), default=0)
+        time = max((event.time for event in events), default=self.path.stat().st_mtime)
+        return End(step=step, time=time, status="killed", reason=DIED)
+
     def rewind_at(self, offset: int) -> Position | None:
         """Returns the position that this attempt had gone back to when its file was that long."""
         if self.start is None or not self.start.deferred:
@@ -139,6 +163,21 @@ class History:
     def size(self) -> int:
         return sum(attempt.size for attempt in self.attempts.values())
 
+    @property
+    def starts(self) -> dict[int, Start]:
+        """The ``Start`` of each attempt by its number, without edits and without a fork's parent."""
+        starts: dict[int, Start] = {}
+        for number, attempt in self.attempts.items():
+            if attempt.start and not attempt.is_edit:
+                if attempt.start.parent:
+                    starts.clear()
+                starts[number] = attempt.start
+        return starts
+
+    @property
+    def edits(self) -> list[Start]:
+        return [each.start for each in self.attempts.values() if each.start and each.is_edit]
+
     def refresh(self) -> None:
         """Extends the view to what has been written since the last call."""
         grown = [self.attempts[self.end.attempt]]
@@ -165,7 +204,7 @@ class History:
         """Returns the rule of each attempt, by its number."""
         found = [self._find_supersedes(attempt) for attempt in self.attempts.values()]
         if self._rules is None or any(found):
-            self._rules = self._rules_at(self.end)
+            self._rules = self._hiding_edits(self._rules_at(self.end))
         return self._rules
 
     def surviving(
@@ -233,6 +272,15 @@ class History:
                     self.damage.report_gap(self._folder / file_name(rewound_to.attempt))
         return rules
 
+    def _hiding_edits(self, rules: dict[int, Rule]) -> dict[int, Rule]:
+        before = None
+        for number, attempt in self.attempts.items():
+            if attempt.is_edit:
+                overdue = before.missing_end() if before else None
+                rules[number] = replace(rules[number], edit=True, overdue=overdue)
+            before = attempt if attempt.start else before
+        return rules
+
     def batches(
         self, after: Position = BEGINNING, *, metrics: bool = True
     ) -> Iterator[tuple[Position, list[Event]]]:
@@ -259,7 +307,7 @@ class History:
         if before != BEGINNING and (last is None or before.offset > last.size):
             return True  # the log lost its tail, as in a power cut
         new_rules = self.rules()
-        old_rules = self._rules_at(since)
+        old_rules = self._hiding_edits(self._rules_at(since))
         for attempt in reversed(self.attempts.values()):
             old, new = old_rules[attempt.number], new_rules[attempt.number]
             if attempt.number > before.attempt or old == new:

@@ -122,7 +122,7 @@ def _cached(history: History) -> RunMetadata | None:
     attempt = history.attempts.get(metadata.position.attempt)
     if (
         attempt
-        and (attempt.start == metadata.start or (attempt.start and attempt.start.edit))
+        and (attempt.start == metadata.start or attempt.is_edit)
         and 0 <= metadata.position.offset <= attempt.size
     ):
         return metadata if metadata.tail == _tail(attempt.path, metadata.position) else None

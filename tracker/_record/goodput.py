@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, fields
 
 from tracker._log.columns import read_blocks
-from tracker._log.history import Attempt, History, Rule
+from tracker._log.history import History, Rule
 from tracker._log.reader import read_events
 from tracker.events import Checkpoint, End, Event, Horizon
 
@@ -75,11 +75,11 @@ class _Timeline:
         return self.end.status == "killed" or "final" in self.saves[-1].roles
 
 
-def _timelines(history: History) -> dict[Attempt, _Timeline]:
-    timelines: dict[Attempt, _Timeline] = defaultdict(_Timeline)
+def _timelines(history: History) -> dict[int, _Timeline]:
+    timelines: dict[int, _Timeline] = defaultdict(_Timeline)
     rules = history.rules()
     for attempt, block in read_blocks(history):
-        own, table = timelines[attempt], block.table
+        own, table = timelines[attempt.number], block.table
         own.latest = max(own.latest, block.outline.latest)
         if len(table.times):
             own.first_metric = own.first_metric or float(table.times[0])
@@ -94,10 +94,9 @@ def _timelines(history: History) -> dict[Attempt, _Timeline]:
 
 def measure(history: History) -> tuple[Goodput, SaveAdvice | None]:
     """There is advice once a run with checkpoints has been resumed after a crash."""
-    timelines = _timelines(history).items()
-    attempts = [(each, line) for each, line in timelines if each.start and not each.start.edit]
-    forks = [i for i, (each, _) in enumerate(attempts) if each.start and each.start.parent]
-    attempts = attempts[forks[-1] + 1 :] if forks else attempts  # a parent's time is its own
+    timelines, starts, rules = _timelines(history), history.starts, history.rules()
+    # A fork's own start only marks the branch.
+    attempts = [(n, timelines[n]) for n, start in starts.items() if not start.parent]
     used_loops = any(line.first_pass for _, line in attempts)
 
     def training_began(line: _Timeline) -> float | None:
@@ -107,19 +106,16 @@ def measure(history: History) -> tuple[Goodput, SaveAdvice | None]:
         attempts.pop()  # it only added a tag or a score
     seconds: dict[str, float] = defaultdict(float)
     failures, down_since, finished = 0, None, False
-    for attempt, line in attempts:
-        assert attempt.start is not None
-        began = training_began(line)
+    for number, line in attempts:
+        start, began = starts[number], training_began(line)
         if began is None and finished:
             continue
-        seconds["down"] += max(0.0, attempt.start.time - down_since) if down_since else 0.0
-        seconds["starting"] += max(0.0, (began or line.latest) - attempt.start.time)
+        seconds["down"] += max(0.0, start.time - down_since) if down_since else 0.0
+        seconds["starting"] += max(0.0, (began or line.latest) - start.time)
         finished = line.finished
         down_since = None if finished else line.latest
         if began is not None:
-            for kind, spent in _training_seconds(
-                line, began, history.rules()[attempt.number]
-            ).items():
+            for kind, spent in _training_seconds(line, began, rules[number]).items():
                 seconds[kind] += spent
             failures += not (finished or line.ended_with_a_save or line is attempts[-1][1])
     goodput = Goodput(**seconds)

@@ -144,13 +144,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
     if (own := metrics.get(goal.name)) and own.min == own.min:
         value, at = (own.min, own.min_step) if goal.mode == "min" else (own.max, own.max_step)
         best = BestValue(name=goal.name, mode=goal.mode, value=value, step=at)
-    spans = [
-        max(0.0, digest.latest.get(number, 0.0) - attempt.start.time)
-        for number, attempt in history.attempts.items()
-        if attempt.start
-        and not attempt.start.edit
-        and attempt.start.time >= (metadata.started or 0)  # leaves out a fork's parent
-    ]
+    spans = [max(0.0, digest.latest.get(n, 0.0) - each.time) for n, each in history.starts.items()]
     return Summary(
         dir=history.dir,
         name=encodable(history.dir.name),
@@ -162,7 +156,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         seconds=sum(spans),
         step=digest.step,
         epoch=digest.last_end.epoch if digest.last_end else 0,
-        attempts=sum(not (each.start and each.start.edit) for each in history.attempts.values()),
+        attempts=len(history.attempts) - len(history.edits),
         config=metadata.config,
         tags=metadata.tags,
         notes=metadata.notes,

@@ -1,14 +1,13 @@
 """Describes a run's events in words, for the rows of the Events tab and the marks on the charts."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tracker import events
 from tracker._checkpoints.index import best_of, read_index
 from tracker._log.columns import Columns
-from tracker._log.history import Attempt, History
-from tracker._log.reader import Damage, parse_chunk
+from tracker._log.history import History
+from tracker._log.liveness import DIED
 from tracker._record.resumes import resumes_of
 from tracker._record.summary import Summary
 from tracker._report.overview import shown_status
@@ -18,7 +17,6 @@ from tracker.errors import TrackerError
 _TYPES = frozenset({"start", "end", "checkpoint", "alert", "client_failure", "note"})
 #: These alerts say how a run got over an interruption, so they are listed with the interruptions.
 _AFTERMATH = frozenset({"inexact_resume", "recovery"})
-_TAIL_BYTES = 2**20
 #: Each check reads a part of the log, so only the latest resumes get one.
 _MOST_CHECKS = 20
 _LEVELS = {"reproduced": "info", "approximate": "warning", "diverged": "error"}
@@ -54,16 +52,25 @@ class Timeline:
         self._best = best.path if (best := best_of(checkpoints)) else ""
         self._pruned = shown_status(summary) == "pruned"
 
-        ended: set[int] = set()
+        # A process that gets SIGKILL or loses its machine writes nothing, so its log just stops.
+        silent = set(history.starts)
+        if summary.status == "running":
+            silent.discard(history.end.attempt)
         for position, event in columns.events(_TYPES):
             if isinstance(event, events.End):
-                ended.add(position.attempt)
+                silent.discard(position.attempt)
                 if _only_formal(event, history.attempts[position.attempt].start):
                     continue
             if entry := self._entry(event):
                 self.by_kind["deleted" if entry.mark == "deleted" else entry.kind].append(entry)
-        for entry in _silent_kills(history, ended, summary.status == "running"):
-            self.by_kind[entry.kind].append(entry)
+        for number in sorted(silent):
+            if end := history.attempts[number].missing_end():
+                text = f"killed without warning; attempt {number} had logged step {end.step:,}"
+                said = "killed", text, "kill", "killed"
+                self.by_kind["killed"].append(Entry(end.step, end.time, *said, interruption=True))
+        for edit in history.edits:
+            text = "added to after it had ended"
+            self.by_kind["edited"].append(Entry(edit.step, edit.time, "edited", text))
         for resume in resumes_of(history)[-_MOST_CHECKS:]:
             if (level := _LEVELS.get(resume.verdict)) and (
                 start := history.attempts[resume.attempt].start
@@ -76,8 +83,6 @@ class Timeline:
     def _entry(self, event: events.Event) -> Entry | None:
         when = event.step, event.time
         match event:
-            case events.Start(edit=True):
-                return Entry(*when, "edited", "added to after it had ended")
             case events.Start(parent=events.Parent() as parent):
                 text = f"forked from {line(parent.name)} at step {parent.step:,}"
                 return Entry(*when, "fork", text, "fork", interruption=True)
@@ -117,29 +122,6 @@ class Timeline:
 
 
 def _only_formal(end: events.End, start: events.Start | None) -> bool:
-    """An edit repeats the earlier end, and a fork or rewind writes one along with its start."""
-    return start is not None and (start.edit or (end.status, end.time) == ("killed", start.time))
-
-
-def _silent_kills(history: History, ended: set[int], running: bool) -> Iterator[Entry]:
-    """A process that gets SIGKILL or loses its machine writes nothing, so its log just stops."""
-    attempts = list(history.attempts.values())
-    forks = [i for i, each in enumerate(attempts) if each.start and each.start.parent]
-    # A fork's copy of its parent's log stops at the branch, which is no kill.
-    for attempt in attempts[forks[-1] + 1 if forks else 0 : -1 if running else None]:
-        if attempt.number in ended or not attempt.start or attempt.start.edit:
-            continue
-        if tail := _last_events(attempt):
-            step = max(event.step for event in tail)
-            text = f"killed without warning; attempt {attempt.number} had logged step {step:,}"
-            time = max(event.time for event in tail)
-            yield Entry(step, time, "killed", text, "kill", "killed", interruption=True)
-
-
-def _last_events(attempt: Attempt) -> list[events.Event]:
-    """Reads the end of the file itself, because a resume may have abandoned those events."""
-    with attempt.path.open("rb") as file:
-        start = file.seek(max(0, attempt.size - _TAIL_BYTES))
-        lines = file.read(attempt.size - start).split(b"\n")[1:-1][-50:]
-    chunk = b"".join(text + b"\n" for text in lines)
-    return [event for _, _, event in parse_chunk(attempt.path, 0, chunk, Damage(quiet=True))]
+    """Whether it was made up for a dead process, or a fork or rewind wrote it along with its start."""
+    at_once = start is not None and (end.status, end.time) == ("killed", start.time)
+    return at_once or end.reason == DIED

@@ -43,7 +43,7 @@ class Digest:
         elif isinstance(event, _ANNOTATIONS):
             self.annotations += 1
         elif isinstance(event, events.Start):
-            self.attempt += 1
+            self.attempt = event.attempt
         elif isinstance(event, events.End):
             return  # an End that was made up for a dead process has only a rough time
         self.time = max(self.time, event.time)

@@ -50,7 +50,7 @@ class Translator:
                 prefix = f"{names.HISTOGRAM}{event.name}/"
                 values = {prefix + name: value for name, value in _statistics(event).items()}
                 outbox.points(values, event.step, event.time)
-            case events.Start() if not event.edit:
+            case events.Start():
                 self._start(event)
             case events.End():
                 self._end(event)

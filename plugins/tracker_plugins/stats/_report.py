@@ -40,8 +40,8 @@ class Report:
     block: Block = field(default_factory=Block)
     last_epoch: int = 0
     total_seconds: float = 0.0
+    #: The time of the attempt's latest event, or None once it has ended.
     clock: float | None = None
-    editing: bool = False
     status: str = "running"
     goal: str = "valid/loss"
     mode: events.Mode = "min"
@@ -94,9 +94,9 @@ class Report:
                 of_total = f" of {event.total:,}" if event.total != event.trainable else ""
                 self.parameters = f"{event.trainable:,}{of_total}"
             case events.Start():
-                self.status = self.status if event.edit else "running"
-                self.clock, self.editing = event.time, event.edit
+                self.status, self.clock = "running", event.time
             case events.End():
+                self.clock = None
                 self.status = event.status + (f" ({event.reason})" if event.reason else "")
         return ""
 
@@ -116,10 +116,10 @@ class Report:
 
     def _add_elapsed_time(self, event: events.Event) -> None:
         """Adds the time since the previous event of this attempt. An ``EpochEnd`` overrides it."""
-        seconds = 0.0 if self.clock is None or self.editing else max(event.time - self.clock, 0.0)
-        self.clock = event.time
-        self.total_seconds += seconds
-        self.block.seconds += seconds
+        if self.clock is not None:
+            seconds, self.clock = max(event.time - self.clock, 0.0), event.time
+            self.total_seconds += seconds
+            self.block.seconds += seconds
         self.block.step = event.step
 
     def _open_title(self) -> str:
