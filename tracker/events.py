@@ -10,9 +10,9 @@ A process that has not imported your class sees an ``Unknown`` with the same fie
 ``FileEvent`` for an event that carries a file, and ``PersistentEvent`` for one that no rewind abandons.
 """
 
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tracker.errors import UsageError
 
@@ -69,7 +69,8 @@ __all__ = [
 
 Status = Literal["running", "finished", "failed", "killed"]
 Mode = Literal["min", "max"]
-Role = Literal["last", "best", "periodic", "final", "guard"]
+#: Why a checkpoint is kept: ``last``, ``best``, ``periodic``, ``final``, or a plugin's own word.
+Role = Annotated[str, Field(pattern=r"^[a-z_]+$")]
 
 _classes: dict[str, type["Event"]] = {}
 

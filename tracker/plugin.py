@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from tracker._shared.direction import direction
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.plugins import Portable
 from tracker._shared.text import printable, spreadsheet_safe, warn
+from tracker.errors import UsageError
 from tracker.events import Checkpoint, End, Goal, Mode, Role, Score
 
 __all__ = [
@@ -113,9 +115,12 @@ class Boundary:
     def save(self, role: Role, *, keep: int | None = 1, score: Score | None = None) -> None:
         """Save a checkpoint once all callbacks have run; several roles share one file.
 
-        ``keep`` is how many of this role stay, the best by ``score`` for ``best`` and otherwise the
-        newest; None keeps all. With nothing attached, nothing is saved.
+        The role is ``last``, ``best``, ``periodic``, ``final`` or a word of your own. ``keep`` is how
+        many of it stay, the best by ``score`` for ``best`` and otherwise the newest; None keeps all.
+        With nothing attached, nothing is saved.
         """
+        if not re.fullmatch("[a-z_]+", role):
+            raise UsageError(f"{role!r} cannot be a role; use lower-case letters and underscores")
         self._keep[role] = keep
         self._score = score or self._score
 

@@ -1,6 +1,6 @@
 """The list of a run's complete checkpoints. A file that it does not name does not count."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tracker._checkpoints.storage import FOLDER
@@ -9,7 +9,7 @@ from tracker._log.reader import read_events
 from tracker._shared.files import inside, read_small, write_atomically
 from tracker._shared.urls import location_of, url_of
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint, Model, Role
+from tracker.events import Checkpoint, Model
 
 INDEX = f"{FOLDER}/index.json"
 
@@ -102,19 +102,6 @@ def ranked(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
 
 def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
     return next(iter(ranked(checkpoints)), None)
-
-
-def retained(
-    checkpoints: Sequence[Checkpoint], keep: Mapping[Role, int | None]
-) -> list[Checkpoint]:
-    """Leaves each role in ``keep`` to that many checkpoints, and drops those with no role left."""
-    roles = {checkpoint.path: list(checkpoint.roles) for checkpoint in checkpoints}
-    for role, count in keep.items():
-        holders = [checkpoint for checkpoint in checkpoints if role in checkpoint.roles]
-        staying = (ranked(holders) if role == "best" else holders[::-1])[:count]
-        for path in {c.path for c in holders} - {c.path for c in staying}:
-            roles[path].remove(role)
-    return [c.model_copy(update={"roles": roles[c.path]}) for c in checkpoints if roles[c.path]]
 
 
 def at_step(history: History, step: int) -> Checkpoint:

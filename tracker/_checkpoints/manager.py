@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tracker._checkpoints import index, loading, storage
+from tracker._checkpoints import index, loading, retention, storage
 from tracker._checkpoints.contents import FORMAT, Contents
 from tracker._log.writer import LogWriter
 from tracker._shared.text import describe
@@ -138,7 +138,7 @@ class CheckpointManager:
                 objects=staged["objects"] if self.sharded else staged,
             )
             draft, before = self._draft(request), self.kept
-            self.kept = index.retained([*before, draft], request.keep)
+            self.kept = retention.retained([*before, draft], request.keep)
             write = partial(self._write_files, draft, contents, items, staged)
             self._start(partial(self._commit, draft, write, before, request.keep, log, announce))
             return draft.path
@@ -214,7 +214,7 @@ class CheckpointManager:
             # The event goes first. If the index never follows, the resume abandons it again.
             log.write(written)
             log.sync()
-            kept = index.retained([*before, written], keep)
+            kept = retention.retained([*before, written], keep)
             index.write_index(self._dir, [*self._abandoned, *kept])
         except Exception as error:
             self.kept = before

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from tracker._checkpoints import index, storage
+from tracker._checkpoints import index, retention, storage
 from tracker._log.format import MEDIA_DIR
 from tracker._log.stamps import Stamp, stamp_of
 from tracker._remote import layout
@@ -172,7 +172,7 @@ class CheckpointUpload:
             # Pruned ones stand in, one for each role, until those that replaced them have arrived.
             pruned = sorted(stored.values(), key=_identity)
             roles: dict[Role, int | None] = {role: 1 for each in pruned for role in each.roles}
-            listed += index.retained(pruned, roles)
+            listed += retention.retained(pruned, roles)
         return sorted(listed, key=_identity)
 
     def is_published(self, listed: list[Checkpoint]) -> bool:
