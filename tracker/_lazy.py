@@ -10,14 +10,14 @@ def load_lazily(
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """The package's ``__getattr__`` and ``__dir__``.
 
-    ``homes`` has each name's module within the package. The rest of ``__all__`` are submodules.
+    ``homes`` has each name's module, relative to the package. The rest of ``__all__`` are submodules.
     """
     module = sys.modules[package]
 
     def find(name: str) -> object:
         if name not in module.__all__:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        home = import_module(f"{package}.{homes.get(name, name)}")
+        home = import_module(f".{homes.get(name, name)}", package)
         found = vars(module)[name] = getattr(home, name) if name in homes else home
         return found
 

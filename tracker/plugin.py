@@ -6,15 +6,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
+from tracker._lazy import load_lazily
 from tracker._shared.config import flatten, is_secret, mask_text
 from tracker._shared.direction import direction
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.plugins import Portable
-from tracker._shared.text import printable, spreadsheet_safe, warn
+from tracker._shared.text import choices, printable, spreadsheet_safe, warn
+from tracker._shared.urls import location_of
 from tracker.errors import UsageError
 from tracker.events import Checkpoint, End, Goal, Mode, Role, Score
 
@@ -25,15 +27,31 @@ __all__ = [
     "Progress",
     "Retry",
     "SinkContext",
+    "Tracer",
     "Watch",
+    "block_of",
+    "choices",
     "flatten",
     "is_secret",
+    "location_of",
     "mask_text",
     "printable",
     "spreadsheet_safe",
+    "tensors_in",
+    "unwrap",
     "warn",
     "write_atomically",
+    "write_weights",
 ]
+
+if TYPE_CHECKING:
+    from tracker._shared.models import block_of, tensors_in, unwrap
+    from tracker._shared.tracing import Tracer
+    from tracker._shared.weights import write_weights
+else:  # these import torch, which a sink's process seldom needs
+    _HOMES = dict.fromkeys(["block_of", "tensors_in", "unwrap"], "._shared.models")
+    _HOMES |= {"Tracer": "._shared.tracing", "write_weights": "._shared.weights"}
+    __getattr__, __dir__ = load_lazily(__name__, _HOMES)
 
 
 class Options(BaseModel):

@@ -6,8 +6,8 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from tracker import Run, hookimpl, plugin
-from tracker._shared.derived import derived_values
 from tracker.events import Event, Metrics, PassEnd
+from tracker_plugins._formulas import derived_values
 
 
 class Derived:

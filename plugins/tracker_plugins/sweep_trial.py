@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tracker import Run, hookimpl
-from tracker._shared.config import flatten
 from tracker._shared.plugins import TRIAL_VARIABLE
 from tracker.errors import UsageError
 from tracker.events import Event, Metrics
+from tracker.plugin import flatten
 
 
 class SweepTrial:

@@ -16,7 +16,25 @@ from support.diagnosis import SAVING, crash, poison, train
 from support.fitting import Crash, CrashAt, assert_identical, blobs, events, mlp, points, trained
 from support.manual import ROOT
 from support.torchrun import torchrun
+from tracker.errors import UsageError
 from tracker_plugins.guard._detector import SpikeDetector
+
+
+def test_any_plugin_can_keep_checkpoints_under_its_own_role(run_dir):
+    class Saver:
+        @tracker.hookimpl
+        def on_boundary(self, boundary):
+            with pytest.raises(UsageError, match="cannot be a role"):
+                boundary.save("=Mine")
+            if boundary.kind == "epoch":
+                boundary.save("mine", keep=2)
+
+    with tracker.start(run_dir, plugins=[Saver()]) as run:
+        run.attach(model=mlp())
+        for _ in run.epochs(4):
+            list(run.steps(range(1)))
+    kept = tracker.checkpoints.kept(run_dir)
+    assert [(each.step, each.roles) for each in kept] == [(3, ["mine"]), (4, ["mine"])]
 
 
 def not_a_number(model, x):

@@ -26,7 +26,7 @@ def command(run: Path, output: Path, which: str | None, name: str | None, averag
     They load into the plain model, even if it was trained with DDP, compiled or sharded.
     """
     from tracker._shared.config import flatten
-    from tracker._shared.weights import is_average, model_weights, write_safetensors
+    from tracker._shared.weights import is_average, write_weights
 
     if output.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt") or not output.parent.is_dir():
         raise UsageError(f"cannot write {output}; give FILE.safetensors in a folder that exists")
@@ -34,10 +34,10 @@ def command(run: Path, output: Path, which: str | None, name: str | None, averag
     which = which or ("best" if record.best else "last")
     checkpoint = tracker.checkpoints.find(location, int(which) if which.isdecimal() else which)
     objects = tracker.checkpoints.read(location, checkpoint.path)
-    state = model_weights(objects, name, averaged=averaged)
+    metadata = {"run_id": record.id, "step": str(checkpoint.step)}
     with tempfile.TemporaryDirectory(prefix=".weights-", dir=output.parent) as scratch:
         draft = Path(scratch, output.name)
-        write_safetensors(state, draft, {"run_id": record.id, "step": str(checkpoint.step)})
+        write_weights(objects, draft, metadata, name=name, averaged=averaged)
         draft.replace(output)
     say(f"Wrote the weights of step {checkpoint.step:,} to {output}")
     if not (name or averaged) and any(is_average(*each) for each in objects.items()):

@@ -22,12 +22,14 @@ class Tracer:
             self._profile.start()
 
     def stop(self) -> profile | None:
+        """Ends the trace without keeping it."""
         stopped, self._profile = self._profile, None
         if stopped:
             stopped.stop()
         return stopped
 
     def save(self, name: str) -> None:
+        """Ends the trace, and keeps it as ``traces/NAME.json``."""
         if stopped := self.stop():
             with tempfile.TemporaryDirectory() as folder:
                 stopped.export_chrome_trace(path := str(Path(folder, "trace.json")))

@@ -45,12 +45,22 @@ def _has_tensors(state: Any) -> bool:
     return isinstance(state, Mapping) and any(isinstance(each, Tensor) for each in state.values())
 
 
-def write_safetensors(state: Mapping[str, Any], path: Path, metadata: Mapping[str, str]) -> None:
-    """Tied weights are written once for each key, so that ``load_state_dict`` finds them all."""
+def write_weights(
+    objects: Mapping[str, Any],
+    path: Path,
+    metadata: Mapping[str, str],
+    *,
+    name: str | None = None,
+    averaged: bool = False,
+) -> None:
+    """Writes a model from ``checkpoints.read`` as safetensors, or raises ``CheckpointError``.
+
+    Tied weights are written once for each key, so that ``load_state_dict`` finds them all.
+    """
     from safetensors.torch import save_file
 
     tensors, seen = {}, set()
-    for key, value in state.items():
+    for key, value in model_weights(objects, name, averaged=averaged).items():
         if not isinstance(value, Tensor):
             warn(f"left out {key!r}, because a safetensors file holds only tensors")
             continue

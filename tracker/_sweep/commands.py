@@ -8,6 +8,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from optuna.trial import FrozenTrial, TrialState
 import tracker
 from tracker._shared.config import normalise
 from tracker._shared.files import FileLock
-from tracker._shared.gpus import gpu_names
 from tracker._shared.plugins import ENVIRONMENT, TRIAL_VARIABLE
 from tracker._shared.text import warn
 from tracker._sweep.spec import Spec
@@ -167,10 +167,19 @@ def _was_killed(run_dir: Path) -> bool:
         return False
 
 
+def _gpu_count() -> int:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlDeviceGetCount())
+    return 0
+
+
 def _devices(jobs: int) -> list[str | None]:
     """Gives each job a GPU of its own. A single job keeps them all."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    devices = map(str, range(len(gpu_names()))) if listed is None else listed.split(",")
+    devices = map(str, range(_gpu_count())) if listed is None else listed.split(",")
     found = [each.strip() for each in devices if each.strip()]
     if jobs > len(found) > 0:
         warn(f"there are {jobs} jobs and {len(found)} GPUs, so some jobs share one")

@@ -156,11 +156,18 @@ def _check_later_call(earlier: Recipe, recipe: Recipe) -> None:
 
 @dataclass
 class _Position:
-    """The pass that has had the latest batch, and its batches so far. Checkpoints hold it."""
+    """Counts the batches of the pass that has had the latest one. Checkpoints hold it.
+
+    It is an iterator, so whatever puts the weights back and leaves the data alone leaves it too.
+    """
 
     epoch: int = 0
     batches: int = 0
     restored: bool = False
+
+    def __next__(self) -> int:
+        self.batches += 1
+        return self.batches - 1
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "batches": self.batches}
@@ -280,11 +287,10 @@ class _Training:
                 trace.before(run.step)
             if position.epoch != epoch:
                 position.epoch, position.batches = epoch, 0
-            micro_batch = batches.micro_batch(position.batches, batch)
+            micro_batch = batches.micro_batch(next(position), batch)
             # The data has run out in mid-update, or a resume has changed how batches are cut.
             if micro_batch.last != run.update_due:
                 micro_batch = micro_batch._replace(last=run.update_due)
-            position.batches += 1
             result = self._update.backward(to_device(batch, self._device), micro_batch)
             if self._unchecked:
                 self._check_classes(batch, result.output)

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tracker._shared import printing
 from tracker._shared.files import write_atomically
 from tracker._shared.resume_policy import list_changes
 from tracker._shared.urls import location_of
@@ -20,6 +19,7 @@ from tracker_integrations._adapters import inbox
 from tracker_integrations._adapters.launch import Launch
 from tracker_integrations._adapters.request import Request, numbered
 from tracker_integrations._adapters.session import INBOX, Session, load, rank
+from tracker_plugins.output import printing
 
 
 def begin(request: Request) -> Session:

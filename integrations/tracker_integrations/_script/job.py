@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 
 from tracker import TrackerError
-from tracker._shared import printing
 from tracker._shared.files import run_path
 from tracker._shared.plugins import ENVIRONMENT
 from tracker.plugin import warn
@@ -20,6 +19,7 @@ from tracker_integrations._adapters import runs, session
 from tracker_integrations._adapters.inbox import Inbox
 from tracker_integrations._adapters.launch import Launch
 from tracker_integrations._script import redirect
+from tracker_plugins.output import printing
 
 #: By default these kill a script at once. They still do, but only after its runs have ended.
 _FATAL = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)

@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from tracker import Run, events, hookimpl
-from tracker._shared.foreign import in_notebook
-from tracker._shared.urls import location_of
-from tracker.plugin import Progress, printable
+from tracker.plugin import Progress, location_of, printable
 from tracker_plugins.console import _text
 from tracker_plugins.console._display import Background, Display, Lines, Notebook, is_terminal
 from tracker_plugins.console._meters import Meters
@@ -75,7 +73,7 @@ class Console:
         stream = self._stream or getattr(sys, self._options.stream)
         if run.rank != 0 or stream is None:
             return
-        if self._stream is None and in_notebook():
+        if self._stream is None and _in_notebook():
             self._display, self._live, self._interval = Notebook(), True, _NOTEBOOK_INTERVAL
         elif is_terminal(stream):
             self._display = Background(Terminal(stream), live=True)
@@ -250,3 +248,7 @@ def _scores(ended: events.PassEnd, event: events.Metrics) -> dict[str, float]:
     prefix = f"{ended.phase}/"
     own = {k.removeprefix(prefix): v for k, v in event.values.items() if k.startswith(prefix)}
     return {name: value for name, value in own.items() if name not in ended.means}
+
+
+def _in_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")

@@ -7,7 +7,7 @@ from itertools import chain
 from operator import itemgetter, mul
 from typing import Any
 
-from tracker._shared.derived import source
+from tracker_plugins._formulas import source
 from tracker_plugins.console._options import ConsoleOptions
 
 #: This many names are shown, and also those that the options name.

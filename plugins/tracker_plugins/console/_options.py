@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from tracker import plugin
-from tracker._shared.text import choices
+from tracker.plugin import choices
 
 _STATISTICS = ("value", "median", "avg", "max", "global_avg", "total", "count")
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracker._shared.derived import derived_values
 from tracker.events import PassEnd, RankTime, RoundEnd
 from tracker.plugin import printable
+from tracker_plugins._formulas import derived_values
 from tracker_plugins.console._meters import MAX_METERS, Meter, wanted_names
 from tracker_plugins.console._options import ConsoleOptions
 

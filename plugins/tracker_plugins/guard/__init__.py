@@ -1,6 +1,7 @@
 """Recovers from a loss spike by going back to a good checkpoint, and training on with the next data."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -30,6 +31,14 @@ class _State:
     #: The training pass's mean holds a spike, so it must not rank a checkpoint.
     spoilt_mean: bool = False
     seen_metric: bool = False
+
+
+def _is_data(item: object) -> bool:
+    """Whether it can be iterated over, so that its state is a position in the data."""
+    from torch import nn
+
+    iterates = hasattr(item, "__iter__") or hasattr(item, "__next__")
+    return iterates and not isinstance(item, nn.Module | Mapping)
 
 
 class Guard:
@@ -134,14 +143,12 @@ class Guard:
         return kept[-1] if kept else None
 
     def _recover(self, run: Run, boundary: Boundary, spike_step: int, value: float) -> None:
-        from tracker._shared.models import is_data
-
         state, what = self._state, f"{self._name} was {value:.5g} at step {spike_step}"
         if (good := self._good_checkpoint(boundary, spike_step)) is None:
             self._stop(run, f"{what}, and there is no good checkpoint to go back to")
             return
-        left = (*self._options.leave, "fit_position")  # `fit` keeps its place in the data there
-        names = [k for k, item in run.attached.items() if k not in left and not is_data(item)]
+        left = self._options.leave
+        names = [k for k, item in run.attached.items() if k not in left and not _is_data(item)]
         boundary.restore(good, names)
         skipped = {
             "skipped_after": state.saved[good.step][0],

@@ -75,16 +75,14 @@ class Models:
     def _write_files(self, folder: Path, checkpoint: Checkpoint) -> None:
         from mlflow.models import Model
 
-        from tracker._shared.weights import is_average, model_weights, write_safetensors
+        from tracker.plugin import write_weights
 
         objects = tracker.checkpoints.read(self.run_dir, checkpoint.path)
         files, metadata = {"weights": "model.safetensors"}, {"step": str(checkpoint.step)}
-        write_safetensors(model_weights(objects), folder / files["weights"], metadata)
-        if any(is_average(*each) for each in objects.items()):
+        write_weights(objects, folder / files["weights"], metadata)
+        with suppress(CheckpointError):  # it may hold no average
+            write_weights(objects, folder / "averaged.safetensors", metadata, averaged=True)
             files["averaged"] = "averaged.safetensors"
-            write_safetensors(
-                model_weights(objects, averaged=True), folder / files["averaged"], metadata
-            )
         description = Model(run_id=self.outbox.run.info.run_id)
         description.add_flavor("safetensors", **files).save(folder / "MLmodel")
 

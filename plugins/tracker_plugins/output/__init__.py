@@ -8,7 +8,7 @@ from itertools import groupby
 from pydantic import Field
 
 from tracker import Run, TrackerError, events, hookimpl, plugin
-from tracker._shared import printing
+from tracker_plugins.output import printing
 from tracker_plugins.output._budget import Budget
 from tracker_plugins.output._lines import Lines
 from tracker_plugins.output._masking import Masker

@@ -3,9 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
-from tracker._shared.printing import Stream
-from tracker._shared.text import encodable
 from tracker.events import Output
+from tracker_plugins.output.printing import Stream
 
 _NOTICE = "[tracker: the output passed max_bytes; only its last lines follow, when the run ends]\n"
 _LONGEST_TAIL = 2**16
@@ -26,9 +25,9 @@ class Budget:
         if not lines:
             return []
         if self._tail is not None:
-            self._hold(stream, encodable(lines).encode())
+            self._hold(stream, lines.encode(errors="backslashreplace"))
             return []
-        data = encodable(lines).encode()
+        data = lines.encode(errors="backslashreplace")
         # Masking is slow, so it is spared the lines that cannot fit.
         cut = data.rfind(b"\n", 0, self._left) + 1
         masked, rest = self._mask(data[:cut].decode()).encode(), data[cut:]

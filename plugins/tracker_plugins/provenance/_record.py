@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tracker import Run
-from tracker._shared.gpus import gpu_names
 from tracker.events import Start, Tags
 from tracker.plugin import SinkContext, warn, write_atomically
 from tracker_plugins.provenance import _git
+from tracker_plugins.provenance._gpus import gpu_names
 
 # Only these are recorded, since any other variable may hold a secret.
 _VARIABLES = (

@@ -8,7 +8,6 @@ from tracker.events import Alert, End, Metrics
 from tracker_plugins.summaries._options import STEPS_WITHOUT_EPOCHS, SummariesOptions
 
 if TYPE_CHECKING:
-    from tracker._shared.tracing import Tracer
     from tracker_plugins.summaries._inspector import Inspector
 
 
@@ -21,7 +20,7 @@ class Summaries:
         """Owns the step and epoch of the latest summary, which decide when the next is due."""
         self._options = options
         self._inspector: Inspector | None = None
-        self._tracer: Tracer | None = None
+        self._tracer: plugin.Tracer | None = None
         self._step = self._epoch = 0
         self._non_finite = False
 
@@ -33,11 +32,11 @@ class Summaries:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        from tracker._shared.tracing import Tracer
         from tracker_plugins.summaries._inspector import Inspector
 
         self._inspector = Inspector(run, self._options, lambda: self._is_due(run))
-        self._tracer = Tracer(run.log_artifact) if self._options.trace and run.rank == 0 else None
+        if self._options.trace and run.rank == 0:
+            self._tracer = plugin.Tracer(run.log_artifact)
 
     def _is_due(self, run: Run) -> bool:
         steps, epochs = self._options.every_steps, self._options.every_epochs

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from tracker._shared.models import block_of
+from tracker.plugin import block_of
 
 
 def parameters_of(model: nn.Module) -> dict[str, Tensor]:

@@ -14,10 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.optim.swa_utils import AveragedModel
 
 from tracker import Run, plugin
-from tracker._shared.foreign import is_picture
-from tracker._shared.models import is_dtensor, tensors_in, unwrap
-from tracker._shared.text import describe
 from tracker.events import Graph, GraphNode, Metrics
+from tracker.plugin import tensors_in, unwrap
 from tracker_plugins.summaries import _reductions as reductions
 from tracker_plugins.summaries._blocks import blocks_of, parameters_of
 from tracker_plugins.summaries._graph import describe_graph
@@ -79,7 +77,9 @@ class Inspector:
     def is_sharded(self) -> bool:
         models = self.models().values()
         return any(
-            is_dtensor(each) or _is_fsdp(model) for model in models for each in model.parameters()
+            hasattr(each, "to_local") or _is_fsdp(model)
+            for model in models
+            for each in model.parameters()
         )
 
     def takes_part(self) -> bool:
@@ -165,7 +165,7 @@ class Inspector:
             name = f"debug/{key}"
             if isinstance(value, str):
                 self._run.log_text(name, value)
-            elif is_picture(value):
+            elif hasattr(value, "savefig") or hasattr(value, "getbands"):  # a figure or a PIL image
                 self._run.log_image(name, value)
             elif (tensor := torch.as_tensor(value)).numel() == 1:
                 numbers[name] = float(tensor if isinstance(value, Tensor) else np.ravel(value)[0])
@@ -202,7 +202,9 @@ class Inspector:
             yield
         except Exception as error:
             self._failed.add(part)
-            plugin.warn(f"summaries: {part} raised and is left out: {describe(error)}")
+            plugin.warn(
+                f"summaries: {part} raised and is left out: {type(error).__name__}: {error}"
+            )
 
 
 def _is_fsdp(model: nn.Module) -> bool:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tracker._shared.models import is_dtensor, tensors_in, without_compile_prefix
 from tracker.events import Layers
+from tracker.plugin import tensors_in
 from tracker_plugins.summaries import _reductions as reductions
 from tracker_plugins.summaries._blocks import blocks_of
 
@@ -59,7 +59,7 @@ class LayerReadings:
                 Exception
             ):  # an odd tensor, such as one inside vmap, must not end training
                 local: Any = tensor.detach()
-                local = local.to_local() if is_dtensor(local) else local
+                local = local.to_local() if hasattr(local, "to_local") else local
                 wide = torch.promote_types(local.dtype, torch.float32)
                 calls.append((block, torch.linalg.vector_norm(local, dtype=wide), local.numel()))
 
@@ -101,7 +101,7 @@ class LayerReadings:
 
         readings = (gradient_norm, update_ratio, activation_rms)
         values = {reading.__name__: list(map(reading, blocks)) for reading in readings}
-        names = [without_compile_prefix(f"{block}.").rstrip(".") for block in blocks]
+        names = [f"{block}.".replace("_orig_mod.", "").rstrip(".") for block in blocks]
         return Layers(name=name, blocks=names, values=values)
 
     def first_non_finite(self, step: int) -> str | None:

@@ -18,9 +18,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from tracker import events
-from tracker._shared.text import choices
 from tracker.errors import UsageError
-from tracker.plugin import Retry
+from tracker.plugin import Retry, choices
 from tracker_plugins.mlflow import _names as names
 from tracker_plugins.mlflow import _runs as runs
 from tracker_plugins.mlflow._importer.media import CopyFile, read_media
