@@ -1,5 +1,9 @@
+import gc
 import os
 import signal
+
+# Collection imports every library, and makes no garbage worth the search.
+gc.disable()
 
 # Set before any library is imported, and inherited by every process that a test starts.
 os.environ.update(
@@ -25,6 +29,10 @@ for number in (signal.SIGINT, signal.SIGQUIT):
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
+from support import warm  # noqa: E402
+
+warm.install()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -41,7 +49,14 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in _SLOW)
 
 
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    warm.begin(item)
     if item.get_closest_marker("gpu"):
         import torch
 

@@ -162,6 +162,7 @@ def test_a_command_with_seeds_on_two_gpus(tmp_path):
     assert "--name 'a b;2' --x 2 --seed=0" in done.stdout.splitlines()[-1]
 
 
+@pytest.mark.cold
 def test_a_signal_leaves_the_trial_for_the_next_run(tmp_path):
     (tmp_path / "s.yaml").write_text(f"{COMMAND}\nmethod: grid\nparameters: {{x: 2, name: stop}}\n")
     assert cli("sweep", "s.yaml", cwd=tmp_path).returncode == 143

@@ -26,7 +26,10 @@ from tracker.errors import ResumeError
 from tracker_integrations._trainer_run import TrainerRun
 from tracker_integrations.lightning import TrackerLogger
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
+    pytest.mark.preload("lightning", "tracker_integrations.lightning"),
+]
 
 
 def logger(run_dir, **options):

@@ -18,6 +18,8 @@ from tracker._record.summary import summarise
 from tracker.errors import ResumeError
 from tracker_integrations.transformers import TrackerCallback
 
+pytestmark = pytest.mark.preload("transformers.trainer", "transformers.models.gpt2.modeling_gpt2")
+
 
 @pytest.fixture
 def out(tmp_path):

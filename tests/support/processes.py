@@ -55,7 +55,7 @@ def members(*jobs):
 
 
 def python(code, *arguments, **options):
-    """Runs a program in a new interpreter."""
+    """Runs a program in a process of its own. ``support.warm`` says when that is a fork."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=180, **options)
 

@@ -1,0 +1,86 @@
+"""Which of the Python commands that the tests start are forked, and from a server with what loaded.
+
+Importing torch takes seconds, and the tests start hundreds of programs. So a program that would
+import torch is forked from a server that has, and so are the programs that it starts, such as
+torchrun's ranks. The ``tracker`` command and the follower come from a server without torch. Any
+other program gets a new interpreter, as do all those of a test that is marked ``cold``.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from support import forking
+
+_CORE = ("click", "rich.console", "rich.table", "tracker._delivery.__main__", "tracker._run.open")
+_TORCH = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.run",
+    "tracker.training._fit",
+    "tracker.training._config",
+)
+_FLOWER = ("flwr.superlink.cli", "flwr.supernode.cli", "flwr.supercore.cli")
+_MLFLOW = ("mlflow", "mlflow.store.tracking.sqlalchemy_store")
+#: The sink sets these before it imports MLflow.
+_QUIET_MLFLOW = {"MLFLOW_LOGGING_LEVEL": "CRITICAL", "MLFLOW_DISABLE_AGENT_HINT": "true"}
+
+_environment = {}
+_servers = {}
+_test = None
+
+
+def install():
+    if sys.platform == "linux":
+        _environment.update(os.environ)
+        forking.intercept(_choose)
+
+
+def begin(test):
+    global _test
+    _test = test
+
+
+def _choose(command):
+    if _test is None or _test.get_closest_marker("cold"):
+        return None
+    name, arguments, source = _program(*command.words)
+    marked = [mark.args for mark in _test.iter_markers("preload")]
+    if source.startswith("from multiprocessing.resource_tracker"):
+        return None
+    if source.startswith("from multiprocessing.forkserver"):  # that of `processes.launch`
+        return _server(_CORE, _TORCH)
+    command.launcher = name != "tracker._delivery"
+    if name.startswith("flower-"):
+        # Flower reads its settings as it is imported. Only `flwr` itself does so with its home.
+        names = (name for name in command.environment if re.match("FLWR_(?!HOME)", name))
+        return _server(_CORE, _TORCH, _FLOWER, **{n: command.environment[n] for n in names})
+    if name in ("tracker", "tracker._delivery") and arguments[:1] != ["train"]:
+        if "mlflow_uri" in _test.fixturenames:
+            return _server(_CORE, _MLFLOW, **_QUIET_MLFLOW)
+        return _server(_CORE)
+    if name == "tracker" or marked or re.search(r"\b(import (\w+, )*|from )torch\b", source):
+        return _server(_CORE, _TORCH, *marked)
+    return None
+
+
+def _program(first, *rest):
+    """Its name, its arguments and its source."""
+    if first == "-m":
+        return rest[0], list(rest[1:]), f"import {rest[0]}"
+    if first == "-c":
+        return first, list(rest[1:]), rest[0]
+    return Path(first).name, list(rest), Path(first).read_text() if os.path.isfile(first) else ""
+
+
+def _server(*layers, **variables):
+    """The server that has imported each of these lists of modules, the last with these variables."""
+    key = (layers, *variables.items())
+    if key not in _servers:
+        _servers[key] = (
+            _server(*layers[:-1]).importing(layers[-1], variables)
+            if layers
+            else forking.Server.new(_environment)
+        )
+    return _servers[key]
