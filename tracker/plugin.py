@@ -38,6 +38,7 @@ __all__ = [
     "printable",
     "spreadsheet_safe",
     "tensors_in",
+    "thin",
     "unwrap",
     "warn",
     "write_atomically",
@@ -46,11 +47,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tracker._shared.models import block_of, tensors_in, unwrap
+    from tracker._shared.thin import thin
     from tracker._shared.tracing import Tracer
     from tracker._shared.weights import write_weights
-else:  # these import torch, which a sink's process seldom needs
+else:  # these import torch or NumPy, which a sink's process seldom needs
     _HOMES = dict.fromkeys(["block_of", "tensors_in", "unwrap"], "._shared.models")
-    _HOMES |= {"Tracer": "._shared.tracing", "write_weights": "._shared.weights"}
+    _HOMES |= {"thin": "._shared.thin", "Tracer": "._shared.tracing"}
+    _HOMES |= {"write_weights": "._shared.weights"}
     __getattr__, __dir__ = load_lazily(__name__, _HOMES)
 
 

@@ -106,12 +106,13 @@ def test_redraws_are_bounded_but_the_end_is_always_drawn(tmp_path, figures):
 
 
 def test_a_long_run_is_thinned_the_same_however_it_is_delivered(tmp_path):
-    history = metrics("loss", [math.nan, *range(2, 5001)])
+    history = metrics("loss", [math.nan, *range(2, 1003), 1e9, *range(1004, 5001)])
     whole = flushed(sink(tmp_path / "whole"), history)
     state = flushed(sink(tmp_path / "parts"), history[:1234])
     assert flushed(sink(tmp_path / "parts", state), history[1234:]) == whole
     table = rows(tmp_path / "parts")
-    assert [int(row[0]) for row in table[1:]] == [*range(1, 5000, 8), 5000]
+    assert 300 < len(table) <= 1001 and table[-1][0] == "5000"
+    assert ["1003", "1000000000.0", ""] in table
     assert table[1] == ["1", "nan", ""]
 
 

@@ -12,12 +12,12 @@ import tracker
 from support.handmade import EPOCH, HandmadeRun
 from tracker._record import summary as summaries
 from tracker._record.summary import leave_summary, summarise
+from tracker._shared.thin import thin
 from tracker._view.configs import config_differences
 from tracker._view.curves import plot, sparkline
 from tracker._view.discover import find_runs, labels, short_labels
 from tracker._view.live import Curve
 from tracker._view.terminal import cells, fit
-from tracker._view.thin import thin
 from tracker.errors import LogError
 from tracker.events import EpochEnd, Goal, Metrics
 

@@ -13,7 +13,7 @@ from tracker import events
 from tracker._report import files
 from tracker._report.parts import JSON, Content, Forms, Limits, Part
 from tracker._report.plain import evenly_spaced, line, lines_of, to_json
-from tracker._view.thin import thin
+from tracker._shared.thin import thin
 
 _PER_STEP = 8
 #: The sizes of an attachment's forms, from the fullest to the smallest.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracker._report.spikes import Indices, Spikes
-from tracker._view.thin import thin
+from tracker._shared.thin import thin
 
 Floats = NDArray[np.float64]
 Points = tuple[NDArray[np.int64], Floats, Floats]

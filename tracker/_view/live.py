@@ -14,8 +14,8 @@ from tracker._record.readable import readable_history
 from tracker._record.summary import Target, goal_of, summary_of
 from tracker._remote.views import Refresher
 from tracker._shared.text import warn
+from tracker._shared.thin import thin
 from tracker._view.fields import matches
-from tracker._view.thin import thin
 from tracker.errors import LogError
 from tracker.events import Alert, EpochEnd, Event, Horizon, Metrics, PassEnd, Status
 

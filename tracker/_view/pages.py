@@ -94,8 +94,8 @@ def details(
     trainers_best: BestCheckpoint | None = None,
 ) -> list[str]:
     """Lays out one run. If metrics are ``chosen``, it lists only those, and draws them if few."""
+    from tracker._shared.thin import thin
     from tracker._view.curves import plot, sparkline
-    from tracker._view.thin import thin
 
     parent = summary.parent
     metadata = {

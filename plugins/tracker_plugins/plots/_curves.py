@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
+from tracker import plugin
 from tracker.events import (
     Checkpoint,
     ClientFailure,
@@ -26,29 +27,21 @@ Point = tuple[int, float]
 
 
 class _State(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True)
+    model_config = ConfigDict(ser_json_inf_nan="strings", defer_build=True, extra="forbid")
 
 
 class Series(_State):
-    """Holds every ``stride``-th point and the latest. The stride doubles when there are too many."""
+    """Holds a line's points, and thins them to half whenever there are too many."""
 
-    kept: list[Point] = []
-    stride: int = Field(default=1, ge=1)
-    count: int = 0
-    latest: Point | None = None
+    points: list[Point] = []
 
     def add(self, step: int, value: float, most: int) -> None:
-        self.latest = (step, value)
-        if self.count % self.stride == 0:
-            self.kept.append(self.latest)
-            if len(self.kept) > most:
-                self.kept, self.stride = self.kept[::2], self.stride * 2
-        self.count += 1
+        self.points.append((step, value))
+        if len(self.points) > most:
+            import numpy as np
 
-    @property
-    def points(self) -> list[Point]:
-        skipped = self.latest and (self.count - 1) % self.stride
-        return [*self.kept, self.latest] if self.latest and skipped else self.kept
+            steps, values = np.array(self.points, dtype=np.float64).T
+            self.points = [self.points[i] for i in plugin.thin(values, most // 2, steps)]
 
 
 class Client(_State):
