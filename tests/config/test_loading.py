@@ -44,10 +44,7 @@ def meaning(experiment):
 @pytest.mark.parametrize(
     "saved",
     [
-        *(
-            CLEAN.encode(name)
-            for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-        ),
+        CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("  ", "\xa0\xa0"),
@@ -162,6 +159,7 @@ def test_a_fault_is_told_with_its_line_and_cure(project, text, line, message):
         ("data: digits\nmodel: {dropout: 0.1}", ":2: model needs a name"),
         ("data: digits\nmodel:\n name: cnn\n dropuot: 1", ":4: .*did you mean 'dropout'"),
         ("model: cnn\ndata: folder", ":2: data.path is missing"),
+        *((BASE.encode(name), ":1: .*save it as UTF-8") for name in ("utf-16", "utf-16-be")),
         (f"{BASE}run: é".encode("cp1252"), ":3: .*save the file as UTF-8"),
     ],
 )

@@ -68,17 +68,18 @@ def decode(line: bytes) -> Event:
     """Raises ``ValueError`` for a line that is not an event."""
     if line.startswith(METRICS_PREFIX):
         return Metrics.model_validate_json(line)
-    fields = from_json(line)
+    text = line.decode("utf-8-sig")  # an editor may have saved the file
+    fields = from_json(text)
     name = fields.get("type") if isinstance(fields, dict) else None
     persistent = isinstance(fields, dict) and fields.get("survives_rewind") is True
     unknown = _UnknownPersistent if persistent else Unknown
     cls = events._classes.get(name, unknown) if isinstance(name, str) else unknown
     try:
-        return cls.model_validate_json(line)
+        return cls.model_validate_json(text)
     except ValidationError:
         if cls.__module__ == events.__name__:
             raise
-        return unknown.model_validate_json(line)  # written by another version of a user's class
+        return unknown.model_validate_json(text)  # written by another version of a user's class
 
 
 def json_schema() -> dict[str, Any]:

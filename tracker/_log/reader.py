@@ -1,6 +1,5 @@
 """Reads the lines of a log file in bounded memory, however damaged the file is."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -132,7 +131,7 @@ def parse_chunk(
     for start, line in _all_lines(chunk) if metrics else _other_lines(chunk):
         start += offset
         try:
-            event = decode(line.removeprefix(codecs.BOM_UTF8) if start == 0 else line)
+            event = decode(line)
         except ValueError:
             if line.strip():
                 damage.report(path, start, "not a valid event")
@@ -174,7 +173,7 @@ def read_start(path: Path, damage: Damage) -> Start | None:
 
 def _check_format(path: Path, line: bytes) -> None:
     try:
-        version = Header.model_validate_json(line.removeprefix(codecs.BOM_UTF8)).format
+        version = Header.model_validate(decode(line).model_dump()).format
     except ValueError:
         return  # reported as damage, like any other line
     if version > FORMAT:

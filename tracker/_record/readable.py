@@ -1,6 +1,5 @@
 """Tells a damaged run, whose other lines can be shown, from a run that cannot be read at all."""
 
-import codecs
 from pathlib import Path
 
 from tracker._log.history import History
@@ -24,4 +23,4 @@ def readable_history(run_dir: Path) -> History:
 
 def _just_begun(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[:1] in (b"", b"{")
+        return file.read(64).lstrip()[:1] in (b"", b"{")

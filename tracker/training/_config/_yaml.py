@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -72,7 +71,7 @@ def read(path: Path) -> Node:
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path}: the config is over 1 MiB; keep bulk data in a file of its own")
     # Bytes of an older encoding do no harm in a comment. In a value they are refused.
-    return parse(raw.decode(json.detect_encoding(raw), "replace"), str(path))
+    return parse(raw.decode("utf-8-sig", "replace"), str(path))
 
 
 def parse_value(text: str, source: str) -> Node:
@@ -94,9 +93,11 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
     except YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         line = mark.line if mark else text.count("\n", 0, getattr(error, "position", 0))
-        problem = getattr(error, "problem", None) or "it holds a control character"
+        problem = getattr(error, "problem", None)
         advice = "check the indentation, the colons and the brackets"
-        if "'\\t'" in problem:
+        if not problem:
+            problem, advice = "it holds a control character, as UTF-16 does", "save it as UTF-8"
+        elif "'\\t'" in problem:
             problem, advice = "it holds a tab", "use spaces"
         elif "escape" in problem:
             advice = "put text with backslashes in single quotes"
