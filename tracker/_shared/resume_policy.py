@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from tracker._shared.config import flatten, mask_arguments
-from tracker._shared.config_objects import TYPE_KEY
+from tracker._shared.config import flatten
+from tracker._shared.upgrade import upgraded
 from tracker._shared.urls import location_of
 from tracker.errors import ResumeError, ResumeReason, UsageError
 
@@ -54,7 +54,7 @@ def check_resume_argument(resume: object) -> ResumeOption:
 
 def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """Compares two normalised configs, and maps each dotted key that differs to ``old -> new``."""
-    before, after = flatten(_in_current_form(old, new)), flatten(new)
+    before, after = flatten(upgraded(old, new)), flatten(new)
 
     def show(values: Mapping[str, Any], key: str) -> str:
         return repr(values[key])[:200] if key in values else "(absent)"
@@ -64,18 +64,6 @@ def config_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, 
         for key in sorted(before.keys() | after.keys())
         if key not in before or key not in after or before[key] != after[key]
     }
-
-
-def _in_current_form(old: Any, new: Any) -> Any:
-    """Earlier releases stored an object as its text, which cannot be compared with its fields."""
-    if isinstance(new, Mapping) and TYPE_KEY in new and isinstance(old, str | list):
-        values = [value for key, value in new.items() if key != TYPE_KEY]
-        return new if isinstance(old, str) or _in_current_form(old, values) == values else old
-    if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {key: _in_current_form(value, new.get(key)) for key, value in old.items()}
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return list(map(_in_current_form, old, new))
-    return new if isinstance(old, str) and mask_arguments(old) == new else old
 
 
 def list_changes(changes: Mapping[str, str], most: int = _MOST_LISTED) -> str:

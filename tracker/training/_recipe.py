@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, PrivateAttr, model_serializer, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from tracker.training._fields import (
     AS_TEXT,
@@ -30,14 +30,6 @@ _Compile = Annotated[
     with_message(f"choose from: true, false, {', '.join(get_args(_COMPILE_MODES))}"),
 ]
 _Which = Annotated[Count | str, with_message("give last, best, final, a file's name or a step")]
-_ADDED_LATER = {
-    *("steps", "warmup_steps", "shard", "evaluate_train", "test_every_epochs", "max_predictions")
-}
-
-
-def _is_recorded(name: str, value: object) -> bool:
-    """Older runs lack these keys, and a resume would take their defaults for a changed config."""
-    return name not in _ADDED_LATER or bool(value)
 
 
 class Transfer(Settings):
@@ -202,13 +194,6 @@ class Recipe(Settings):
     trace_steps: tuple[_Positive, _Positive] | None = Field(
         default=None, description="The first and last step to record in a Chrome trace."
     )
-
-    def __iter__(self) -> Any:
-        return (item for item in super().__iter__() if _is_recorded(*item))
-
-    @model_serializer(mode="wrap")
-    def _serialize(self, handler: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return dict(item for item in handler(self).items() if _is_recorded(*item))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

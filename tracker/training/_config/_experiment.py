@@ -31,11 +31,11 @@ from tracker.training._config._guards import (
     check_freeze,
     has_begun,
     refuse_other_classes,
-    seed_of_earlier_split,
     try_a_batch,
     warn_if_diverged,
 )
 from tracker.training._config._steps import regression
+from tracker.training._config._upgrade import seed_of_earlier_split
 from tracker.training._config._yaml import Node
 from tracker.training._data import check_dataset
 from tracker.training._devices import choose_device, seed_all
@@ -137,9 +137,8 @@ class Experiment:
             if call.name == "npz" and self.recipe.step is regression:
                 supplied["continuous"] = True
         earlier_seed = None if call.built_in else seed_of_earlier_split(self.dir)
-        seed_all(
-            earlier_seed or 0
-        )  # a random split must be the same on every rank and for any seed
+        # A random split must be the same on every rank and for any seed.
+        seed_all(earlier_seed or 0)
         made = call(**supplied)
         with reported_at(call.node, call.name):
             data = as_data(made, call.name, may_be_empty=client is not None)

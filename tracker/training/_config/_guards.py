@@ -10,9 +10,8 @@ from typing import Any
 from torch import nn
 
 import tracker
-from tracker._shared.urls import location_of, url_of
+from tracker._shared.urls import url_of
 from tracker.errors import LogError, ResumeError, UsageError
-from tracker.events import Config
 from tracker.plugin import warn
 from tracker.training._blocks import frozen, train_mode
 from tracker.training._config._datasets import Data
@@ -54,18 +53,6 @@ def has_begun(folder: Path) -> bool:
         with suppress(LogError):
             return bool(tracker.load(str(url)))
     return folder.exists()
-
-
-def seed_of_earlier_split(folder: Path) -> int | None:
-    """Earlier releases built the user's data under ``recipe.seed``. Such a run keeps its split."""
-    try:
-        record = tracker.load(location_of(folder))
-    except LogError:
-        return None
-    if "contents" in record.config.get("data_found", "contents"):
-        return None
-    first = next(event for event in record.events() if isinstance(event, Config))
-    return int(first.values.get("recipe", {}).get("seed", 0))
 
 
 def refuse_other_classes(folder: str, config: Mapping[str, Any]) -> None:

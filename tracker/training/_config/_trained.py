@@ -33,7 +33,7 @@ def load_model(dir: str | os.PathLike[str], which: str | int | None = None) -> n
     if config["recipe"].get("step"):  # it tells how the data's targets are read
         text += dump_yaml({"recipe": {"step": config["recipe"]["step"]}})
     experiment = experiment_of(prepared(_yaml.parse(text, str(file), numbered=False)), file)
-    if (inputs := config.get("model_inputs")) is None:  # older runs need their data for this
+    if (inputs := config.get("model_inputs")) is None:  # then only the data can tell
         inputs = experiment.model_inputs(experiment.data(quiet=True))
     model = experiment.bare_model(
         {k: tuple(v) if type(v) is list else v for k, v in inputs.items()}
