@@ -27,6 +27,7 @@ from support.fitting import (
 )
 from support.loading import BlobStream
 from tracker._cli import cli
+from tracker._shared.resume_policy import config_changes
 from tracker.data import DataLoader
 from tracker.errors import UsageError
 from tracker.training import Recipe, federate, fit
@@ -154,11 +155,12 @@ def test_settings_that_do_not_hold_give_a_warning(tmp_path, caplog):
         assert words in caplog.text
 
 
-def test_a_recipe_records_its_newer_settings_only_if_they_are_used():
-    newer = {"steps": 5, "warmup_steps": 1, "shard": True}
-    for form in (dict, Recipe.model_dump):
-        assert not form(Recipe()).keys() & newer.keys()
-        assert form(Recipe(**newer)).items() >= newer.items()
+def test_a_recipe_that_was_stored_without_its_newer_settings_has_not_changed():
+    new = {"recipe": Recipe().model_dump()}
+    old = {"recipe": Recipe().model_dump(exclude={"steps", "warmup_steps", "shard"})}
+    assert config_changes(old, new) == {}
+    new["recipe"]["steps"] = 5
+    assert config_changes(old, new) == {"recipe.steps": "(absent) -> 5"}
 
 
 def test_a_config_trains_on_a_stream_for_some_steps(tmp_path, monkeypatch):
