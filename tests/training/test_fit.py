@@ -27,7 +27,7 @@ from support.fitting import (
 from support.processes import wait_for
 from tracker.errors import CheckpointError, UsageError
 from tracker.training import Recipe, fit
-from tracker.training._data import Batches
+from tracker.training._loaders import Batches
 
 
 def steps_of(folder, name):
@@ -95,9 +95,7 @@ def test_ranks_and_pieces_divide_each_batch_exactly(size, batch_size, world, acc
             assert {micro_batch.total for micro_batch in pieces} == {len(pending)}
             found, pending = [*found, pending], []
     assert found == expected
-    assert [i for rank in ranks for (part,) in rank.evaluation() for i in part.tolist()] == list(
-        range(size)
-    )
+    assert [i for (part,) in ranks[0].evaluation() for i in part.tolist()] == list(range(size))
 
 
 def test_the_seed_decides_a_new_order_for_each_epoch(tmp_path):

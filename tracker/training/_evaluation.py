@@ -17,7 +17,7 @@ from tracker.events import Metrics
 from tracker.training._blocks import keeps_statistics
 from tracker.training._devices import autocast, to_device
 from tracker.training._distributed import gathered, share_buffers
-from tracker.training._loaders import AnyBatches, LoaderBatches
+from tracker.training._loaders import Batches
 from tracker.training._predictions import save_predictions
 from tracker.training._recipe import Recipe
 from tracker.training._task import Result, as_result, classify
@@ -33,7 +33,7 @@ def set_goal(run: Run, recipe: Recipe) -> None:
 def evaluate(
     run: Run,
     model: nn.Module,
-    batches: AnyBatches,
+    batches: Batches,
     recipe: Recipe,
     device: torch.device,
     phase: str = "valid",
@@ -66,7 +66,7 @@ def evaluate(
         raise UsageError(f"{phase} gave no batch; check where it is read from, and any drop_last")
     means = {f"{phase}/{name}": mean for name, mean in run.last_pass.means.items()}
     if collects:
-        joined = _joined(columns, run.world_size, dealt=isinstance(batches, LoaderBatches))
+        joined = _joined(columns, run.world_size)
         means |= _use_predictions(run, joined, recipe, phase, batches.ordered_dataset)
     if isinstance(recipe.score, str) and phase == "valid" and run.goal.name not in means:
         advice = choices(recipe.score, run.last_pass.means)
@@ -119,13 +119,12 @@ def _collect(columns: dict[str, list[Tensor]], result: Result, spreads: list[Ten
             )
 
 
-def _joined(columns: dict[str, list[Tensor]], world_size: int, *, dealt: bool) -> dict[str, Tensor]:
-    """Joins all ranks' predictions in the dataset's order. ``dealt`` batches went to them in turn."""
+def _joined(columns: dict[str, list[Tensor]], world_size: int) -> dict[str, Tensor]:
+    """Joins all ranks' predictions in the dataset's order. The batches went to them in turn."""
     ranks = gathered(dict(columns), world_size)
 
     def in_order(name: str) -> list[Tensor]:
-        parts = [each.get(name, ()) for each in ranks]
-        rows = zip_longest(*parts) if dealt else parts
+        rows = zip_longest(*(each.get(name, ()) for each in ranks))
         return [tensor for row in rows for tensor in row if tensor is not None]
 
     try:

@@ -21,7 +21,7 @@ from tracker.training._data import MicroBatch
 from tracker.training._devices import choose_device, seed_all, to_device
 from tracker.training._distributed import gathered, join_group, share_buffers
 from tracker.training._evaluation import evaluate, set_goal
-from tracker.training._loaders import AnyBatches, batches_of, check_all_labels, check_data
+from tracker.training._loaders import Batches, check_all_labels, check_data
 from tracker.training._optimizers import keep_settings
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import check_warmup, check_without_epochs, multiplier
@@ -67,7 +67,7 @@ def fit(
     for name, each in given.items():
         check_data(name, each)
     given |= _further_evaluations(given, recipe)
-    data = {k: batches_of(each, recipe, run.rank, run.world_size) for k, each in given.items()}
+    data = {k: Batches(each, recipe, run.rank, run.world_size) for k, each in given.items()}
     data["train"].check_updates()
     if data["train"].updates is None:
         check_without_epochs(recipe)
@@ -183,7 +183,7 @@ class _Training:
         self,
         run: Run,
         model: nn.Module,
-        data: Mapping[str, AnyBatches],
+        data: Mapping[str, Batches],
         recipe: Recipe,
         optimizer: Optimizer | None,
         scheduler: LRScheduler | None,

@@ -1,5 +1,6 @@
-"""Feeds ``fit`` from a ``DataLoader`` or a stream, whose batches it cannot describe beforehand."""
+"""Feeds ``fit`` with each rank's batches of a dataset, a ``DataLoader`` or a stream."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,13 +8,16 @@ import torch
 from torch.utils import data
 
 from tracker import plugin
+from tracker._shared.resumable import PlannedPass
 from tracker.data import DataLoader
 from tracker.data._fetching import Loaded, worker_options
 from tracker.errors import UsageError
-from tracker.training._data import Batches, CountingLoader, MicroBatch, check_dataset
+from tracker.training._data import Cut, MicroBatch, check_dataset
 from tracker.training._distributed import gathered
 from tracker.training._labels import check_labels
 from tracker.training._recipe import Recipe
+
+_MOST_LABELS = 2**22
 
 
 def check_data(name: str, given: Any) -> None:
@@ -29,25 +33,46 @@ def check_data(name: str, given: Any) -> None:
         check_dataset(name, given)
 
 
-def batches_of(given: Any, recipe: Recipe, rank: int = 0, world_size: int = 1) -> "AnyBatches":
-    if isinstance(given, data.DataLoader | data.IterableDataset):
-        return LoaderBatches(given, recipe, rank, world_size)
-    return Batches(given, recipe, rank, world_size)
-
-
-def check_all_labels(logits: torch.Size, batch: Any, **splits: "AnyBatches | None") -> None:
+def check_all_labels(logits: torch.Size, batch: Any, **splits: "Batches | None") -> None:
     """``batch`` is the first one of ``train``."""
     for name, batches in splits.items():
         if batches is not None:
             batches.check_labels(name, logits, batch if name == "train" else None)
 
 
-class _PaddedLoader(CountingLoader):
-    """Gives a dummy batch to a rank that the others would otherwise wait for."""
+class _Loader(DataLoader[Any]):
+    """Owns the sample counts of its latest batches, since a batch itself can be anything.
+
+    It gives a dummy batch to a rank that the others would otherwise wait for.
+    """
 
     _pad = True
     #: With more than one, a rank whose stream has ended goes on with dummies until all have.
     ranks_in_step = 1
+    #: With these, a pass is that epoch of the cut.
+    cut: tuple[Cut, int] | None = None
+
+    def __len__(self) -> int:
+        return self.cut[0].length if self.cut else super().__len__()
+
+    def __iter__(self) -> Any:
+        self._latest: deque[Loaded] = deque(maxlen=2)  # run.steps may be one batch ahead
+        return map(self._note, self._loaded())
+
+    def _note(self, loaded: Loaded) -> Any:
+        self._latest.append(loaded)
+        return loaded[0]
+
+    def samples_in(self, batch: Any) -> int:
+        """This is 0 for a dummy."""
+        return next(samples for each, samples in reversed(self._latest) if each is batch)
+
+    def _pass(
+        self, numbers: tuple[int, int], alone: bool, done: int = 0, saved: Any = None
+    ) -> PlannedPass:
+        if self.cut:
+            return self.cut[0].plan(self.cut[1], done)
+        return super()._pass(numbers, alone, done, saved)
 
     def _loaded(self) -> Iterator[Loaded]:
         loaded = super()._loaded()
@@ -76,7 +101,7 @@ def _padded(loaded: Iterator[Loaded], world_size: int) -> Iterator[Loaded]:
         yield own or dummy
 
 
-def _rebuilt(loader: data.DataLoader[Any], seed: int) -> _PaddedLoader:
+def _rebuilt(loader: data.DataLoader[Any], seed: int) -> _Loader:
     options: dict[str, Any] = worker_options(loader) | {
         "collate_fn": loader.collate_fn,
         "generator": loader.generator,
@@ -90,66 +115,91 @@ def _rebuilt(loader: data.DataLoader[Any], seed: int) -> _PaddedLoader:
         options |= {"sampler": loader.sampler}
     else:
         options |= {"batch_size": 1, "batch_sampler": loader.batch_sampler}
-    return _PaddedLoader(loader.dataset, **options)
+    return _Loader(loader.dataset, **options)
 
 
-class LoaderBatches:
+class Batches:
     """Owns one rank's loader. An update takes ``accumulate`` of its batches from each rank."""
 
-    def __init__(self, given: Any, recipe: Recipe, rank: int, world_size: int) -> None:
-        self.accumulate, parts = recipe.accumulate, recipe.accumulate * world_size
-        if isinstance(given, data.DataLoader):
-            self._loader = _rebuilt(given, recipe.seed)
-        else:
-            self._loader = _PaddedLoader(
-                given,
-                -(-recipe.batch_size // parts),
-                num_workers=recipe.workers,
-                collate_fn=recipe.collate,
-                drop_last=recipe.drop_last,
-                pin_memory=recipe.workers > 0 and torch.cuda.is_initialized(),
-                seed=recipe.seed,
-            )
-        loader = self._loader
+    def __init__(
+        self, given: Any, recipe: Recipe, rank: int = 0, world_size: int = 1, *, stream: int = 0
+    ) -> None:
+        self._given, self._recipe, self._world_size = given, recipe, world_size
+        indexed = not isinstance(given, data.DataLoader | data.IterableDataset)
+        self._cut = cut = Cut(len(given), recipe, rank, world_size, stream) if indexed else None
+        self.accumulate = cut.accumulate if cut else recipe.accumulate
+        own = isinstance(given, data.DataLoader)
+        self._loader = loader = _rebuilt(given, recipe.seed) if own else self._new_loader()
         sampler = getattr(getattr(given, "batch_sampler", None), "sampler", None)
         #: The dataset, if an evaluation gives its samples in order.
-        self.ordered_dataset = given.dataset if type(sampler) is data.SequentialSampler else None
-        self._usual = parts * (getattr(loader.batch_sampler, "batch_size", None) or 1)
-        rounded = not isinstance(given, data.DataLoader) and self._usual != recipe.batch_size
-        self._rounded_from = recipe.batch_size if rounded and rank == 0 else None
+        self.ordered_dataset = (
+            loader.dataset if cut or type(sampler) is data.SequentialSampler else None
+        )
+        size = getattr(loader.batch_sampler, "batch_size", None) or 1
+        self._usual = self.accumulate * world_size * size
+        self._rounded = not (own or cut) and self._usual != recipe.batch_size and rank == 0
         #: The updates in an epoch, which a stream does not tell.
         self.updates: int | None = None
         if not loader._is_stream:
-            self.updates = -(-len(loader) // self.accumulate)
-        self._ranks_in_step = world_size if recipe.shard and loader._is_stream else 1
+            self.updates = cut.updates if cut else -(-len(loader) // self.accumulate)
+
+    def _new_loader(self) -> _Loader:
+        recipe, cut = self._recipe, self._cut
+        size = -(-recipe.batch_size // (self.accumulate * self._world_size))
+        loader = _Loader(
+            self._given,
+            size,
+            num_workers=min(recipe.workers, -(-len(self._given) // size))
+            if cut
+            else recipe.workers,
+            collate_fn=recipe.collate,
+            drop_last=recipe.drop_last and not cut,
+            seed=recipe.seed,
+        )
+        sliced = cut is not None and loader._fetcher.sliced
+        loader.pin_memory = recipe.workers > 0 and not sliced and torch.cuda.is_initialized()
+        return loader
 
     def check_updates(self) -> None:
         if self.updates == 0:
             raise UsageError(
-                "the train loader has no batch; lower its batch_size, or its drop_last"
+                f"drop_last leaves none of {len(self._given)} samples; lower batch_size"
+                if self._cut
+                else "the train loader has no batch; lower its batch_size, or its drop_last"
             )
-        if self._rounded_from:
+        if self._rounded:
             plugin.warn(
                 f"a stream's batches are cut into equal parts, so batch_size is {self._usual} and "
-                f"not {self._rounded_from}; make it a multiple of the ranks times accumulate"
+                f"not {self._recipe.batch_size}; make it a multiple of the ranks times accumulate"
             )
 
     def check_labels(self, name: str, logits: torch.Size, batch: Any = None) -> None:
-        if batch is not None:
+        """Checks the labels that can be had without loading samples, or else those of ``batch``."""
+        if self._cut and len((fetcher := self._loader._fetcher).tensors) == 2:
+            labels, rows = fetcher.tensors[1], fetcher.rows
+            most = max(1, _MOST_LABELS // max(1, labels[0].numel()))
+            check_labels(name, labels[:most] if rows is None else labels[rows[:most]], logits)
+        elif batch is not None:
             check_labels(name, batch[1], logits)
 
     def training(self, epoch: int) -> Iterable[Any]:
-        """The run numbers the passes of a loader, so ``epoch`` is not needed."""
-        return self._loader
+        """Returns one epoch's batches. The run itself numbers the passes of a loader or a stream."""
+        if self._cut is None:
+            return self._loader
+        loader = self._new_loader()
+        loader.cut = self._cut, epoch
+        return loader
 
-    def micro_batch(self, index: int, batch: Any) -> MicroBatch:
+    def micro_batch(self, index: int, batch: Any = None) -> MicroBatch:
+        """Describes the batch that ``training`` has given at ``index``."""
+        if self._cut:
+            return self._cut.micro_batch(index)
         update, turn = divmod(index, self.accumulate)
         samples, last = self._loader.samples_in(batch), turn == self.accumulate - 1
         return MicroBatch(update, 0, samples, self._usual, last, estimated=True)
 
-    def evaluation(self) -> CountingLoader:
-        self._loader.ranks_in_step = self._ranks_in_step
+    def evaluation(self) -> _Loader:
+        """Returns this rank's batches. Each rank of a sharded model must call it equally often."""
+        if self._recipe.shard and self._loader._is_stream:
+            self._loader.ranks_in_step = self._world_size
         return self._loader
-
-
-AnyBatches = Batches | LoaderBatches

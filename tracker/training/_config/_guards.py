@@ -16,7 +16,7 @@ from tracker.plugin import warn
 from tracker.training._blocks import frozen, train_mode
 from tracker.training._config._datasets import Data
 from tracker.training._devices import choose_device, to_device
-from tracker.training._loaders import batches_of, check_all_labels
+from tracker.training._loaders import Batches, check_all_labels
 from tracker.training._recipe import Recipe
 from tracker.training._schedule import check_without_epochs
 from tracker.training._update import Update
@@ -31,7 +31,7 @@ def check_freeze(model: nn.Module, recipe: Recipe) -> None:
 def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> None:
     """Runs the first batch forwards and backwards. Do not use the model afterwards."""
     recipe = recipe.model_copy(update={"compile": False, "workers": 0})
-    batches, device = batches_of(train, recipe), choose_device(recipe, model)
+    batches, device = Batches(train, recipe), choose_device(recipe, model)
     batches.check_updates()
     if batches.updates is None:
         check_without_epochs(recipe)
@@ -43,7 +43,7 @@ def try_a_batch(model: nn.Module, train: Any, data: Data, recipe: Recipe) -> Non
         result = Update(model, recipe, device).backward(to_device(batch, device), micro_batch)
     if recipe.step is None:
         splits = {"valid": data.valid, "test": data.test}
-        others = {k: batches_of(each, recipe) for k, each in splits.items() if each is not None}
+        others = {k: Batches(each, recipe) for k, each in splits.items() if each is not None}
         check_all_labels(result.output.shape, batch, train=batches, **others)
 
 

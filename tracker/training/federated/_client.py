@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import nn
 
-from tracker.training._data import Batches
 from tracker.training._devices import choose_device, seed_all
+from tracker.training._loaders import Batches
 from tracker.training._recipe import Recipe
 from tracker.training.federated import _masks, _weights
 from tracker.training.federated._local import LocalTraining

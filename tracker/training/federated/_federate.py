@@ -10,9 +10,10 @@ from tracker import Run
 from tracker._shared.models import unwrap
 from tracker.errors import UsageError
 from tracker.training._blocks import frozen
-from tracker.training._data import Batches, check_dataset
+from tracker.training._data import check_dataset
 from tracker.training._devices import choose_device
 from tracker.training._fit import check_arguments
+from tracker.training._loaders import Batches
 from tracker.training._recipe import Recipe
 from tracker.training._snapshot import restoring
 from tracker.training._tracing import test_drive

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tracker.training._blocks import train_mode
-from tracker.training._data import Batches
 from tracker.training._devices import to_device
+from tracker.training._loaders import Batches
 from tracker.training._recipe import Recipe
 from tracker.training._update import Update
 

@@ -14,9 +14,9 @@ from tracker.errors import ClientError, UsageError
 from tracker.events import Costs, RoundEnd
 from tracker.training._average import MovingAverage
 from tracker.training._blocks import frozen
-from tracker.training._data import Batches
 from tracker.training._devices import choose_device, seed_all
 from tracker.training._evaluation import evaluate, set_goal
+from tracker.training._loaders import Batches
 from tracker.training._recipe import Recipe
 from tracker.training._snapshot import best_weights
 from tracker.training._tracing import Trace
