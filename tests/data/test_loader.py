@@ -1,7 +1,9 @@
 """``tracker.data.DataLoader`` in one process. Ranks are set by torchrun's environment variables."""
 
+import gc
 import os
 import random
+import weakref
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -312,3 +314,24 @@ def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.setenv("TRACKER_PLUGINS", "-tensorboard,-stats")
     exec("\n".join(blocks("docs/data.md")), {})
     assert tracker.load("runs/data").step == 30
+
+
+def test_a_worker_does_not_collect_its_parents_garbage():
+    class Node:
+        pass
+
+    def collate(samples):
+        gc.collect()
+        return garbage() is not None
+
+    gc.disable()
+    try:
+        node = Node()
+        node.cycle, garbage = node, weakref.ref(node)
+        del node
+        loader = tracker.data.DataLoader(
+            [0], num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+        )
+        assert list(loader) == [True]
+    finally:
+        gc.enable()

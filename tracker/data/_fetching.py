@@ -1,5 +1,7 @@
 """Loads batches of a map-style dataset by their indices, in this process or in workers."""
 
+import gc
+import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +17,11 @@ from tracker.data._seeding import borrowed_generators, seed_host
 Job = tuple[Any, tuple[int, ...] | None, int]
 #: A batch, and the samples that it counts as.
 Loaded = tuple[Any, int]
+
+
+# A forked worker must not collect its parent's garbage. That may hold an earlier run's process group,
+# whose threads are not in the worker, and freeing it there is a segmentation fault.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class Fetcher(Dataset[Loaded]):
