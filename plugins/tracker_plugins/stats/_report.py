@@ -40,7 +40,6 @@ class Report:
     block: Block = field(default_factory=Block)
     last_epoch: int = 0
     total_seconds: float = 0.0
-    #: The time of the attempt's latest event, or None once it has ended.
     clock: float | None = None
     status: str = "running"
     goal: str = "valid/loss"
@@ -96,7 +95,6 @@ class Report:
             case events.Start():
                 self.status, self.clock = "running", event.time
             case events.End():
-                self.clock = None
                 self.status = event.status + (f" ({event.reason})" if event.reason else "")
         return ""
 
@@ -116,7 +114,7 @@ class Report:
 
     def _add_elapsed_time(self, event: events.Event) -> None:
         """Adds the time since the previous event of this attempt. An ``EpochEnd`` overrides it."""
-        if self.clock is not None:
+        if self.clock is not None and self.status == "running":
             seconds, self.clock = max(event.time - self.clock, 0.0), event.time
             self.total_seconds += seconds
             self.block.seconds += seconds
