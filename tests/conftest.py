@@ -64,6 +64,13 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Spares each later collection the libraries that earlier tests imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     """Where a test's run goes. Spaces and accents keep every code path honest about paths."""

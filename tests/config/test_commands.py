@@ -113,7 +113,6 @@ def test_a_refusal_is_told_once_for_all_ranks():
     assert (done.stderr.count("Error"), done.stderr.count("or --resume to go on")) == (1, 1)
 
 
-@pytest.mark.cold
 def test_the_demo(project):
     from mlflow import MlflowClient
 

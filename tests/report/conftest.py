@@ -13,6 +13,14 @@ OFFLINE = [
     "--disable-component-update",
     "--disable-sync",
 ]
+DISABLED_FEATURES = [
+    # Each window would load these pages of Chromium's own, at twice the cost of the rest of it.
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "SpareRendererForSitePerProcess"),
+    # This list replaces Playwright's, whose entries keep Chromium off the network and steady.
+    *("AimEnabled", "LensOverlay", "MediaRouter", "NetworkTimeServiceQuerying", "HttpsUpgrades"),
+    *("OptimizationHints", "PreconnectToSearch", "HttpsFirstBalancedModeAutoEnable", "Translate"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "DestroyProfileOnBrowserClose", "PaintHolding"),
+]
 
 
 @pytest.fixture(scope="session")
@@ -43,4 +51,5 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE)
+        flags = [*OFFLINE, f"--disable-features={','.join(DISABLED_FEATURES)}"]
+        yield playwright.chromium.launch(executable_path=path, args=flags)

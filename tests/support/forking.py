@@ -32,8 +32,8 @@ from types import ModuleType, SimpleNamespace
 _PR_SET_CHILD_SUBREAPER = 36
 _MOST_BYTES, _MOST_DESCRIPTORS = 2**18, 200
 _SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-#: Variables that act as the interpreter or torch starts. A command that changes one is not forked.
-_FIXED = ("PYTHON", "LANG", "LC_", "OMP_")
+#: Variables that are read at the start or on import. A command that changes one is not forked.
+_FIXED = ("PYTHON", "LANG", "LC_", "OMP_", "FSSPEC_")
 _ADJUSTABLE = ("PYTHONPATH", "PYTHONSAFEPATH", "PYTHONUNBUFFERED")
 _real_fork_exec = _posixsubprocess.fork_exec
 #: What the server's imports put in the environment, as they would have in each child's.

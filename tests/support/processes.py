@@ -8,12 +8,15 @@ import time
 
 import psutil
 
+from support import warm
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "tracker._run.open", "s3fs"])
 
 
 def _main(function, arguments, options, log):
-    os.setsid()  # a job of its own, as under a scheduler
+    if os.getsid(0) != os.getpid():
+        os.setsid()  # a job of its own, as under a scheduler
     multiprocessing.set_start_method("fork", force=True)
     if log:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -24,7 +27,9 @@ def _main(function, arguments, options, log):
 
 def launch(function, *arguments, log=None, **options):
     """Runs a function of an importable module. Its output is appended to the file ``log``."""
-    process = _context.Process(target=_main, args=(function, arguments, options, log))
+    # With `warm`, a spawned job is a fork too, and its follower is spared MLflow's or s3fs's import.
+    context = multiprocessing.get_context("spawn") if warm.clients() else _context
+    process = context.Process(target=_main, args=(function, arguments, options, log))
     process.start()
     return process
 

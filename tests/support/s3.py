@@ -70,7 +70,7 @@ def new_bucket(endpoint):
 
 
 def on_machine(variables, function, *arguments, host=None, **options):
-    """For ``processes.launch``, whose children have the environment that its server began with."""
+    """For ``processes.launch``, whose children may not have this process's environment."""
     os.environ.update(variables)
     if host:
         real = os.uname()

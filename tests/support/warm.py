@@ -23,6 +23,8 @@ _TORCH = (
 )
 _FLOWER = ("flwr.superlink.cli", "flwr.supernode.cli", "flwr.supercore.cli")
 _MLFLOW = ("mlflow", "mlflow.store.tracking.sqlalchemy_store")
+_CLIENTS = {"mlflow_uri": _MLFLOW, "endpoint": ("s3fs",)}
+_NEEDS_TORCH = r"\b(import (\w+, )*|from )torch\b|^from multiprocessing.spawn "
 #: The sink sets these before it imports MLflow.
 _QUIET_MLFLOW = {"MLFLOW_LOGGING_LEVEL": "CRITICAL", "MLFLOW_DISABLE_AGENT_HINT": "true"}
 
@@ -42,6 +44,13 @@ def begin(test):
     _test = test
 
 
+def clients():
+    """The libraries for the servers that the running test uses, which its followers will import."""
+    if not _environment or _test is None or _test.get_closest_marker("cold"):
+        return []
+    return [modules for fixture, modules in _CLIENTS.items() if fixture in _test.fixturenames]
+
+
 def _choose(command):
     if _test is None or _test.get_closest_marker("cold"):
         return None
@@ -51,17 +60,17 @@ def _choose(command):
         return None
     if source.startswith("from multiprocessing.forkserver"):  # that of `processes.launch`
         return _server(_CORE, _TORCH)
+    if source.startswith("from multiprocessing.spawn") and clients():
+        command.group = None  # a job of `processes.launch`, whose own server must be in its session
     command.launcher = name != "tracker._delivery"
     if name.startswith("flower-"):
         # Flower reads its settings as it is imported. Only `flwr` itself does so with its home.
         names = (name for name in command.environment if re.match("FLWR_(?!HOME)", name))
         return _server(_CORE, _TORCH, _FLOWER, **{n: command.environment[n] for n in names})
-    if name in ("tracker", "tracker._delivery") and arguments[:1] != ["train"]:
-        if "mlflow_uri" in _test.fixturenames:
-            return _server(_CORE, _MLFLOW, **_QUIET_MLFLOW)
-        return _server(_CORE)
-    if name == "tracker" or marked or re.search(r"\b(import (\w+, )*|from )torch\b", source):
-        return _server(_CORE, _TORCH, *marked)
+    if name in ("tracker", "tracker._delivery") and not {"train", "demo"} & {*arguments[:1]}:
+        return _server(_CORE, *clients())
+    if name == "tracker" or marked or re.search(_NEEDS_TORCH, source):
+        return _server(_CORE, _TORCH, *marked, *clients())
     return None
 
 
@@ -76,6 +85,7 @@ def _program(first, *rest):
 
 def _server(*layers, **variables):
     """The server that has imported each of these lists of modules, the last with these variables."""
+    variables = _QUIET_MLFLOW if layers[-1:] == (_MLFLOW,) else variables
     key = (layers, *variables.items())
     if key not in _servers:
         _servers[key] = (
