@@ -142,6 +142,7 @@ def test_a_linked_folder_is_not_followed(run_dir, tmp_path):
         opened(TensorBoardSink(), run_dir)
 
 
+@pytest.mark.cold
 def test_the_sink_needs_no_torch_and_leaves_tensorboardx_alone(tmp_path):
     script = """
 import pathlib, sys

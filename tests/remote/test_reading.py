@@ -12,6 +12,7 @@ import tracker
 from support import jobs, tensorboard
 from support.processes import wait_for
 from tracker._cli import cli
+from tracker._delivery.follower import Follower
 from tracker._delivery.uploads import CheckpointUpload, LogUpload
 from tracker._remote import fetching, layout, views
 from tracker._remote.store import open_store
@@ -181,8 +182,11 @@ def test_of_two_claims_one_wins_even_if_a_reply_is_lost(s3_url, proxy):
     assert proxy.counts["drop"] == 1
 
 
-def test_sync_takes_a_cache_folder_but_no_address_from_a_copy_of_it(url, store, tmp_path):
-    with tracker.start(url, plugins=[], deadline=0) as run:
+def test_sync_takes_a_cache_folder_but_no_address_from_a_copy_of_it(
+    url, store, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Follower, "revive", lambda self: None)  # so that nothing is sent
+    with tracker.start(url, plugins=[]) as run:
         run.log(loss=1.0)
     command("sync", shutil.copytree(run.dir, tmp_path / "stranger"))
     assert not (store / "log").exists()

@@ -233,9 +233,13 @@ def test_a_live_run_is_refused_and_an_old_machine_that_wakes_up_damages_nothing(
     assert tracker.load(aside).status == "finished"
 
 
-def test_a_warm_cache_goes_on_whether_it_is_ahead_or_behind(url, new_machine, tmp_path, caplog):
+def test_a_warm_cache_goes_on_whether_it_is_ahead_or_behind(
+    url, new_machine, tmp_path, caplog, monkeypatch
+):
     first = new_machine()
-    crash(url, 4, deadline=0)  # which leaves no time to send anything
+    with monkeypatch.context() as nothing_is_sent:
+        nothing_is_sent.setattr(Follower, "revive", lambda self: None)
+        crash(url, 4)
     assert stored_steps(url) == []
     crash(url, 7)
     new_machine()
