@@ -71,6 +71,14 @@ def _small_heap():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def _no_known_secrets():
+    """A process remembers secrets for good, and one test's password is another's plain word."""
+    from tracker._shared import secrets
+
+    secrets._known = secrets._Known()
+
+
 @pytest.fixture
 def run_dir(tmp_path):
     """Where a test's run goes. Spaces and accents keep every code path honest about paths."""

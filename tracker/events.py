@@ -101,6 +101,8 @@ class Event(Model):
     _reserved: ClassVar[bool] = False
     #: Frequent events can be as many as metrics, so the index of a log leaves their lines out.
     _frequent: ClassVar[bool] = False
+    #: These fields may quote an error or a value, so secrets in them are masked when they are written.
+    _quotes: ClassVar[tuple[str, ...]] = ()
 
     def _series(self) -> list[str]:
         """Returns the names under which a ``Supersede`` can abandon this event."""
@@ -255,6 +257,7 @@ class Alert(Event):
     """Something a person should know. The core raises ``lost_events`` and ``inexact_resume``."""
 
     _persistent = True
+    _quotes = ("message",)
     type: Literal["alert"] = "alert"
     kind: str
     message: str
@@ -282,6 +285,7 @@ class End(Event):
     """An attempt ended. Another may follow it."""
 
     _persistent = _reserved = True
+    _quotes = ("reason", "traceback")
     type: Literal["end"] = "end"
     status: Literal["finished", "failed", "killed"]
     reason: str = ""
@@ -460,6 +464,7 @@ class ClientResult(Event):
 class ClientFailure(Event):
     """A client was left out of the round ``step``."""
 
+    _quotes = ("message",)
     type: Literal["client_failure"] = "client_failure"
     client: str
     #: ``empty``, ``shape``, ``non_finite``, ``out_of_range``, ``no_answer`` or ``error``.

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from pydantic import BaseModel, ConfigDict
 
 from tracker._lazy import load_lazily
-from tracker._shared.config import flatten, is_secret, mask_text
+from tracker._shared.config import flatten
 from tracker._shared.direction import direction
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.plugins import Portable
+from tracker._shared.secrets import is_secret, mask_text
 from tracker._shared.text import choices, printable, spreadsheet_safe, warn
 from tracker._shared.urls import location_of
 from tracker.errors import UsageError

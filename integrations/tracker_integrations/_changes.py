@@ -10,8 +10,9 @@ from enum import Enum
 from typing import Any
 
 from tracker import Record, events
-from tracker._shared.config import is_secret, normalise
+from tracker._shared.config import normalise
 from tracker._shared.resume_policy import config_changes
+from tracker._shared.secrets import is_secret
 
 _MAY_CHANGE = {
     # These only extend a run.

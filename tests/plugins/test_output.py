@@ -2,14 +2,16 @@ import argparse
 import logging
 import os
 import pty
+import signal
 import sys
 import threading
 import time
 
+import pytest
 from tqdm import tqdm
 
 import tracker
-from support.processes import wait_for
+from support.processes import python, wait_for
 from support.trainers import all_bytes, of_type
 
 
@@ -42,7 +44,7 @@ def test_secrets_are_masked(run_dir, monkeypatch):
         print("ter2\nhunter2\n-----END PRIVATE KEY-----\nloss: 0.5")
     output = tracker.load(run_dir).output
     assert b"ter2" not in all_bytes(run_dir)
-    assert "lr=0.1, api_key=***, max_tokens=5" in output
+    assert "lr=0.1, api_key='***', max_tokens=5" in output
     assert output.endswith("loss: 0.5\n")
 
 
@@ -93,3 +95,42 @@ def test_a_stream_that_the_script_wraps_is_heard_once(run_dir, monkeypatch):
         with tracker.start(run_dir, plugins=["output"]):
             print("once")
     assert tracker.load(run_dir).output == "once\n"
+
+
+def test_nested_bars_leave_only_the_outer_one(run_dir, monkeypatch):
+    monkeypatch.setattr("tracker_plugins.output._INTERVAL", 60)
+    with tracker.start(run_dir, plugins=["output"]):
+        for _ in tqdm(range(2), mininterval=0, bar_format="outer {n}"):
+            for _ in tqdm(range(2), mininterval=0, bar_format="inner {n}", leave=False):
+                pass
+    assert tracker.load(run_dir).output == "outer 2\n"
+
+
+KILLED = """
+import os, sys, time, tracker
+with tracker.start(sys.argv[1], config={"password": "made-up-word"}, plugins=["output"]):
+    print("first")
+    while not list(e for e in tracker.load(sys.argv[1]).events() if e.type == "output"):
+        time.sleep(0.05)
+    for number in range(int(sys.argv[2])):
+        print(number, "." * 1000)
+    time.sleep(float(sys.argv[3]))
+    print("last, with made-up-word", file=sys.stderr)
+    print("loading", end="", flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize(("lines", "pause"), [(3, 0), (5000, 0), (5000, 1)])
+def test_the_last_lines_outlive_a_kill(run_dir, lines, pause):
+    assert python(KILLED, run_dir, lines, pause).returncode == -signal.SIGKILL
+    with tracker.start(run_dir, plugins=["output"]):
+        print("again")
+    kept = tracker.load(run_dir).output.splitlines()
+    assert [kept[0], *kept[-3:]] == ["first", "last, with ***", "loading", "again"]
+    numbers = [int(line.split()[0]) for line in kept if line.endswith(".")]
+    assert numbers == sorted(set(numbers))
+    assert (numbers[:3], numbers[-3:]) == ([0, 1, 2], list(range(lines))[-3:])
+    assert b"made-up-word" not in all_bytes(run_dir)
+    [left] = run_dir.glob("last-output-*")
+    assert not pause or left.stat().st_size < 2**18

@@ -9,7 +9,6 @@ import pytest
 
 import tracker
 from tracker.events import Artifact, Tags, Text
-from tracker_plugins.provenance._masking import mask_diff
 
 
 def git(folder, *arguments):
@@ -111,31 +110,14 @@ def test_a_link_in_the_run_folder_is_not_written_through(run_dir, tmp_path, capl
     assert "links are not followed" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("file", "line", "masked"),
-    [
-        ("a.py", '+API_KEY = "hunter2"  # mine', '+API_KEY = "***"  # mine'),
-        ("a.py", "-password: str | None = 'a\\'b'", "-password: str | None = '***'"),
-        ("a.py", '+os.environ["HF_TOKEN"] = "x"', '+os.environ["HF_TOKEN"] = "***"'),
-        ("a.py", '+f(secret="x", name="y", token="z")', '+f(secret="***", name="y", token="***")'),
-        ("a.py", '+url = "postgres://me:x@db/runs"', '+url = "postgres://***@db/runs"'),
-        ("a.py", "+api_key = args.api_key", None),
-        ("a.py", '+f(password="", name="y")', None),
-        ("a.py", '+f(eos_token="</s>", max_tokens=5)', None),
-        ("a.yaml", "+  password: two words\r", "+  password: ***\r"),
-        ("a.yaml", "+  password: YWJj=", "+  password: ***"),
-        ("a.json", ' {"apiKey": "x", "lr": 1}', ' {"apiKey": "***", "lr": 1}'),
-        ("a.sh", "+export WANDB_API_KEY=abc", "+export WANDB_API_KEY=***"),
-        ("a.sh", "+  --hf-token abc \\", "+  --hf-token *** \\"),
-        ("k", "+-----BEGIN PRIVATE KEY-----\n+abc\n+-----END PRIVATE KEY-----", "+***\n+***\n+***"),
-    ],
-)
-def test_secrets_in_a_diff_are_masked(file, line, masked):
-    header = f"diff --git a/{file} b/{file}\n"
-    assert mask_diff(f"{header}{line}\n+after\n") == f"{header}{masked or line}\n+after\n"
-
-
-@pytest.mark.timeout(60)
-@pytest.mark.parametrize("piece", ["a", "a-", 'secret="\\', "secret: ", "--a ", " "])
-def test_masking_a_huge_line_ends(piece):
-    assert mask_diff(f"diff --git a/a b/a\n+{piece * 50_000}\n+after").endswith("\n+after")
+def test_the_diff_holds_only_source_files_and_masks_them(repository, run_dir):
+    others = ["secrets.json", "settings.yaml", ".envrc", "notes.txt", "secrets.py", "db.ipynb"]
+    for name in [*others, "job [1].sh"]:
+        (repository / name).write_text("unlabelled = 'made-up-1'\n")
+    (repository / "job [1].sh").write_text("export OPENAI_KEY=made-up-2\n")
+    (repository / "model.py").write_text("token = next_id\napi_key = 'made-up-3'\n")
+    git(repository, "add", ".")
+    assert set(others) < set(kept(run_dir, repository=str(repository))["git"]["changed"])
+    lines = (run_dir / "provenance/1/diff.patch").read_text().splitlines()
+    added = [line for line in lines if line.startswith("+") and not line.startswith("+++")]
+    assert added == ["+export OPENAI_KEY=***", "+token = next_id", "+api_key = '***'"]

@@ -59,7 +59,7 @@ def print_warning(problem: str) -> None:
 
 
 def print_error(error: Exception) -> None:
-    from tracker._shared.config import mask_text
+    from tracker._shared.secrets import mask_text
 
     if isinstance(error, click.ClickException):
         message = error.format_message()

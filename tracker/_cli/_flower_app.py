@@ -7,7 +7,8 @@ import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tracker._shared.config import MASK, normalise
+from tracker._shared.config import normalise
+from tracker._shared.secrets import MASK
 from tracker._shared.yaml import dump_yaml
 from tracker.errors import UsageError
 from tracker.training._config import load

@@ -119,7 +119,7 @@ def _import(
 ) -> None:
     from tracker._cli._importing import folder_for, write_run
     from tracker._cli._renaming import Renames
-    from tracker._shared.config import mask_text
+    from tracker._shared.secrets import mask_text
     from tracker._shared.text import describe
 
     renames = Renames(rename)

@@ -16,9 +16,9 @@ from tracker._log.liveness import is_open
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import CHUNK
 from tracker._remote.fetching import with_file
-from tracker._shared.config import mask_text
 from tracker._shared.files import FileLock
 from tracker._shared.plugins import Plugin
+from tracker._shared.secrets import mask_text
 from tracker._shared.text import describe, locate, warn
 from tracker._shared.urls import url_of
 from tracker.errors import TrackerError

@@ -18,8 +18,9 @@ from tracker._delivery.delivery import DeliveryThreads
 from tracker._delivery.mirror import is_noted
 from tracker._remote.layout import own_claim
 from tracker._shared import urls
-from tracker._shared.config import MASK, normalise
+from tracker._shared.config import normalise
 from tracker._shared.plugins import Plugin
+from tracker._shared.secrets import MASK
 from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import describe, warn
 from tracker.events import Position

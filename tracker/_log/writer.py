@@ -12,11 +12,18 @@ from typing import NoReturn
 from tracker._log.format import LOG_DIR, Header, encode, file_name
 from tracker._log.metadata import RunMetadata
 from tracker._shared.files import fsync_path, inside, is_same_file
+from tracker._shared.secrets import mask_text
 from tracker._shared.text import warn
 from tracker.errors import LogError
 from tracker.events import Alert, Event, Position, Start
 
 _MOST_BACKLOG = 100_000
+
+
+def _masked(event: Event) -> Event:
+    return event.model_copy(
+        update={name: mask_text(getattr(event, name)) for name in event._quotes}
+    )
 
 
 class LogWriter:
@@ -87,7 +94,7 @@ class LogWriter:
 
     def write(self, event: Event) -> bool:
         """Returns False if the disk refused the event, which is then counted as lost."""
-        line = encode(event)
+        line = encode(_masked(event) if event._quotes else event)
         try:
             if self._backlog:
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))

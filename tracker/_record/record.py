@@ -11,6 +11,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
+from tracker._record.output import with_last_output
 from tracker._record.resumes import CheckedResume, resumes_of
 from tracker._remote.fetching import with_file
 from tracker._remote.views import local_run
@@ -164,7 +165,7 @@ class Record:
     @property
     def output(self) -> str:
         """What the script printed in all its attempts, if the ``output`` plugin was on."""
-        events = self._history.events(metrics=False)
+        events = with_last_output(self._history, self._history.events(metrics=False))
         return "".join(event.text for event in events if isinstance(event, Output))
 
     @property

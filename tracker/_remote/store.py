@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
 
-from tracker._shared.config import MASK, mask_text
 from tracker._shared.files import PARTIAL, replacing, write_atomically
+from tracker._shared.secrets import learn, mask_text
 from tracker._shared.text import describe
 from tracker._shared.urls import Url, credentials
 from tracker.errors import TrackerError, UsageError
@@ -63,9 +63,8 @@ class Store:
         except TrackerError:
             raise
         except Exception as error:  # each back end has error types of its own
+            learn(self._login)
             cause = mask_text(describe(error))
-            if secret := self._login.partition(":")[2]:
-                cause = cause.replace(secret, MASK).replace(unquote(secret), MASK)
             advice = "that the disk is mounted and writable"
             if self.url.scheme != "file":
                 advice = "the bucket's name, the endpoint and your credentials"

@@ -10,6 +10,7 @@ from tracker._log.columns import Columns
 from tracker._log.history import History
 from tracker._log.reader import Damage
 from tracker._record.goodput import measure
+from tracker._record.output import with_last_output
 from tracker._record.summary import Summary
 from tracker._report.attachments import Attachments
 from tracker._report.curves import Clock, Curve, Points
@@ -34,7 +35,7 @@ class _Scan:
         self.attachments = Attachments(history.dir)
         self.federation = Federation()
         self.goodput, _ = measure(history)
-        for event in history.events(metrics=False):
+        for event in with_last_output(history, history.events(metrics=False)):
             match event:
                 case events.EpochEnd():
                     self.epochs[event.step] = event.epoch

@@ -14,7 +14,7 @@ from tracker._run.parts import Parts
 from tracker._run.plan import Plan
 from tracker._run.process import open_runs
 from tracker._run.process.resources import Resources
-from tracker._shared.config import mask_text
+from tracker._shared.secrets import mask_text
 from tracker._shared.text import describe, encodable, warn
 from tracker.errors import CheckpointError, ResumeError, UsageError
 from tracker.events import End
@@ -148,7 +148,7 @@ class Attempt:
     def _outcome_of(self, error: BaseException | None) -> End:
         ranks, crashed = self.parts.ranks, isinstance(error, Exception)
         text = "".join(traceback.format_exception(error)) if crashed else ""
-        text = encodable(mask_text(text[-_LONGEST_TRACEBACK:]))
+        text = encodable(mask_text(text)[-_LONGEST_TRACEBACK:])
         # When a rank dies, the others fail in their collectives about as soon as the news arrives.
         if failure := ranks.failure(wait=0.5 if crashed else 0):
             warn(failure)
@@ -157,7 +157,7 @@ class Attempt:
             return End(status="killed", reason=signal.Signals(number).name, traceback=text)
         if error is None or isinstance(error, KeyboardInterrupt | GeneratorExit):
             return End(status="killed", reason="interrupted")
-        reason = encodable(mask_text(describe(error)[:2000]))
+        reason = encodable(mask_text(describe(error))[:2000])
         return End(status="failed", reason=reason, traceback=text)
 
     def _earlier_end_if_kept(self) -> End | None:

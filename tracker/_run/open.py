@@ -28,7 +28,7 @@ from tracker._run.recording.device import Cuda
 from tracker._run.recording.rerun import Rerun
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
-from tracker._shared.config import SECRET_KEYS, mask_command, normalise
+from tracker._shared.config import normalise
 from tracker._shared.plugins import Plugin
 from tracker._shared.resume_policy import (
     ResumeOption,
@@ -36,6 +36,7 @@ from tracker._shared.resume_policy import (
     check_resume_argument,
     refusal,
 )
+from tracker._shared.secrets import SECRET_KEYS, mask_command
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import url_of
 from tracker.errors import LogError, UsageError

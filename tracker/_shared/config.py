@@ -6,8 +6,9 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic import SecretStr
 
 from tracker._shared.config_objects import (
     TYPE_KEY,
@@ -16,71 +17,24 @@ from tracker._shared.config_objects import (
     plain_fields,
     public_attributes,
 )
+from tracker._shared.secrets import MASK, SECRET_KEYS, holds_secret, learn, learn_from, mask_setting
 from tracker._shared.text import encodable
 from tracker.errors import UsageError
 
-MASK = "***"
 MAX_BYTES = 2**20
 MAX_DEPTH = 64
 _MOST_NESTED_OBJECTS = 3
 _MOST_ITEMS_IN_OBJECT = 100
-SECRET_KEYS = (
-    *("password", "passwd", "passphrase", "secret", "credential", "credentials", "authorization"),
-    *("api_key", "apikey", "access_key", "private_key", "webhook", "webhook_url"),
-    *("api_token", "access_token", "auth_token", "bearer_token", "refresh_token", "session_token"),
-    *("hf_token", "hub_token", "github_token", "tracking_token", "=token"),
-)
-
-# An S3 secret may have a slash in it.
-_USERINFO = re.compile(r"(?<=://)[^/\s]{1,2048}@|(?<=s3://)[^/\s:]{1,128}:[^\s@]{1,2048}@")
-_QUERY_SECRET = re.compile(
-    r"([?&;][\w-]{0,40}(?:password|pwd|secret|token|key|sig|signature|credential)=)[^&;\s]+", re.I
-)
-_ARGUMENT = re.compile(r"""(\w{1,60})(['"]?: ?|=)('[^']*'|"[^"]*")""")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+#: A smaller number under a secret's name is a setting, such as a length.
+_LEAST_SECRET_NUMBER = 100_000
 
 
-def mask_text(text: str) -> str:
-    """Masks the credentials of any URI in the text."""
-    if "://" not in text:
-        return text
-    return _QUERY_SECRET.sub(rf"\1{MASK}", _USERINFO.sub(f"{MASK}@", text))
+class _Text(NamedTuple):
+    """Text that is still to be masked. An object's text is ``code``, as in ``f(api_key='x')``."""
 
-
-@lru_cache(1024)
-def _words(key: str) -> str:
-    spaced = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", key)
-    return "_" + re.sub(r"[\W_]+", "_", spaced.lower()).strip("_") + "_"
-
-
-def is_secret(key: str, secret_keys: Iterable[str] = SECRET_KEYS) -> bool:
-    """Whether one of ``secret_keys`` is among the key's words; ``=word`` must be the whole key."""
-    words, last = _words(key), _words(key.rpartition(".")[2])
-    return any(
-        _words(secret) == last if secret.startswith("=") else _words(secret) in words
-        for secret in secret_keys
-    )
-
-
-def mask_arguments(text: str, secret_keys: Sequence[str] = SECRET_KEYS) -> str:
-    """Masks ``api_key='…'`` in the text of an object, such as a ``functools.partial``."""
-    return _ARGUMENT.sub(
-        lambda m: f"{m[1]}{m[2]}'{MASK}'" if is_secret(m[1], secret_keys) else m[0], text
-    )
-
-
-def mask_command(command: Sequence[str], secret_keys: Sequence[str]) -> list[str]:
-    """Masks ``--api-key VALUE``, ``--api-key=VALUE``, ``api_key=VALUE`` and URIs."""
-    masked = []
-    for previous, word in zip(["", *command], command, strict=False):
-        key, equals, _ = word.partition("=")
-        flagged = previous.startswith("-") and "=" not in previous
-        if flagged and is_secret(previous, secret_keys) and not word.startswith("--"):
-            word = MASK
-        elif equals and is_secret(key, secret_keys):
-            word = f"{key}={MASK}"
-        masked.append(encodable(mask_text(word)))
-    return masked
+    text: str
+    code: bool
 
 
 class _Normaliser:
@@ -105,8 +59,12 @@ class _Normaliser:
         self._spend(2)
         if isinstance(value, enum.Enum):
             value = value.value
+        if isinstance(value, SecretStr):
+            learn(value.get_secret_value())
         if value is None or isinstance(value, bool):
             return value
+        if secret and isinstance(value, int) and value >= _LEAST_SECRET_NUMBER:
+            value = str(value)
         if isinstance(value, int | float):
             return self._number(value)
         if self._objects and _size(value) > _MOST_ITEMS_IN_OBJECT:
@@ -128,9 +86,19 @@ class _Normaliser:
             return {TYPE_KEY: type(self._objects.pop()).__name__, **entries}
         text = _text(value)
         self._spend(len(text))
-        if not isinstance(value, str):
-            text = mask_arguments(text, self._secret_keys)
-        return MASK if secret and text else encodable(mask_text(text))
+        if secret and text:
+            learn(text)
+            return MASK
+        learn_from(text, code=not isinstance(value, str))
+        return _Text(encodable(text), code=not isinstance(value, str))
+
+    def masked(self, value: Any) -> Any:
+        """Masks the text after the walk, since a later key may show that some of it is secret."""
+        if isinstance(value, _Text):
+            return mask_setting(value.text, self._secret_keys, code=value.code)
+        if isinstance(value, dict):
+            return {key: self.masked(item) for key, item in value.items()}
+        return list(map(self.masked, value)) if isinstance(value, list) else value
 
     def entries(self, fields: Mapping[Any, Any], depth: int, secret: bool) -> dict[str, Any]:
         return dict(self._entry(key, item, depth, secret) for key, item in fields.items())
@@ -146,12 +114,14 @@ class _Normaliser:
             return {}
         fields, kind = public_attributes(value), type(value)
         has_no_text = kind.__repr__ is object.__repr__ and kind.__str__ is object.__str__
-        return fields if has_no_text or any(is_secret(k, self._secret_keys) for k in fields) else {}
+        shows_secret = any(holds_secret(*field, self._secret_keys) for field in fields.items())
+        return fields if has_no_text or shows_secret else {}
 
     def _entry(self, key: object, item: object, depth: int, secret: bool) -> tuple[str, Any]:
         name = encodable(_text(key))
         self._spend(len(name) + 2)
-        return name, self.visit(item, depth + 1, secret or is_secret(name, self._secret_keys))
+        secret = secret or holds_secret(name, item, self._secret_keys)
+        return name, self.visit(item, depth + 1, secret)
 
     def _number(self, value: float) -> float | str:
         self._spend(len(str(value)))
@@ -185,7 +155,7 @@ def _text(value: Any) -> str:
 
 
 def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[str, Any]:
-    """Turns a config of any supported kind into masked JSON data."""
+    """Turns a config of any supported kind into masked JSON data, and learns its secrets."""
     fields = plain_fields(config)
     fields = declared_fields(config) if fields is None else fields
     if fields is None and not isinstance(config, Iterable | os.PathLike | int | float):
@@ -195,7 +165,8 @@ def normalise(config: object, secret_keys: Sequence[str] = SECRET_KEYS) -> dict[
             "config must be a mapping or an object with settings as attributes, such as a dataclass "
             f"or an argparse namespace, not {type(config).__name__}"
         )
-    return _Normaliser(secret_keys).entries(fields, 0, False)
+    normaliser = _Normaliser(secret_keys)
+    return dict(normaliser.masked(normaliser.entries(fields, 0, False)))
 
 
 def flatten(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tracker._shared.config import mask_arguments
 from tracker._shared.config_objects import TYPE_KEY
+from tracker._shared.secrets import differ_only_in_secrets
 
 #: A stored recipe lacks these settings if they were off, or did not exist yet.
 _ADDED_TO_RECIPE = (
@@ -24,4 +24,6 @@ def upgraded(old: Any, new: Any) -> Any:
         return off | {key: upgraded(value, new.get(key)) for key, value in old.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(upgraded, old, new))
-    return new if isinstance(old, str) and mask_arguments(old) == new else old
+    # Which values are known to be secret depends on the release and on the environment.
+    is_text = isinstance(old, str | int) and isinstance(new, str)
+    return new if is_text and differ_only_in_secrets(str(old), new) else old

@@ -20,9 +20,9 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from tracker._shared.config import mask_text
 from tracker._shared.files import FileLock, write_atomically
 from tracker._shared.resume_policy import config_changes, list_changes
+from tracker._shared.secrets import mask_text
 from tracker._shared.text import describe, warn
 from tracker.errors import ResumeError, UsageError
 from tracker.events import Mode

@@ -1,20 +1,23 @@
 """Asks git for the commit, branch and uncommitted changes of the code that is running."""
 
 import os
+import re
 import subprocess
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracker.plugin import mask_text
-from tracker_plugins.provenance._masking import mask_diff
+from tracker.plugin import is_secret, mask_text
 
 _TIMEOUT = 30.0
 _MAX_LISTED_BYTES = 2**16
-_SECRET_FILES = (".env", ".env.*", "*.env", "*.pem", "*.key", ".netrc", "id_rsa", "id_ed25519")
+#: Settings and data are where credentials are kept, so the diff holds only these.
+_SOURCE = re.compile(
+    r"(?i).*\.(py[ix]?|pxd|c|cc|cpp|cuh?|h|hpp|rs|go|java|jl|r|lua|js|ts|(ba)?sh|slurm|sbatch)"
+)
 # Whatever the user's git config says, the result is a patch and no other program runs.
-_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative")
+_DIFF = ("diff", "--no-color", "--no-ext-diff", "--no-textconv", "--no-relative", "--no-renames")
 _PREFIXES = ("--src-prefix=a/", "--dst-prefix=b/")
 
 
@@ -67,10 +70,21 @@ def describe(folder: Path, diff_limit: int) -> tuple[dict[str, Any], bytes] | No
         "changed": changed.text.splitlines(),
         "untracked": untracked.text.splitlines(),
     }
-    if not (changed.text and diff_limit):
+    sources = [f":(literal){name}" for name in state["changed"] if _is_source(name)]
+    if not (sources and diff_limit):
         return state, b""
-    left_out = [f":(exclude,glob)**/{pattern}" for pattern in _SECRET_FILES]
-    diff = _git(root, *_DIFF, *_PREFIXES, "HEAD", "--", *left_out, limit=diff_limit)
-    masked = mask_diff(diff.text)
+    diff = _git(root, *_DIFF, *_PREFIXES, "HEAD", "--", *sources, limit=diff_limit)
+    masked = "".join(map(_mask_file, re.split(r"(?m)^(?=diff --git )", diff.text)))
     state["diff"] = {"cut": diff.cut or not diff.ok, "masked": masked != diff.text}
     return state, os.fsencode(masked)
+
+
+def _is_source(name: str) -> bool:
+    """A file such as ``secrets.py`` or ``.env.sh`` holds settings, whatever its language."""
+    path = Path(name)
+    return bool(_SOURCE.fullmatch(name)) and not (path.name[0] == "." or is_secret(path.stem))
+
+
+def _mask_file(diff: str) -> str:
+    is_shell = diff.partition("\n")[0].rstrip().endswith(("sh", ".slurm", ".sbatch"))
+    return mask_text(diff, code=not is_shell)

@@ -1,13 +1,15 @@
 """Turns a file and ``KEY=VALUE`` overrides into a checked ``Experiment``. It writes no files."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from tracker._shared.config import MASK, MAX_DEPTH
+from tracker._shared.config import MAX_DEPTH
+from tracker._shared.secrets import MASK
 from tracker._shared.urls import parse_url
 from tracker.errors import UsageError
 from tracker.training._config import _plugins, _yaml
@@ -27,6 +29,8 @@ from tracker.training.federated._settings import Federation
 
 if TYPE_CHECKING:
     from tracker.training._config._experiment import Experiment
+
+_MASKED_PART = re.compile(rf"""(?:=|: ?["']?|Bearer ){re.escape(MASK)}(?!\w)|{re.escape(MASK)}@""")
 
 DATA = {name: f"_data:{name}" for name in ("digits", "breast_cancer", "folder", "npz")}
 MODELS = {name: f"_models:{name}" for name in ("linear", "mlp", "cnn", "resnet")}
@@ -234,7 +238,7 @@ def _override(tree: Node, override: str) -> None:
 def _refuse_masked(node: Node, key: str) -> None:
     """Refuses a masked secret, which a run's own config.yaml has in place of the real one."""
     text = node.value
-    if isinstance(text, str) and (text == MASK or f"//{MASK}@" in text or f"={MASK}" in text):
+    if isinstance(text, str) and (text == MASK or _MASKED_PART.search(text)):
         raise node.error(f"{key} has a secret masked out of it; give it again as {key}=VALUE")
     for name, child in node.children().items():
         _refuse_masked(child, f"{key}.{name}" if key else name)
