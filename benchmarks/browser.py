@@ -89,7 +89,7 @@ def _served(folder: Path, *command: str) -> Iterator[str]:
     with (output := folder / f"{command[0]}.txt").open("w") as file:
         server = subprocess.Popen([sys.executable, "-m", *command], stdout=file, stderr=file)
     try:
-        while not (found := re.search(r"http://127\.0\.0\.1:\d+/", output.read_text())):
+        while not (found := re.search(r"http://127\.0\.0\.1:\d+/(\?\S+)?", output.read_text())):
             if server.poll() is not None:
                 raise RuntimeError(output.read_text())
             time.sleep(0.05)
@@ -194,7 +194,9 @@ def browse(folder: Path, rounds: int, search: list[str]) -> dict[str, Any]:
             with _served(folder, "tracker", "ui", "runs", "--port=0") as ours:
                 visit("ui, just started", ours, _OURS, None)
                 # The server goes on to search the log for media, and this waits for that.
-                build_opener(ProxyHandler({})).open(f"{ours}api/extras?run=run-0").read()
+                build_opener(ProxyHandler({})).open(
+                    ours.replace("?", "api/extras?run=run-0&")
+                ).read()
                 visit("ui", ours, _OURS, search)
             visit("report", report.as_uri(), _OURS, search)
             visit("TensorBoard", theirs, _THEIRS, search)

@@ -1,5 +1,7 @@
 """Choosing between 60 runs and showing the choice to someone, in a real browser."""
 
+import base64
+import gzip
 import json
 import math
 import re
@@ -317,8 +319,8 @@ def test_a_view_survives_a_reload_a_link_and_a_saved_page(browser, sweep, tmp_pa
         view.drag("train/loss", 3, 4)
         chosen, link = seen(view), page.url
         assert all(now != before for now, before in zip(chosen, opening, strict=True))
-        hidden = f"also holds the {60 - len(chosen[0])} runs filtered out"
-        expect(page.locator("header").get_by_text(hidden)).to_be_visible()
+        held = f"holds the {len(chosen[0]) - 1} selected runs"
+        expect(page.locator("header").get_by_text(held)).to_be_visible()
         (saved := tmp_path / "saved.html").write_bytes(view.download("Save page"))
 
         page.reload()
@@ -329,7 +331,36 @@ def test_a_view_survives_a_reload_a_link_and_a_saved_page(browser, sweep, tmp_pa
         expect(page.get_by_label("Log scale")).to_be_checked()
         assert seen(view) == chosen
     with viewing(browser, saved.as_uri(), offline=True) as view:
-        assert seen(view) == chosen
+        table, chart, _, colour = chosen
+        assert seen(view) == ([row for row in table if row["Run"] != "2"], chart, "", colour)
+
+
+def unpacked(html):
+    """All that a saved page holds apart from its scripts, as text."""
+    data = re.search('type="application/json">(.*?)</script>', html)[1]
+    parts = [json.loads(data)["overview"], *dict(json.loads(data)["packed"]).values()]
+    texts = [gzip.decompress(base64.b64decode(part)).decode() for part in parts]
+    return "".join([html.partition("<script>")[0], *texts])
+
+
+@pytest.mark.parametrize("live", [False, True], ids=["report", "ui"])
+def test_a_saved_page_holds_nothing_of_the_other_runs(browser, tmp_path, live):
+    folder = tmp_path / "runs"
+    for seed, name in enumerate(["a-unticked", "b-kept", "c-kept"]):
+        make_run(folder / name, {"seed": seed}, loss=[2, 1]).end()
+    make_run(folder / "filtered", {"filtered_key": "filtered_value"}, filtered_metric=[1]).end()
+    with (
+        serving(folder) as server,
+        viewing(browser, server.url if live else report_of(folder)) as view,
+    ):
+        view.page.get_by_label("Filter runs").fill("-filtered")
+        view.page.get_by_label("Show a-unticked").uncheck()
+        (saved := tmp_path / "saved.html").write_bytes(view.download("Save page"))
+    held = unpacked(saved.read_text())
+    assert [word in held for word in ("b-kept", "unticked", "filtered")] == [True, False, False]
+    assert server.token not in held
+    with viewing(browser, saved.as_uri(), offline=True) as view:
+        assert view.drawn("loss", "chart.lines.map(line => line.runs)") == [["b-kept", "c-kept"]]
 
 
 def test_a_damaged_link_keeps_its_sound_parts(browser, sweep):

@@ -207,10 +207,10 @@ def curve_of(run, name):
 @contextmanager
 def serving(folder):
     with open_server(folder, 0) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.02,))
+        thread = threading.Thread(target=server.serve)
         thread.start()
         try:
             yield server
         finally:
-            server.shutdown()
+            server.stop()
             thread.join()

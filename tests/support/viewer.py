@@ -111,7 +111,7 @@ def viewing(browser, url, **options):
         finally:
             assert complaints == []
         assert page.evaluate("window.ran") is None
-    address = url.partition("#")[0]
+    address = re.split("[?#]", url)[0]
     assert [each for each in requests if not each.startswith((address, "data:", "blob:"))] == []
 
 

@@ -71,12 +71,13 @@ class Folder:
             raise NotFound("the run has no such attachment")
         return next(forms())
 
-    def report(self, view: str, shown: Sequence[str], metrics: Sequence[str]) -> bytes:
-        """Returns an offline page that opens at a view."""
+    def report(self, view: str, names: Sequence[str], metrics: Sequence[str]) -> bytes:
+        """Returns an offline page that holds only these runs, and opens at a view."""
         self._listing.refresh()
-        runs = {name: run.summary for name, run in self._listing.runs.items()}
+        chosen = set(names)
+        runs = {name: run.summary for name, run in self._listing.runs.items() if name in chosen}
         with self._slow_lock:
-            return report_of(self.title, runs, view=view, first=set(shown), metrics=metrics).html
+            return report_of(self.title, runs, view=view, metrics=metrics).html
 
     def _curve(self, name: str, key: str) -> tuple[Curve, Clock]:
         loaded = self._load(name)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,23 +78,22 @@ def report_of(
     unlisted: Sequence[str] = (),
     *,
     view: str = "",
-    first: Container[str] = (),
     metrics: Sequence[str] = (),
     shared_bytes: int = _SHARED_BYTES,
     most_bytes: int = _MOST_BYTES,
 ) -> Report:
-    """Makes a page that opens at ``view``, which needs the runs in ``first`` and the ``metrics``.
+    """Makes a page that opens at ``view``, which needs the ``metrics``.
 
     The runs share ``shared_bytes`` equally, and those with no room for an attachment share what
-    the others leave. Once those in ``first`` and the newer ones have taken ``most_bytes``, the
-    rest get only their rows in the table.
+    the others leave. Once the newer ones have taken ``most_bytes``, the rest get
+    only their rows in the table.
     """
     problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
     chosen = newest(runs, MOST_ROWS)
     budget = max(_LEAST_BYTES, shared_bytes // max(1, len(chosen)))
     groups: list[_Group] = []
     size = 0
-    for names in _groups_by_priority(chosen, first):
+    for names in _groups_by_priority(chosen):
         if size >= most_bytes:
             break
         groups.append(_Group({name: runs[name] for name in names}, budget))
@@ -123,8 +122,8 @@ def report_of(
     return Report(html, len(table["runs"]), worded, table["omissions"] + omissions)
 
 
-def _groups_by_priority(runs: Mapping[str, Summary], first: Container[str]) -> Iterator[list[str]]:
-    names = sorted(runs, key=lambda name: (name not in first, -(runs[name].started or 0)))
+def _groups_by_priority(runs: Mapping[str, Summary]) -> Iterator[list[str]]:
+    names = sorted(runs, key=lambda name: -(runs[name].started or 0))
     groups = seed_groups([experiment(runs[name]) for name in names])
     grouped = {index for group in groups for index in group}
     for group in sorted(groups + [[i] for i in range(len(names)) if i not in grouped]):

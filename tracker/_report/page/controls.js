@@ -78,12 +78,19 @@ class Controls {
   }
 
   async #savePage() {
-    const { source, view, styled } = this.page;
+    const { source, view, fields, choice } = this.page;
+    if (!choice?.chosen.length) return alert("Select the runs that the page should hold.");
+    const { chosen } = choice;
+    // What chose the runs may name the others, and has no work left to do.
+    const saved = {
+      ...view, filter: "", draw: "all", on: [], off: [], brushes: new Map(),
+      columns: view.columns?.filter((key) => chosen.some((run) => fields?.get(key)?.text(run) !== undefined)) ?? null,
+    };
     const control = byId("save-page");
     const label = control.textContent;
     Object.assign(control, { disabled: true, textContent: "Saving…" });
     try {
-      download(await source.copy(encodeView(view), styled.map(({ run }) => run)), document.querySelector("h1")?.textContent ?? "runs", "html");
+      download(await source.copy(encodeView(saved), chosen), document.querySelector("h1")?.textContent ?? "runs", "html");
     } catch (error) {
       alert(`The page was not saved: ${reasonOf(error)}`);
     }

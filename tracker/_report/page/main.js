@@ -128,8 +128,8 @@ class Page {
     const running = runs.filter((run) => run.status === "running").length;
     byId("counts").textContent = format.count(runs.length, "run") + (running ? `, ${running} running` : "");
     this.choice = new Choice(view, fields);
-    const unlisted = runs.length - this.choice.listed.length;
-    Object.assign(byId("save-scope"), { hidden: !unlisted, textContent: unlisted ? `A saved page also holds the ${format.count(unlisted, "run")} filtered out` : "" });
+    const { length } = this.choice.chosen;
+    Object.assign(byId("save-scope"), { hidden: length === runs.length, textContent: `A saved page holds the ${format.count(length, "selected run")}` });
     const styled = (this.styled = this.#styles.assign(this.choice.drawn));
     const asked = Promise.allSettled(styled.map(async (item) => ({ ...item, details: await source.details(item.run) })));
     await Promise.resolve(); // the request leaves now, and the server works while the table is built

@@ -53,7 +53,7 @@ class RunsCard {
 
     const drawn = styled.length;
     byId("selection").textContent = (choice.listed.length < overview.runs.length ? `${format.whole(choice.listed.length)} listed, ` : "") +
-      `${format.whole(choice.count)} selected${choice.count > drawn ? `; the first ${drawn} are drawn` : ""}`;
+      `${format.whole(choice.chosen.length)} selected${choice.chosen.length > drawn ? `; the first ${drawn} are drawn` : ""}`;
     byId("run-filter").ariaInvalid = String(Boolean(choice.problem));
     if (!choice.listed.length) {
       this.#table.sorted = [];

@@ -54,9 +54,9 @@ class Choice {
     const unasked = view.draw === "all" ? offered : view.draw === "none" ? [] : newestSettings(offered, overview, narrowed);
     this.selected = new Set([...unasked.map((run) => run.name), ...view.on]);
     for (const name of view.off) this.selected.delete(name);
-    const chosen = offered.filter((run) => this.selected.has(run.name));
-    this.count = chosen.length;
-    this.drawn = fitting(settingsOf(chosen, overview, view.seeds));
+    /** The listed runs that are ticked. */
+    this.chosen = offered.filter((run) => this.selected.has(run.name));
+    this.drawn = fitting(settingsOf(this.chosen, overview, view.seeds));
   }
 }
 

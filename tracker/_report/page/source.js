@@ -15,6 +15,33 @@ function bytesOf(text) {
 /** @param {string} text @returns {Promise<any>} */
 const unpacked = (text) => new Response(new Blob([bytesOf(text)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
 
+/** @param {unknown} data */
+async function repacked(data) {
+  const stream = new Blob([JSON.stringify(data)]).stream().pipeThrough(new CompressionStream("gzip"));
+  return btoa(Array.from(new Uint8Array(await new Response(stream).arrayBuffer()), (byte) => String.fromCharCode(byte)).join(""));
+}
+
+/** Leaves nothing in an overview that comes from other runs, not even a name.
+ * @param {Overview} overview @param {Run[]} runs @param {Set<string>} metrics @returns {Overview} */
+function overviewOf(overview, runs, metrics) {
+  const names = new Set(runs.map((run) => run.name));
+  const keys = new Set([...runs.flatMap((run) => Object.keys(run.config)), ...Object.keys(overview.shared)]);
+  const groups = [...new Set(runs.flatMap((run) => run.group ?? []))];
+  /** @param {string[]} list @param {Set<string>} known */
+  const among = (list, known) => list.filter((each) => known.has(each));
+  return {
+    runs: runs.map((run) => ({ ...run, group: run.group === null ? null : groups.indexOf(run.group) })),
+    keys: among(overview.keys, keys), seeds: among(overview.seeds, keys), shared: overview.shared,
+    metrics: among(overview.metrics, metrics), columns: among(overview.columns, metrics), absent: among(overview.absent, metrics),
+    groups: groups.map((group) => {
+      const { id, label } = overview.groups[group];
+      return { id, label: label.startsWith("like ") ? `like ${runs.find((run) => run.group === group)?.name}` : label };
+    }),
+    problems: overview.problems.filter(({ name }) => names.has(name)),
+    omissions: [],
+  };
+}
+
 /** Undoes `_column` of curves.py. @param {string} text */
 function column(text) {
   const planes = atob(text);
@@ -89,11 +116,18 @@ class FileSource {
     return false;
   }
 
-  /** @param {string} view */
-  async copy(view) {
+  /** @param {string} view @param {Run[]} runs */
+  async copy(view, runs) {
+    const details = await Promise.all(runs.map((run) => this.details(run)));
+    const metrics = new Set([...details.flatMap((each) => each.metrics.map(({ name }) => name)), ...runs.flatMap((run) => Object.keys(run.metrics))]);
+    const data = JSON.stringify({
+      overview: await repacked(overviewOf(await this.overview(), runs, metrics)),
+      packed: runs.map(({ name }) => [name, this.packed.get(name)]),
+      written: this.data.written,
+    }).replaceAll("<", "\\u003c");
     savedView(PRISTINE).content = view;
-    // Only the scripts that had been parsed are in the pristine copy.
-    const text = (/** @type {Element} */ node) => node.outerHTML;
+    // Only the scripts that had been parsed are in the pristine copy. The end tag is split, or it would end this script.
+    const text = (/** @type {Element} */ node) => (node.id === "data" ? `<script id="data" type="application/json">${data}<${"/"}script>` : node.outerHTML);
     const [head, body] = [...PRISTINE.children];
     const parts = [...[...body.children].filter((node) => node.tagName !== "SCRIPT"), ...document.scripts].map(text);
     return new Blob(['<!doctype html><html lang="en">', text(head), "<body>", ...parts, "</body></html>"], { type: "text/html" });
@@ -152,7 +186,7 @@ class LiveSource {
 
   /** @param {Run} run @param {string} id */
   async address(run, id) {
-    return `api/attachment?${new URLSearchParams({ run: run.name, id })}`;
+    return LiveSource.#address("attachment", [["run", run.name], ["id", id]]);
   }
 
   /** @param {Run} run @param {string} id */
@@ -167,9 +201,10 @@ class LiveSource {
     return true;
   }
 
-  /** @param {string} view @param {Run[]} shown */
-  async copy(view, shown) {
-    return (await this.#get("report", [["view", view], ...shown.map((run) => ["run", run.name]), ...this.#required()])).blob();
+  /** @param {string} view @param {Run[]} runs */
+  async copy(view, runs) {
+    const body = JSON.stringify({ view, runs: runs.map((run) => run.name), metrics: [...this.#metrics] });
+    return (await this.#get("report", [], { method: "POST", body })).blob();
   }
 
   #required() {
@@ -212,8 +247,14 @@ class LiveSource {
   }
 
   /** @param {string} route @param {string[][]} query */
-  async #get(route, query) {
-    const response = await fetch(`api/${route}?${new URLSearchParams(query)}`);
+  static #address(route, query) {
+    const token = new URLSearchParams(location.search).get("token") ?? "";
+    return `api/${route}?${new URLSearchParams([...query, ["token", token]])}`;
+  }
+
+  /** @param {string} route @param {string[][]} query @param {RequestInit} [options] */
+  async #get(route, query, options) {
+    const response = await fetch(LiveSource.#address(route, query), options);
     if (!response.ok) throw new Error(await response.text());
     return response;
   }

@@ -139,8 +139,8 @@ interface Source {
   contents<T>(run: Run, id: string): Promise<T>;
   /** Asks that the overview hold this metric, and tells whether it will. */
   require(metric: string): boolean;
-  /** An offline page that opens at a view. */
-  copy(view: string, shown: Run[]): Promise<Blob>;
+  /** An offline page that holds only these runs, and opens at a view. */
+  copy(view: string, runs: Run[]): Promise<Blob>;
 }
 
 /** Everything that a link restores. */
