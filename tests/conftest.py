@@ -29,24 +29,28 @@ for number in (signal.SIGINT, signal.SIGQUIT):
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from support import warm  # noqa: E402
+from support import overhead, warm  # noqa: E402
 
+overhead.keep_files_in_memory()
+overhead.remember_entry_points()
 warm.install()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-#: These files take a minute or more. They go first, so that no worker is left alone with one.
-_SLOW = {
-    *("test_sharded", "test_flower_deployment", "test_ranks", "test_lightning", "test_training"),
-    *("test_sweep", "test_guard", "test_contract", "test_mlflow_live", "test_transformers"),
-    *("test_crash", "test_loop_shapes", "test_language_model"),
-}
+#: The files that take longest, which go first so that no worker is left alone with one.
+_SLOW = [
+    *("test_training", "test_sharded", "test_mlflow_live", "test_loop_shapes", "test_resume"),
+    *("test_crash", "test_mlflow_sink", "test_deciding", "test_sweep", "test_packaging"),
+    *("test_numbers", "test_loader", "test_guard", "test_lost_attempts", "test_language_model"),
+    *("test_ranks", "test_page", "test_flower_deployment", "test_benchmarks", "test_columns"),
+]
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in _SLOW)
+    places = {name: place for place, name in enumerate(_SLOW)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_collection_finish():
@@ -65,10 +69,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _small_heap():
-    """Spares each later collection the libraries that earlier tests imported."""
+def _after_earlier_imports():
     gc.collect()
-    gc.freeze()
+    overhead.after_imports()
 
 
 @pytest.fixture(autouse=True)

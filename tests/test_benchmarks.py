@@ -91,6 +91,7 @@ def test_an_adapter_is_measured_beside_its_library_at_toy_size(tmp_path):
     assert len(tracker.load(next(tmp_path.glob("runs/*"))).names) == 10
 
 
+@pytest.mark.preload()
 def test_a_sharded_save_is_measured_at_toy_size(tmp_path):
     arguments = {"name": "tracker", "megabytes": 4, "saves": 1}
     assert Bench(tmp_path).run(Job(saving.lose_time, arguments), tmp_path).keys() == {

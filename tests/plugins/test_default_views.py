@@ -176,6 +176,7 @@ with tracker.start(folder, plugins=["tensorboard", "stats", Saver()]) as run:
 """
 
 
+@pytest.mark.preload()
 def test_after_a_crash_each_step_has_one_value(run_dir):
     """The second attempt ends at step 125, so that what is left of the first would show."""
     script = [sys.executable, "-c", CRASHING, run_dir]

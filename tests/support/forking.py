@@ -191,7 +191,7 @@ def _import(modules, variables):
     gc.disable()  # a third of the time would go on collections that free nothing
     for name in modules:
         importlib.import_module(name)
-    gc.freeze()
+    _overhead["after_imports"]()
     gc.enable()
     _set_by_imports.update(os.environ.items() - before.items())
 
@@ -307,4 +307,6 @@ def _main():
 
 if __name__ == "__main__":
     _INSTALLED = [each for each in sys.path if each not in _search_path(os.environ)]
+    _overhead = runpy.run_path(os.path.join(os.path.dirname(__file__), "overhead.py"))
+    _overhead["remember_entry_points"]()
     _main()

@@ -2,28 +2,39 @@
 
 Importing torch takes seconds, and the tests start hundreds of programs. So a program that would
 import torch is forked from a server that has, and so are the programs that it starts, such as
-torchrun's ranks. The ``tracker`` command and the follower come from a server without torch. Any
-other program gets a new interpreter, as do all those of a test that is marked ``cold``.
+torchrun's ranks. Other programs that use tracker come from a server without torch, unless the test
+needs a library such as MLflow, which is imported only once, on top of torch. The rest get a new
+interpreter, as do a script that looks at ``sys.modules`` and all those of a test marked ``cold``.
+
+``python -m support.warm COMMAND...`` does the same for a command that a shell script starts.
 """
 
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
 from support import forking
 
-_CORE = ("click", "rich.console", "rich.table", "tracker._delivery.__main__", "tracker._run.open")
+_CORE = (
+    *("click", "rich.console", "rich.table", "tracker._delivery.__main__", "tracker._run.open"),
+    *("tracker_plugins.console", "tracker_plugins.stats", "google.protobuf.descriptor_pb2"),
+)
 _TORCH = (
     "torch",
     "torch._dynamo",
+    "torch.distributed.checkpoint",
     "torch.distributed.run",
     "tracker.training._fit",
     "tracker.training._config",
 )
 _FLOWER = ("flwr.superlink.cli", "flwr.supernode.cli", "flwr.supercore.cli")
 _MLFLOW = ("mlflow", "mlflow.store.tracking.sqlalchemy_store")
-_CLIENTS = {"mlflow_uri": _MLFLOW, "endpoint": ("s3fs",)}
+_OPTUNA = ("tracker_integrations.optuna", "optuna.storages._rdb.models", "alembic.command")
+#: By the name of the fixture that gives the server.
+_CLIENTS = {"mlflow_uri": _MLFLOW, "endpoint": ("s3fs",), "storage": _OPTUNA}
+_NEEDS_TRACKER = r"\b(import (\w+, )*|from )(tracker|mlflow)\b"
 _NEEDS_TORCH = r"\b(import (\w+, )*|from )torch\b|^from multiprocessing.spawn "
 #: The sink sets these before it imports MLflow.
 _QUIET_MLFLOW = {"MLFLOW_LOGGING_LEVEL": "CRITICAL", "MLFLOW_DISABLE_AGENT_HINT": "true"}
@@ -67,10 +78,13 @@ def _choose(command):
         # Flower reads its settings as it is imported. Only `flwr` itself does so with its home.
         names = (name for name in command.environment if re.match("FLWR_(?!HOME)", name))
         return _server(_CORE, _TORCH, _FLOWER, **{n: command.environment[n] for n in names})
-    if name in ("tracker", "tracker._delivery") and not {"train", "demo"} & {*arguments[:1]}:
-        return _server(_CORE, *clients())
-    if name == "tracker" or marked or re.search(_NEEDS_TORCH, source):
+    ours = name in ("tracker", "tracker._delivery")
+    if ours and {"train", "demo"} & {*arguments[:1]}:
         return _server(_CORE, _TORCH, *marked, *clients())
+    if not ours and (marked or re.search(_NEEDS_TORCH, source)):
+        return _server(_CORE, _TORCH, *marked, *clients())
+    if ours or (re.search(_NEEDS_TRACKER, source) and "sys.modules" not in source):
+        return _server(_CORE, _TORCH, *clients()) if clients() else _server(_CORE)
     return None
 
 
@@ -85,6 +99,7 @@ def _program(first, *rest):
 
 def _server(*layers, **variables):
     """The server that has imported each of these lists of modules, the last with these variables."""
+    layers = tuple(filter(None, layers))
     variables = _QUIET_MLFLOW if layers[-1:] == (_MLFLOW,) else variables
     key = (layers, *variables.items())
     if key not in _servers:
@@ -94,3 +109,15 @@ def _server(*layers, **variables):
             else forking.Server.new(_environment)
         )
     return _servers[key]
+
+
+def _with_torch(command):
+    command.launcher = True
+    return _server(_CORE, _TORCH)
+
+
+if __name__ == "__main__":
+    _environment.update(os.environ)
+    if sys.platform == "linux":
+        forking.intercept(_with_torch)
+    sys.exit(subprocess.call(sys.argv[1:]))

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -74,7 +75,9 @@ def test_it_is_killed_and_finishes_on_another_machine_and_number_of_ranks(tmp_pa
         with suppress(TrackerError):
             return tracker.checkpoints.kept(url)
 
-    with slurm_job(tmp_path, url, ranks=2) as job:
+    torchrun = shlex.quote(str(Path(sys.executable).with_name("torchrun")))
+    forked = f'PYTHONPATH=tests:$PYTHONPATH exec python -m support.warm {torchrun} "$@"'
+    with slurm_job(tmp_path, url, ranks=2, torchrun=forked) as job:
         wait_for(has_checkpoint)
     with slurm_job(tmp_path, url, ranks=1) as job:
         assert job.wait(240) == 0, output.read_text()
