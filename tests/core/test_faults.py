@@ -53,6 +53,7 @@ run.finish()
 
 
 def follower_of(job):
+    """Only for a test that is marked ``cold``, because a fork has its server's command line."""
     return [p for p in members(job.pid) if "tracker._delivery" in p.cmdline()]
 
 
@@ -64,6 +65,7 @@ def test_a_second_process_is_refused_and_the_holder_named(run_dir, background):
     assert tracker.load(run_dir).status == "running"
 
 
+@pytest.mark.cold
 def test_sigkill_loses_nothing_and_a_forked_child_does_not_hide_it(run_dir, background):
     job = background(WAITING, run_dir, "fork")
     job.kill()
@@ -76,6 +78,7 @@ def test_sigkill_loses_nothing_and_a_forked_child_does_not_hide_it(run_dir, back
     tracker.start(run_dir, plugins=[]).finish()
 
 
+@pytest.mark.cold
 def test_a_killed_follower_is_replaced_and_never_imports_torch(run_dir, background):
     job = background(WAITING, run_dir)
     (first,) = wait_for(lambda: follower_of(job))

@@ -65,9 +65,8 @@ def test_sigterm_sends_the_last_checkpoint_first_and_another_machine_fetches_onl
 
     proxy.rule = hang_the_older
     plugins = [{"checkpoint": {"keep_best": 0}}]
-    job = launch(
-        s3.on_machine, new_machine(), s3.preempted, s3_url, older_is_on_its_way, plugins=plugins
-    )
+    options = {"plugins": plugins, "deadline": 15}  # the job waits it out for the older checkpoint
+    job = launch(s3.on_machine, new_machine(), s3.preempted, s3_url, older_is_on_its_way, **options)
     assert exit_code(job) == 128 + signal.SIGTERM
     new_machine()
     assert (tracker.load(s3_url).status, stored_steps(s3_url)) == ("killed", [7])
