@@ -19,6 +19,7 @@ USUAL = (
     "call",
     "adapters",
     "startup",
+    "defaults",
     "sinks",
     "follower",
     "checkpoint",

@@ -20,7 +20,7 @@ import tracker
 from tracker import events
 from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
-from tracker._shared.plugins import as_list
+from tracker._shared.plugins import RECORDERS, as_list
 from tracker._shared.resume_policy import (
     EVALUATION,
     ResumeOption,
@@ -41,7 +41,7 @@ ATTEMPT = "attempt/"
 #: A run without a goal is ranked by a name of this form.
 _CURVE = re.compile(r"loss|(train|val|valid|validation|eval)[/_].*", re.DOTALL)
 #: The trainer has a progress bar and checkpoints of its own.
-_PLUGINS = ("tensorboard", "stats")
+_PLUGINS = ("tensorboard", "stats", RECORDERS)
 #: This tag holds the training's status. The run's own is that of its latest attempt, maybe a test.
 _TAG = "training"
 _NOT_STARTED = "not started"

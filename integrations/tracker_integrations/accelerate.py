@@ -24,7 +24,7 @@ _on_main_process: Callable[[_Method], _Method] = tracking.on_main_process
 class Tracker(tracking.GeneralTracker):  # type: ignore[misc]
     """Records what ``accelerator.log`` is given, from ``init_trackers`` to ``end_training``.
 
-    The arguments are those of ``tracker.start``, but the default plugins are tensorboard and stats.
+    The arguments are those of ``tracker.start``, but the default plugins lack console and checkpoint.
     """
 
     name = "tracker"

@@ -38,7 +38,7 @@ class TrackerLogger(Logger):
 
     Args:
         config: Recorded beside the model's hyperparameters.
-        plugins: As in ``tracker.start``. None means tensorboard and stats.
+        plugins: As in ``tracker.start``. None means its defaults, without console and checkpoint.
         resume: ``"auto"`` refuses a changed config, and to train from the beginning over a finished
             run. True allows both. False refuses any earlier training.
         secret_keys: More config keys whose text is masked.

@@ -33,7 +33,7 @@ class TrackerCallback(TrainerCallback):
 
     Args:
         config: Recorded beside the training arguments and the model's config.
-        plugins: As in ``tracker.start``. None means tensorboard and stats.
+        plugins: As in ``tracker.start``. None means its defaults, without console and checkpoint.
         resume: ``"auto"`` refuses a changed config, and to train from the beginning over a finished
             run. True allows both. False refuses any earlier training.
         secret_keys: More config keys whose text is masked.

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 import tracker
 from support.processes import python
+from tracker._shared.plugins import RECORDERS
 from tracker.errors import ResumeError, UsageError
 
 
@@ -159,3 +160,9 @@ def test_a_finished_run_is_reopened_only_on_request(run_dir):
         tracker.start(run_dir, resume=False)
     with tracker.start(run_dir, resume=True, plugins=[]) as run:
         assert run.resumed
+
+
+def test_a_run_of_tracker_train_from_before_the_recorders_were_defaults_resumes(run_dir):
+    for plugins in ({"checkpoint": {}}, {"checkpoint": {}} | RECORDERS):
+        tracker.start(run_dir, config={"plugins": plugins}, plugins=[]).finish(KeyboardInterrupt())
+    assert tracker.load(run_dir).config["plugins"].keys() == {"checkpoint", *RECORDERS}

@@ -69,9 +69,10 @@ def test_a_bad_plugin_fails_in_start_before_anything_is_made(run_dir, plugins, m
 
 
 def test_the_environment_edits_the_list(monkeypatch):
-    assert [p.name for p in resolve(None)] == ["console", "tensorboard", "stats", "checkpoint"]
+    others = ["tensorboard", "stats", "checkpoint", "provenance", "system", "alerts"]
+    assert [p.name for p in resolve(None)] == ["console", *others]
     monkeypatch.setenv("TRACKER_PLUGINS", " +Early_Stop, -console,+stats,-mlflow,")
-    assert [p.name for p in resolve(None)] == ["tensorboard", "stats", "checkpoint", "early_stop"]
+    assert [p.name for p in resolve(None)] == [*others, "early_stop"]
     assert [p.name for p in resolve([])] == ["early_stop", "stats"]
     monkeypatch.setenv("TRACKER_PLUGINS", "-consol")
     with pytest.raises(UsageError, match=r"TRACKER_PLUGINS names 'consol'.*'console'"):

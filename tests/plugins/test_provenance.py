@@ -8,6 +8,7 @@ from importlib import metadata
 import pytest
 
 import tracker
+from support.processes import python
 from tracker.events import Artifact, Tags, Text
 
 
@@ -121,3 +122,29 @@ def test_the_diff_holds_only_source_files_and_masks_them(repository, run_dir):
     lines = (run_dir / "provenance/1/diff.patch").read_text().splitlines()
     added = [line for line in lines if line.startswith("+") and not line.startswith("+++")]
     assert added == ["+export OPENAI_KEY=***", "+token = next_id", "+api_key = '***'"]
+
+
+DEFAULT_RUN = """
+import sys, time, tracker
+with tracker.start(sys.argv[1]) as run:
+    print("private words")
+    run.log(loss=float("nan"))
+    while not any(e.type == "system" for e in tracker.load(run.dir).events()):
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.parametrize("edit", ["", "+provenance"])
+def test_a_default_run_records_its_circumstances_and_the_diff_only_if_asked(
+    repository, run_dir, edit
+):
+    (repository / "model.py").write_text("width = 2\n")
+    variables = os.environ | {"TRACKER_PLUGINS": edit}
+    done = python(DEFAULT_RUN, run_dir, cwd=repository, env=variables, check=True)
+    record, folder = tracker.load(run_dir), run_dir / "provenance/1"
+    facts = json.loads((folder / "provenance.json").read_text())
+    assert record.tags["git.commit"] == git(repository, "rev-parse", "HEAD")
+    assert (facts["git"]["changed"], facts["cpus"]) == (["model.py"], os.cpu_count())
+    assert f"\ntorch=={metadata.version('torch')}\n" in (folder / "packages.txt").read_text()
+    assert [event.kind for event in record.events() if event.type == "alert"] == ["non_finite"]
+    assert ((folder / "diff.patch").exists(), record.output, done.stderr) == (bool(edit), "", "")

@@ -10,6 +10,7 @@ import struct
 import subprocess
 import sys
 import termios
+import time
 from contextlib import suppress
 
 import pyte
@@ -22,7 +23,7 @@ from tracker._view.live import LiveRun
 from tracker._view.terminal import cells
 from tracker._view.watching import frame
 from tracker.errors import LogError
-from tracker.events import Alert, EpochEnd, Horizon
+from tracker.events import Alert, EpochEnd, Horizon, SystemSample
 
 WATCH = [sys.executable, "-m", "tracker", "watch", "--interval", "0.05"]
 
@@ -145,3 +146,14 @@ def test_on_a_terminal_it_draws_and_then_gives_the_screen_back(run_dir, ending):
     assert b"\x1b[?25h" in rest  # the cursor shows again
     assert (b"running" if ending == "Ctrl-C" else b"killed") in last_picture
     assert b"Traceback" not in rest
+
+
+def test_readings_of_the_machine_do_not_end_a_silence(made):
+    made.time = time.time() - 1000
+    made.log([1], loss=0)
+    live = LiveRun(made.dir)
+    made.time = time.time() - 10
+    made.add(SystemSample(values={"cpu/utilization": 0}))
+    live.poll()
+    assert live.progress().silent_seconds > 900
+    assert LiveRun(made.dir).progress().silent_seconds > 900

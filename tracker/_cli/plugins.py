@@ -12,7 +12,7 @@ from tracker.errors import TrackerError
 def command(names: tuple[str, ...]) -> None:
     """List the installed plugins and their options."""
     from tracker._bus import CALLBACK_HOOKS, SINK_HOOKS
-    from tracker._shared.plugins import DEFAULTS, installed, load_class, options_model
+    from tracker._shared.plugins import DEFAULTS, RECORDERS, installed, load_class, options_model
 
     points = installed()
     for name in names or sorted(points):
@@ -25,7 +25,7 @@ def command(names: tuple[str, ...]) -> None:
             continue
         specs = {"callback": CALLBACK_HOOKS, "sink": SINK_HOOKS}
         traits = [kind for kind, hooks in specs.items() if any(hasattr(cls, h) for h in hooks)]
-        traits += ["on by default"] if name in DEFAULTS else []
+        traits += ["on by default"] if name in (*DEFAULTS, *RECORDERS) else []
         traits += [f"from {dist.name}"] if (dist := points[name].dist) else []
         summary = (inspect.getdoc(cls) or "").partition("\n")[0]
         say(f"{name} ({', '.join(traits)})" + (f": {summary}" if summary else ""))

@@ -90,7 +90,8 @@ def start(
             The default is ``TRACKER_DIR``, if that is set.
         config: A mapping, dataclass, pydantic model or argparse namespace.
         plugins: Entry-point names, ``{name: options}`` mappings and plugin objects. None means
-            console, tensorboard, stats and checkpoint. ``TRACKER_PLUGINS=+a,-b`` edits the list.
+            console, tensorboard, stats, checkpoint, system, alerts, and provenance with no diff.
+            ``TRACKER_PLUGINS=+a,-b`` edits the list.
         resume: ``"auto"`` goes on with an unfinished run, and refuses a finished one or a changed
             config. True goes on in those cases too. False refuses any run that is there.
             ``"must"`` refuses to start from nothing, and goes on with a finished run too.

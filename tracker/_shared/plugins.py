@@ -16,7 +16,13 @@ from tracker.errors import TrackerError, UsageError
 from tracker.events import SinkInfo
 
 GROUP = "tracker"
-DEFAULTS = ("console", "tensorboard", "stats", "checkpoint")
+#: These record the circumstances of a run. One that the user names has its own defaults instead.
+RECORDERS: dict[str, dict[str, Any]] = {
+    "provenance": {"max_diff_bytes": 0},
+    "system": {},
+    "alerts": {"record_end": False},
+}
+DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", RECORDERS)
 ENVIRONMENT = "TRACKER_PLUGINS"
 #: ``tracker sweep`` describes a command's trial in this variable, for the ``sweep_trial`` plugin.
 TRIAL_VARIABLE = "_TRACKER_TRIAL"
@@ -156,5 +162,5 @@ def _edit(entries: dict[str, Any], edits: str, points: Mapping[str, EntryPoint])
             )
         if sign == "-":
             entries.pop(name, None)
-        else:
-            entries.setdefault(name, {})
+        elif name not in entries or entries[name] is RECORDERS.get(name):
+            entries[name] = {}

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracker._shared.config_objects import TYPE_KEY
+from tracker._shared.plugins import RECORDERS
 from tracker._shared.secrets import differ_only_in_secrets
 
 #: A stored recipe lacks these settings if they were off, or did not exist yet.
@@ -21,6 +22,10 @@ def upgraded(old: Any, new: Any) -> Any:
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         added = _ADDED_TO_RECIPE if "trace_steps" in old else ()
         off = {key: new[key] for key in added if key in new and not new[key]}
+        if "checkpoint" in old:  # the plugins of `tracker train`, from before these were defaults
+            off |= {
+                name: options for name, options in RECORDERS.items() if new.get(name) == options
+            }
         return off | {key: upgraded(value, new.get(key)) for key, value in old.items()}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(upgraded, old, new))

@@ -167,9 +167,11 @@ def _environment(record: Record) -> dict[str, Any] | None:
             return read_small(path).decode(errors="replace") if path.exists() else ""
 
         details, patch = json.loads(read("provenance.json")), read("diff.patch")
+        git = details["git"] or {}
+        edited = dict.fromkeys(git.get("changed", ()), "edited")
         hardware = ("host", "platform", "cpus", "gpus", "world_size")
         return {
-            "code": {"commit": (details["git"] or {}).get("commit"), **_changed_files(patch)},
+            "code": {"commit": git.get("commit"), **edited, **_changed_files(patch)},
             "python": details["python"]["version"],
             "package": dict(line.partition("==")[::2] for line in read("packages.txt").split()),
             "hardware": {key: details.get(key) for key in hardware},

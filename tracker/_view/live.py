@@ -17,7 +17,7 @@ from tracker._shared.text import warn
 from tracker._shared.thin import thin
 from tracker._view.fields import matches
 from tracker.errors import LogError
-from tracker.events import Alert, EpochEnd, Event, Horizon, Metrics, PassEnd, Status
+from tracker.events import Alert, EpochEnd, Event, Horizon, Metrics, PassEnd, Status, SystemSample
 
 _CURVE_POINTS = 2000
 _MOST_CURVES = 24
@@ -67,7 +67,7 @@ class Progress:
     epochs: int | None
     seconds_per_step: float | None
     eta_seconds: float | None
-    #: The time since the latest event.
+    #: The time since the latest event, other than a reading of the machine.
     silent_seconds: float
 
 
@@ -87,7 +87,11 @@ class LiveRun:
         digest = columns.digest()
         self._position, self.metadata = columns.end, digest.metadata
         summary = summary_of(self._history, digest, self._alive)
-        self._step, self._updated, self._epoch = summary.step, summary.updated or 0.0, 0
+        self._step, self._epoch = summary.step, 0
+        # The machine's readings go on while training hangs, so they are no sign of life.
+        logged = (columns.array(name, "times")[-1] for name in columns.names[:_MOST_CURVES])
+        started = (start.time for start in self._history.starts.values())
+        self._updated = float(max([*logged, *started], default=0.0))
         self._epoch_end: EpochEnd | None = None
         self._horizon = Horizon()
         self.alerts: list[Alert] = []
@@ -96,6 +100,7 @@ class LiveRun:
         self.curves: dict[str, Curve] = {}
         for name in self.names()[:_MOST_CURVES]:
             steps, times = columns.array(name, "steps"), columns.array(name, "times")
+            self._updated = max(self._updated, float(times[-1]))
             self.curves[name] = Curve((steps, times, columns.array(name, "values")))
         for _, event in columns.events(("alert", "horizon")):
             self._apply(event)
@@ -138,7 +143,8 @@ class LiveRun:
                 self._apply(event)
 
     def _apply(self, event: Event) -> None:
-        self._updated = max(self._updated, event.time)
+        if not isinstance(event, SystemSample):
+            self._updated = max(self._updated, event.time)
         if isinstance(event, Metrics) and abs(event.step) <= UNLIMITED:
             self._step = max(self._step, event.step)
             for name, value in event.values.items():

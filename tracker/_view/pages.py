@@ -41,9 +41,14 @@ _SPARKLINE = 20
 _NUMERIC = ("step", "epoch", "best", "best_step", "seconds", "attempts", *STATISTICS)
 
 
+def _chosen_tags(row: Row) -> dict[str, str]:
+    """Nearly every run has git's tags, which would crowd out those that the user gave."""
+    return {key: value for key, value in row.summary.tags.items() if not key.startswith("git.")}
+
+
 def _cell(row: Row, field: str) -> str:
     if field == "tags":
-        return tag_list(row.summary.tags)
+        return tag_list(_chosen_tags(row))
     value = row.get(field)
     if value is ABSENT:
         return "-"
@@ -64,7 +69,7 @@ def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     configs = [without_own_folder(row.config, row.summary.dir) for row in rows]
     keys = distinguishing_keys(config_differences(configs))[0][:_MOST_CONFIG_COLUMNS]
     extra = ["started", "seconds", *(f"config.{key}" for key in keys)]
-    extra += ["tags"] if any(row.summary.tags for row in rows) else []
+    extra += ["tags"] if any(map(_chosen_tags, rows)) else []
     fields = list(dict.fromkeys(needed + extra))
     titles = {"seconds": "time", "best": f"best {goals.pop()}" if len(goals) == 1 else "best"}
     header = [titles.get(field, field.removeprefix("config.")) for field in fields]

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import tracker
-from tracker._shared.plugins import resolve
+from tracker._shared.plugins import RECORDERS, resolve
 from tracker._shared.urls import location_of
 from tracker.errors import LogError
 from tracker.events import Alert, Status
@@ -22,7 +22,7 @@ from tracker_integrations._adapters.launch import Launch
 from tracker_integrations._adapters.unsupported import skip, take_report
 
 #: The script has its own progress display and its own checkpoints.
-PLUGINS = ("tensorboard", "stats")
+PLUGINS = ("tensorboard", "stats", RECORDERS)
 INBOX = ".inbox"
 
 

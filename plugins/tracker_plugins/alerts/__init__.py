@@ -50,6 +50,9 @@ class Alerts:
             gt=0,
             description="Seconds over which data_wait is measured, and between alerts of a kind.",
         )
+        record_end: bool = Field(
+            default=True, description="Record an alert at the end. A webhook gets one either way."
+        )
         webhook: SecretStr | None = Field(
             default=None, description=f"A URL to post alerts to. Default: ${_ENVIRONMENT}."
         )
@@ -148,7 +151,8 @@ class Alerts:
         reason = event.reason or self._first_non_finite
         message = f"run {event.status}" + (f": {reason}" if reason else "")
         succeeded = event.status == "finished" and not self._first_non_finite
-        self._alert(run, "end", message, "info" if succeeded else "error")
+        if self._options.record_end or self._webhook:
+            self._alert(run, "end", message, "info" if succeeded else "error")
         if self._webhook:
             self._webhook.close(self._close_timeout)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from pydantic import Field
 
 from tracker import Run, events, hookimpl, plugin
+from tracker_plugins.provenance._record import write_provenance
 
 _CLOSE_TIMEOUT = 10.0
 
@@ -51,8 +52,6 @@ class Provenance:
 
     def _write(self, run: Run, start: events.Start, cwd: Path) -> None:
         try:
-            from tracker_plugins.provenance._record import write_provenance
-
             options = self._options
             write_provenance(run, start, cwd, options.repository, options.max_diff_bytes)
         except Exception as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker.plugin import is_secret, mask_text
+from tracker_plugins._forks import no_fork
 
 _TIMEOUT = 30.0
 _MAX_LISTED_BYTES = 2**16
@@ -31,13 +32,14 @@ class _Output:
 def _git(folder: Path, *arguments: str, limit: int = _MAX_LISTED_BYTES) -> _Output:
     settings = ("--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "core.quotePath=false")
     try:
-        process = subprocess.Popen(
-            ["git", *settings, *arguments],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-        )
+        with no_fork:
+            process = subprocess.Popen(
+                ["git", *settings, *arguments],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
     except OSError:
         return _Output()
     timer = threading.Timer(_TIMEOUT, process.kill)

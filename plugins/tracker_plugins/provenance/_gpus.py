@@ -1,9 +1,12 @@
 """The machine's NVIDIA GPUs."""
 
+from tracker_plugins._forks import no_fork
+
 
 def gpu_names() -> list[str]:
     """Asks the driver and not torch, which would open a context on a GPU."""
-    import pynvml
+    with no_fork:
+        import pynvml
 
     try:
         pynvml.nvmlInit()

@@ -3,14 +3,18 @@
 import json
 import os
 import platform
+import re
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from tracker import Run
+from tracker.errors import UsageError
 from tracker.events import Start, Tags
 from tracker.plugin import SinkContext, warn, write_atomically
+from tracker_plugins._forks import no_fork
 from tracker_plugins.provenance import _git
 from tracker_plugins.provenance._gpus import gpu_names
 
@@ -19,6 +23,7 @@ _VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUBLAS_WORKSPACE_CONFIG", "PYTORCH_CUDA_ALLOC_CONF"),
     *("OMP_NUM_THREADS", "PYTHONHASHSEED", "CONDA_DEFAULT_ENV", "SLURM_JOB_ID"),
 )
+_FIELD = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
 
 
 def write_provenance(
@@ -30,6 +35,9 @@ def write_provenance(
     git, diff = next(filter(None, described), (None, b""))
     if repository and not git:
         warn(f"provenance: {repository} is not in a git repository with a commit")
+    if git:
+        with suppress(UsageError):  # the run has ended
+            run.emit(Tags(tags=_tags(git)))
     details = {
         "attempt": start.attempt,
         "time": start.time,
@@ -37,7 +45,7 @@ def write_provenance(
         "cwd": str(cwd),
         "host": start.host,
         "world_size": start.world_size,
-        "platform": platform.platform(),
+        "platform": _platform(),
         "cpus": os.cpu_count(),
         "gpus": gpu_names(),
         "python": {"version": platform.python_version(), "executable": sys.executable},
@@ -49,8 +57,11 @@ def write_provenance(
         write_atomically(folder / "diff.patch", diff)
     write_atomically(folder / "provenance.json", json.dumps(details, indent=2).encode() + b"\n")
     write_atomically(folder / "packages.txt", _packages().encode())
-    if git:
-        run.emit(Tags(tags=_tags(git)))
+
+
+def _platform() -> str:
+    with no_fork:  # it may start `uname`
+        return platform.platform()
 
 
 def _script_folder() -> list[Path]:
@@ -67,8 +78,10 @@ def _script_folder() -> list[Path]:
 def _packages() -> str:
     versions: dict[str, str] = {}
     for distribution in metadata.distributions():
-        fields = distribution.metadata
-        if fields and "Name" in fields and "Version" in fields:
+        # Parsing all of each file, as `distribution.metadata` does, would slow the first steps.
+        text = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+        fields = dict(_FIELD.findall(text.partition("\n\n")[0][:4096])[::-1])
+        if "Name" in fields and "Version" in fields:
             versions.setdefault(fields["Name"], fields["Version"])  # the first one is imported
     return "".join(f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower))
 

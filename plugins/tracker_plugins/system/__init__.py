@@ -6,6 +6,7 @@ from pydantic import Field
 
 from tracker import Run, hookimpl, plugin
 from tracker.events import SystemSample
+from tracker_plugins._forks import no_fork
 
 _FIRST_SAMPLE_AFTER = 1.0
 _CLOSE_TIMEOUT = 0.5
@@ -41,7 +42,8 @@ class System:
 
     def _sample(self, run: Run, ended: threading.Event) -> None:
         try:
-            from tracker_plugins.system._readings import Host, gpu_reader
+            with no_fork:
+                from tracker_plugins.system._readings import Host, gpu_reader
 
             host = Host(run.dir)
             with gpu_reader() as read_gpus:

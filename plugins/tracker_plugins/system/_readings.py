@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from tracker_plugins._forks import no_fork
+
 Readings = dict[str, float]
 
 
@@ -77,7 +79,8 @@ class Host:
 def gpu_reader() -> Iterator[Callable[[], Readings]]:
     """Yields a function that reads every NVIDIA GPU. NVML needs no CUDA context or GPU memory."""
     try:
-        import pynvml
+        with no_fork:
+            import pynvml
 
         pynvml.nvmlInit()
     except Exception:  # no package, no driver or no GPU

@@ -14,6 +14,9 @@ const asValue = (text) => (text?.trim() && !Number.isNaN(Number(text)) ? Number(
 const plainField = (key, title, value, more = {}) =>
   ({ key, title, kind: "", measured: false, value, text: (run) => value(run)?.toString(), ...more });
 
+/** Nearly every run has git's tags, which would crowd out those that the user gave. @param {Run} run */
+const chosenTags = (run) => Object.entries(run.tags).filter(([key]) => !key.startsWith("git."));
+
 const BASIC_FIELDS = [
   plainField("run", "Run", (run) => run.name),
   plainField("id", "Id", (run) => run.id),
@@ -27,7 +30,7 @@ const BASIC_FIELDS = [
   plainField("seconds", "Time", (run) => Number(run.seconds), { measured: true, word: (seconds) => format.duration(seconds) }),
   plainField("started", "Started", (run) => run.started ?? undefined, { word: format.date }),
   plainField("updated", "Updated", (run) => run.updated ?? undefined, { word: format.date }),
-  plainField("tags", "Tags", (run) => Object.entries(run.tags).map(([key, value]) => (value ? `${key}=${value}` : key)).join(" ") || undefined),
+  plainField("tags", "Tags", (run) => chosenTags(run).map(([key, value]) => (value ? `${key}=${value}` : key)).join(" ") || undefined),
 ];
 const FIELD_ALIASES = new Map([["name", "run"], ["time", "seconds"]]);
 

@@ -33,7 +33,7 @@ function satisfies(value, operator, written) {
 function termTest(term, fields) {
   const [, key, operator, value] = term.match(/^("[^"]*"|'[^']*'|[^<>=!~"']+)([=!<>]=|[=<>~])(.*)$/) ?? [];
   if (!key) {
-    return (run) => [run.name, run.status, ...Object.entries(run.tags).flat(), ...Object.values(run.config)]
+    return (run) => [run.name, run.status, ...chosenTags(run).flat(), ...Object.values(run.config)]
       .join(" ").toLowerCase().includes(unquoted(term));
   }
   const found = fields.find(unquoted(key));

@@ -146,7 +146,7 @@ const openingColumns = ({ runs, columns, keys }) => [
   ...columns.map((name) => `last.${name}`),
   ...keys.map((key) => `config.${key}`),
   "step", "seconds",
-  ...(runs.some((run) => Object.keys(run.tags).length) ? ["tags"] : []),
+  ...(runs.some((run) => chosenTags(run).length) ? ["tags"] : []),
 ];
 
 /**
@@ -173,8 +173,8 @@ function fieldColumn(field, overview, settings) {
       badge(length < runs.length ? `${length} ${status}` : status, status)) };
   }
   if (key === "tags") {
-    return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap(({ tags }) =>
-      Object.entries(tags).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
+    return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap((run) =>
+      chosenTags(run).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
   }
   if (kind === "config") {
     // A sampler's draw has 17 digits, which would push the other columns off the screen.

@@ -173,9 +173,7 @@ def _expand(tree: Node) -> None:
             raise section.error(
                 f"{key!r} is a key of recipe; put it there, as recipe.{normalised(key)}"
             )
-    _plugins.as_mapping(
-        sections.setdefault("plugins", Node(",".join(_plugins.DEFAULTS), tree.where))
-    )
+    _plugins.as_mapping(sections.setdefault("plugins", _plugins.defaults(tree.where)))
     if (node := sections.get("model")) and isinstance(node.value, str):
         _nest(node, "name")
     if node := sections.get("augment"):

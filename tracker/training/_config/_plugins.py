@@ -3,13 +3,23 @@
 from typing import Any
 
 from tracker import plugin
-from tracker._shared.plugins import build, installed, load_class, options_model
+from tracker._shared.plugins import RECORDERS, build, installed, load_class, options_model
 from tracker._shared.text import choices
 from tracker.training._config._calls import reported_at
 from tracker.training._config._checking import checked, normalise_keys
 from tracker.training._config._yaml import Node
 
 DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", "summaries", "plots")
+
+
+def defaults(where: str) -> Node:
+    """Returns the section for a file that has none."""
+    plugins: dict[str, dict[str, Any]] = {name: {} for name in DEFAULTS} | RECORDERS
+    nodes = {
+        name: Node({key: Node(value, where) for key, value in options.items()}, where)
+        for name, options in plugins.items()
+    }
+    return Node(nodes, where)
 
 
 def as_mapping(node: Node) -> None:

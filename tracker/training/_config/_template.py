@@ -50,6 +50,9 @@ plugins:                        # `tracker plugins` lists them all, with their o
   - summaries                   # Copies a few input images into the run and its sinks.
   #                               For private data, write it as summaries: {{images: 0}}
   - plots
+  - provenance: {{max_diff_bytes: 0}}
+  - system
+  - alerts: {{record_end: false}}
   # - mlflow
   # - early_stop: {{patience: 5}}
 
