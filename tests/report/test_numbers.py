@@ -86,6 +86,9 @@ def test_long_live_curves_are_thinned_alike_and_made_whole_by_a_zoom(browser, tm
         expect(view.chart("loss")).to_contain_text(re.compile("≈ thinned to .* of 24,000 points"))
         for x in (10, 6000):
             check_group(view.point_at("loss", x)[0], logged)
+        rows = view.csv("Save loss as CSV")
+        assert [float(row["value"]) for row in rows] == pytest.approx(logged.mean(0), rel=1e-12)
+        assert {row["note"] for row in rows} == {""}
         view.drag("loss", 5000, 7000)
         expect(view.chart("loss")).not_to_contain_text("thinned")
         check_group(view.point_at("loss", 6000)[0], logged)

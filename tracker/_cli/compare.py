@@ -13,20 +13,24 @@ from tracker._cli._viewing import json_option, metric_option, rows_of
 def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) -> None:
     """Put runs side by side: the config keys that differ, and best and last values.
 
-    A folder of runs stands for all of them.
+    A folder of runs stands for all of them. Runs that differ only in a seed are also ranked together.
     """
     from tracker._view.configs import config_differences
     from tracker._view.discover import require_runs
     from tracker._view.fields import chosen_metrics
     from tracker._view.pages import MOST_METRICS, comparison
+    from tracker._view.scores import score_lines, setting_scores
     from tracker._view.terminal import emit, strict_json, summary_data
 
     rows = rows_of(require_runs(runs, print_warning))
     differing = config_differences([row.config for row in rows])
     names = chosen_metrics((name for row in rows for name in row.summary.metrics), patterns)
+    scores = setting_scores(rows, {row.label for row in rows})
     if not as_json:
         shown = names if patterns else names[:MOST_METRICS]
-        emit(comparison(rows, list(differing), shown, len(names) - len(shown)))
+        emit(
+            comparison(rows, list(differing), shown, len(names) - len(shown)) + score_lines(scores)
+        )
         return
     wanted = set(names)
     compared = [
@@ -37,4 +41,5 @@ def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) ->
         }
         for row in rows
     ]
-    emit([strict_json({"differing": list(differing), "runs": compared}, indent=2)])
+    data = {"differing": list(differing), "runs": compared, "settings": list(map(vars, scores))}
+    emit([strict_json(data, indent=2)])

@@ -66,7 +66,8 @@ def command(
     from tracker._view.discover import find_runs
     from tracker._view.fields import condition, ordered, resolve
     from tracker._view.pages import listing
-    from tracker._view.terminal import emit, strict_json, summary_data
+    from tracker._view.scores import score_lines, setting_scores
+    from tracker._view.terminal import emit, screen_width, strict_json, summary_data
 
     folders = folders or (default_folder(),)
     rows = everything = rows_of(find_runs(folders, print_warning))
@@ -84,11 +85,13 @@ def command(
         for field, descending in reversed(keys):
             rows = ordered(rows, field, descending)
         asked = [resolve(field, everything) for field in columns] + [field for field, _ in keys]
-    rows = rows[:limit]
+    rows, listed = rows[:limit], {row.label for row in rows}
     if as_json:
         emit([strict_json([summary_data(row.label, row.summary) for row in rows], indent=2)])
     elif rows:
         emit(listing(rows, asked))
+        if "best" in sort and screen_width():  # a pipe gets one line for each run, and no more
+            emit(score_lines(setting_scores(everything, listed)[:limit]))
     elif everything:
         say(f"No run matches, of {len(everything):,}.", err=True)
     else:

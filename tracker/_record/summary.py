@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,8 @@ _USUAL_GOALS = (
     *("valid_loss", "val_loss", "eval_loss", "validation_loss", "val_loss_epoch"),
     *("train/loss", "loss", "train_loss", "train_loss_epoch"),
 )
+#: The goal of a sweep's trial whose function returned a number, which a tag holds with its mode.
+OBJECTIVE = "objective"
 
 
 class Target(Model):
@@ -45,9 +47,9 @@ class Target(Model):
 
     @property
     def precedence(self) -> tuple[int, str, Mode]:
-        """Orders runs with different goals: explicit goals come first, then the usual losses."""
+        """Orders runs with different goals: an objective's value, explicit goals, the usual losses."""
         usual = _USUAL_GOALS.index(self.name) if self.name in _USUAL_GOALS else -1
-        return usual, self.name, self.mode
+        return -2 if self.name == OBJECTIVE else usual, self.name, self.mode
 
 
 class BestValue(Model):
@@ -144,6 +146,8 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
     if (own := metrics.get(goal.name)) and own.min == own.min:
         value, at = (own.min, own.min_step) if goal.mode == "min" else (own.max, own.max_step)
         best = BestValue(name=goal.name, mode=goal.mode, value=value, step=at)
+    if returned := _returned(metadata.tags, digest.step):
+        goal, best = Target(name=returned.name, mode=returned.mode), returned
     spans = [max(0.0, digest.latest.get(n, 0.0) - each.time) for n, each in history.starts.items()]
     return Summary(
         dir=history.dir,
@@ -161,11 +165,19 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         tags=metadata.tags,
         notes=metadata.notes,
         parent=metadata.parent,
-        goal=goal if own else None,
+        goal=goal if own or returned else None,
         best=best,
         metrics=metrics,
         problems=[encodable(message) for message in history.damage.messages],
     )
+
+
+def _returned(tags: Mapping[str, str], step: int) -> BestValue | None:
+    for mode in ("min", "max") if "trial" in tags else ():
+        with suppress(KeyError, ValueError):
+            value = float(tags[f"{OBJECTIVE}.{mode}"])
+            return BestValue(name=OBJECTIVE, mode=mode, value=value, step=step)
+    return None
 
 
 def _from_log(run_dir: Path) -> Summary:

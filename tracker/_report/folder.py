@@ -1,6 +1,7 @@
 """The live runs under the folder that ``tracker ui`` serves."""
 
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -59,12 +60,13 @@ class Folder:
         return self._extras(self._load(name)).data
 
     def curves(
-        self, wanted: Sequence[tuple[str, str]], window: tuple[int, int] | None
+        self, wanted: Sequence[tuple[str, str]], window: tuple[int, int] | None, whole: bool
     ) -> list[dict[str, Any]]:
-        """Returns curves that are thinned alike. Each is given as a run's name and a key."""
+        """Returns curves, each given as a run's name and a key, ``whole`` or else thinned alike."""
         curves = [self._curve(name, key) for name, key in wanted]
+        limit = sys.maxsize if whole else min(_MOST_POINTS, _POINTS * len(curves))
         with self._lock:
-            return aligned(curves, min(_MOST_POINTS, _POINTS * len(curves)), window)
+            return aligned(curves, limit, window)
 
     def attachment(self, name: str, key: str) -> Content:
         if not (forms := self._extras(self._load(name)).attachments.get(key)):

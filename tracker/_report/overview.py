@@ -7,8 +7,9 @@ from typing import Any
 
 from tracker._record.summary import Summary
 from tracker._report.plain import digest, line, settings
-from tracker._report.seeds import experiment, named_groups, seed_groups
 from tracker._view.configs import config_differences, distinguishing_keys
+from tracker._view.groups import diverged, seed_groups
+from tracker._view.seeds import experiment
 
 MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
@@ -76,16 +77,18 @@ def overview(
     shared = {k: v for k, v in configs[0].items() if k not in differing} if configs else {}
     metrics, absent = _metrics(summaries, wanted)
 
-    groups = seed_groups(split)
-    group_of = {index: number for number, members in enumerate(groups) for index in members}
+    groups = seed_groups(listed, split)
+    group_of = {name: number for number, group in enumerate(groups) for name in group.runs}
+    left_out = {name: why for group in groups for name, why in group.left_out.items()}
     rows = [
         _row(name, summary, metrics)
         | {
             "config": settings(((key, config[key]) for key in keys if key in config), _CELL),
-            "group": group_of.get(index),
+            "group": group_of.get(name),
+            "left_out": left_out.get(name, ""),
             "detailed": detailed is None or name in detailed,
         }
-        for index, (name, summary, config) in enumerate(zip(names, summaries, configs, strict=True))
+        for name, summary, config in zip(names, summaries, configs, strict=True)
     ]
     faults = [problem(name, run, text) for name, run in runs.items() for text in run.problems[:3]]
     faults = [*map(dict, problems), *faults]
@@ -97,7 +100,9 @@ def overview(
         "columns": list(islice(metrics.values(), _METRIC_COLUMNS)),
         "absent": absent,
         "shared": settings(islice(shared.items(), _CONFIG_KEYS), _CELL),
-        "groups": named_groups(groups, listed, [own for own, _ in split]),
+        "groups": [
+            {"id": digest(each.identity), "label": line(each.label, 200)} for each in groups
+        ],
         "problems": faults[:_PROBLEMS],
         "omissions": _omissions(runs, rows, len(faults), len(distinguishing)),
     }
@@ -115,6 +120,7 @@ def _row(name: str, summary: Summary, metrics: Mapping[str, str]) -> dict[str, A
         "step": summary.step,
         "epoch": summary.epoch,
         "attempts": summary.attempts,
+        "diverged": diverged(summary),
         "tags": {line(k, _CELL): line(v, _CELL) for k, v in islice(summary.tags.items(), _TAGS)},
         "best": best and best.model_dump() | {"name": line(best.name)},
         "metrics": {

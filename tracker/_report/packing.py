@@ -12,9 +12,9 @@ from tracker._report.document import document
 from tracker._report.fitting import FittedRun, pack_together
 from tracker._report.overview import MOST_ROWS, newest, overview, problem
 from tracker._report.plain import line, packed
-from tracker._report.seeds import experiment, seed_groups
 from tracker._shared.text import printable
 from tracker._view.discover import labels, require_runs
+from tracker._view.groups import seed_groups
 from tracker.errors import LogError, TrackerError
 
 #: Each run may take this many bytes, however many runs there are.
@@ -124,7 +124,8 @@ def report_of(
 
 def _groups_by_priority(runs: Mapping[str, Summary]) -> Iterator[list[str]]:
     names = sorted(runs, key=lambda name: -(runs[name].started or 0))
-    groups = seed_groups([experiment(runs[name]) for name in names])
+    places = {name: index for index, name in enumerate(names)}
+    groups = [sorted(places[name] for name in group.runs) for group in seed_groups(runs)]
     grouped = {index for group in groups for index in group}
     for group in sorted(groups + [[i] for i in range(len(names)) if i not in grouped]):
         for start in range(0, len(group), _LARGEST_GROUP):

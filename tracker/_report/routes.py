@@ -45,8 +45,8 @@ def application(folder: Folder) -> Starlette:
 
     def curves(request: Request) -> Response:
         query = request.query_params
-        window = _window(query)
-        return _json(request, [_attempt(folder.curves, each, window) for each in _sets(query)])
+        options = _window(query), "whole" in query
+        return _json(request, [_attempt(folder.curves, each, *options) for each in _sets(query)])
 
     def attachment(request: Request) -> Response:
         query = request.query_params

@@ -229,7 +229,9 @@ def _mask_words(command: Sequence[str]) -> list[tuple[str, bool]]:
         key, _, value = word.partition("=")
         is_flag = re.fullmatch(r"-[\w.-]+|[A-Z][A-Z_.]+", previous) and not word.startswith("--")
         code = previous == "-c" and "import " in word
-        if is_flag and holds_secret(previous, word, _known.keys):
+        # `-p` names a port, a project or a path as often as a password, so its value decides.
+        name = "pass" if previous == "-p" and not {"/", "."} & set(word) else previous
+        if is_flag and holds_secret(name, word, _known.keys):
             learn(word)
             word = MASK
         elif value and re.fullmatch(r"\S+", key) and holds_secret(key, value, _known.keys):

@@ -12,6 +12,7 @@ import optuna
 from optuna.trial import TrialState
 
 import tracker
+from tracker._record.summary import OBJECTIVE
 from tracker._shared.direction import direction
 from tracker._shared.files import run_path
 from tracker._shared.plugins import DEFAULTS, as_list
@@ -97,6 +98,7 @@ def sweep(
                 else:
                     if hasattr(returned, "__float__"):  # it must outlive a kill at the run's end
                         trial.set_user_attr("value", float(returned))
+                        run.tag(**{f"{OBJECTIVE}.{mode}": float(returned)})
         except Exception:
             warn(f"trial {trial.number} failed, and the sweep goes on")
             traceback.print_exc()

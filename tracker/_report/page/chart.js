@@ -9,6 +9,8 @@ class Chart {
   plot = null;
   /** @type {Line[]} */
   lines = [];
+  /** The lines without thinning, if the source has them so. */
+  everyPoint = async () => this.lines;
   /** @type {ChartView} */
   view = { axis: "step", range: null, heights: null, log: false, clip: false, word: format.number };
   /** All of x, and the part on show. @type {Span} */
@@ -131,13 +133,13 @@ class Chart {
     return this.lines.map(({ label, style, seeds, runs }) => ({ style, label: seeds ? `${label} (mean ± sd of ${runs.length} seeds)` : label }));
   }
 
-  /** The logged values in the range on show, whatever the smoothing. @returns {Row[]} */
-  rows() {
-    const { axis } = this.view;
+  /** The logged values in the range on show, whatever the smoothing. @returns {Promise<Row[]>} */
+  async rows() {
+    const { view: { axis }, range } = this;
     const other = axis !== "step" && axis !== "round";
     return [
       ["line", "step", ...(other ? [axisName(axis)] : []), "value", "sd", "n", "note"],
-      ...this.lines.flatMap(({ label, xs, ys, steps, seeds, guessed, counts }) => d3.range(...within(xs, this.range)).map((i) => {
+      ...(await this.everyPoint()).flatMap(({ label, xs, ys, steps, seeds, guessed, counts }) => d3.range(...within(xs, range)).map((i) => {
         const notes = [counts && "thinned", seeds?.filled[i] && "value is approximate", guessed?.[i] && `${axisName(axis)} is approximate`];
         const n = seeds?.ns[i] ?? 1;
         return [label, steps[i], ...(other ? [xs[i]] : []), ys[i], n > 1 ? seeds?.sds[i] : null, n, notes.filter(Boolean).join("; ")];

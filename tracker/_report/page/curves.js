@@ -60,10 +60,16 @@ class LineCharts {
       for (const line of lines) line.smoothed = smoothedOf(line, view.smoothing, range);
       const { log, clip } = view;
       chart.draw(lines, whole, { axis, range, heights: view.heights.get(spec.title) ?? null, log, clip, word: spec.word ?? format.number });
+      chart.everyPoint = async () => {
+        if (!source.live || !lines.some((line) => line.counts)) return lines;
+        const curves = await Promise.all(source.curves(sets, (axis === "step" && range) || undefined, true));
+        return curves.map((each, i) => lineOf(wanted[i], each, axis, Boolean(spec.marked)));
+      };
       const count = (/** @type {LineSpec[]} */ each) => d3.sum(each, ({ members }) => members.length);
       chart.figure.drawn(chart, [
         failures[0],
         ...caveats(lines, range),
+        ...notesOn(wanted.filter(({ members }) => members.length > 1).map(({ members }) => members[0].item.setting)),
         count(wanted) < count(asked) && `runs with no ${metric ?? "epochs"} are left out`,
         metric !== null && lines.some(({ guessed }) => guessed?.includes(1)) && `≈ ${metric} is interpolated, or averaged over seeds`,
         log && lines.some(({ ys }) => ys.some((y) => y <= 0)) && "values ≤ 0 are left out",
@@ -178,7 +184,7 @@ class SystemPanel {
     };
     // Readings follow the clock and not the step, so seeds have no moment in common to average at.
     const apart = shown.filter(({ extras }) => extras?.system.length).map((item) => (
-      { ...item, setting: { key: item.run.name, label: item.run.name, runs: [item.run] } }));
+      { ...item, setting: alone(item.run) }));
     for (const [i, item] of apart.entries()) item.style = styleOf(i);
     fill(this.#key, legend(apart));
     this.charts.show(overlaid(apart, ({ extras }) => extras?.system ?? []).map((spec) => ({ ...spec, word: wordFor(spec.title) })), "time");

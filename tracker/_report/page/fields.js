@@ -2,6 +2,8 @@
 // The fields of runs, which are the columns, the keys of filters and the axes of a sweep.
 
 const STATISTICS = ["last", "min", "max"];
+/** The goal of a sweep's trial whose function returned a number. It has no curve. */
+const OBJECTIVE = "objective";
 
 /** Config values arrive as text. Those that read as numbers sort and compare as numbers.
  * @param {string | undefined} text */
@@ -53,6 +55,7 @@ class Fields {
     this.keys = [
       ...[...this.differing, ...Object.keys(shared)].map((key) => `config.${key}`),
       ...[...new Set(runs.flatMap((run) => Object.keys(run.tags)))].map((key) => `tag.${key}`),
+      ...new Set(runs.flatMap(({ best }) => (best?.name === OBJECTIVE && !metrics.includes(OBJECTIVE) ? `${best.mode}.${OBJECTIVE}` : []))),
       ...this.metrics.flatMap((name) => STATISTICS.map((statistic) => `${statistic}.${name}`)),
       ...this.#made.keys(),
     ];
@@ -83,8 +86,10 @@ class Fields {
     return this.keys.flatMap((each, i) => (test?.(lower[i]) && this.get(each)) || []);
   }
 
-  /** The best value of the goal that most of these runs have, as a field. @param {Run[]} runs */
+  /** The objective's value, or else the best value of the goal that most of these runs have, as a field. @param {Run[]} runs */
   goal(runs) {
+    const returned = runs.find(({ best }) => best?.name === OBJECTIVE)?.best;
+    if (returned) return this.get(`${returned.mode}.${OBJECTIVE}`);
     const counts = d3.rollup(runs.flatMap(({ best }) => (best ? `${best.mode}.${best.name}` : [])), (keys) => keys.length, (key) => key);
     return this.get(d3.greatest(counts, ([, count]) => count)?.[0] ?? "");
   }
@@ -101,14 +106,20 @@ class Fields {
     }
     const place = STATISTICS.indexOf(kind);
     return plainField(key, title, (run) => {
+      if (title === OBJECTIVE && run.best?.name === title && run.best.mode === kind) return Number(run.best.value);
       const values = own(run.metrics, title);
       return values && Number(values[place]);
     }, { kind, measured: true });
   }
 }
 
-/** A result over the seeds that have it. One NaN makes the mean NaN. @param {Field} field @param {Setting} setting */
-const spreadIn = (field, { runs }) => spreadOf(runs.map(field.value).filter((value) => typeof value === "number"));
+/** A result over the seeds that have it. One NaN makes the mean NaN, and so does a seed that diverged
+ * after its best value, or else a setting would rank by its luck.
+ * @param {Field} field @param {Setting} setting */
+function spreadIn(field, { runs, notes }) {
+  const isScore = notes !== null && (field.kind === "min" || field.kind === "max");
+  return spreadOf(runs.map((run) => (isScore && run.diverged ? NaN : field.value(run))).filter((value) => typeof value === "number"));
+}
 
 /** A result's mean over the seeds, or else the value that they share. @param {Field} field @param {Setting} setting */
 function valueIn(field, setting) {

@@ -93,7 +93,9 @@ class Figure {
   /** @param {string} kind */
   async #save(kind) {
     if (!this.content) return;
-    if (kind === "csv") return saveCsv(this.content.rows(), this.title);
+    if (kind === "csv") {
+      return Promise.resolve(this.content.rows()).then((rows) => saveCsv(rows, this.title), (error) => alert(`The file was not saved: ${reasonOf(error)}`));
+    }
     const markup = new XMLSerializer().serializeToString(poster(this.title, this.#notes, this.content));
     download(kind === "svg" ? new Blob([markup], { type: "image/svg+xml" }) : await rasterised(markup), this.title, kind);
   }

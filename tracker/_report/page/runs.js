@@ -3,6 +3,9 @@
 
 const MOST_DECIMALS = 8;
 
+/** @param {Setting} setting */
+const notesOf = ({ notes }) => notes?.join("; ") || undefined;
+
 class RunsCard {
   /** @type {Table<Setting>} */
   #table = new Table(byId("runs"), (sort) => this.page.change({ sort }));
@@ -79,6 +82,7 @@ class RunsCard {
       },
       ...score,
       ...(grouped ? [{ key: "seeds", title: "Seeds", number: true, value: (/** @type {Setting} */ row) => row.runs.length }] : []),
+      ...(settings.some(notesOf) ? [{ key: "notes", title: "Notes", value: notesOf }] : []),
     ];
     this.#table.show(
       [...leading, ...columns.filter((column) => !score.includes(column))], settings,
@@ -110,8 +114,9 @@ class RunsCard {
   }
 
   /** @param {Setting} setting @param {Choice} choice */
-  #box({ label, runs }, { selected }) {
-    const names = runs.filter((run) => run.detailed).map((run) => run.name);
+  #box(setting, { selected }) {
+    const { label } = setting;
+    const names = everyRunOf(setting).filter((run) => run.detailed).map((run) => run.name);
     const checked = names.length > 0 && names.every((name) => selected.has(name));
     return el("input", {
       type: "checkbox", "aria-label": `Show ${label}`, "data-focus": `runs ${names}`, checked, disabled: !names.length,
@@ -128,12 +133,12 @@ class RunsCard {
     const grouped = this.page.view.rows === "settings";
     const fields = this.#fields;
     return [
-      [grouped ? "setting" : "run", ...fields.flatMap(({ key, measured }) => (grouped && measured ? [key, `${key} sd`, `${key} n`] : key))],
+      [grouped ? "setting" : "run", ...fields.flatMap(({ key, measured }) => (grouped && measured ? [key, `${key} sd`, `${key} n`] : key)), ...(grouped ? ["notes"] : [])],
       ...this.#table.sorted.map((row) => [row.label, ...fields.flatMap((field) => {
         if (!field.measured) return row.runs.length > 1 || field.word ? wordsIn(field, row) : valueIn(field, row);
         const { sd, n } = spreadIn(field, row);
         return grouped ? [valueIn(field, row), n > 1 ? sd : null, n] : valueIn(field, row);
-      })]),
+      }), ...(grouped ? [notesOf(row)] : [])]),
     ];
   }
 }
@@ -190,7 +195,7 @@ function fieldColumn(field, overview, settings) {
     ...plain, title: goals.length === 1 ? goals[0] : title,
     // As in `tracker ls`, the best run comes first, and runs with different goals are ranked apart.
     value: ({ runs: [{ best }] }) => best && Number(best.value) * (best.mode === "max" ? -1 : 1),
-    apart: ({ runs: [{ best }] }) => best?.name ?? "",
+    apart: ({ runs: [{ best }] }) => (best?.name === OBJECTIVE ? "0" : best?.name ?? ""),
     cell: ({ runs: [{ best }] }) => best && el("span", { title: `${best.name} at step ${best.step}` },
       goals.length > 1 && muted(`${best.name} `), format.number(Number(best.value))),
   };

@@ -3,17 +3,41 @@
 
 const OPENING_SETTINGS = 12;
 const MOST_SHOWN = 60;
+const MOST_NOTES = 4;
 
-/** @param {Run[]} runs @param {Overview} overview @param {boolean} grouped @returns {Setting[]} */
-function settingsOf(runs, overview, grouped) {
-  /** @param {Run} run */
-  const groupOf = (run) => (grouped && run.group !== null ? overview.groups[run.group] : null);
-  return [...Map.groupBy(runs, (run) => groupOf(run) ?? run).values()].map((members) => {
-    const group = groupOf(members[0]);
-    const label = group && members.length > 1 ? group.label : members[0].name;
-    return { key: group ? `group ${group.id}` : `run ${members[0].name}`, label, runs: members };
+/** @type {WeakMap<Overview, Map<number | null, Run[]>>} */
+const GROUP_MEMBERS = new WeakMap();
+
+/** @param {Run} run @returns {Setting} */
+const alone = (run) => ({ key: `run ${run.name}`, label: run.name, runs: [run], others: [], notes: null });
+
+/** `missing` is the reason to give for a seed that is not among the runs.
+ * @param {Run[]} runs @param {Overview} overview @param {boolean} grouped @returns {Setting[]} */
+function settingsOf(runs, overview, grouped, missing = "filtered out") {
+  if (!grouped) return runs.map(alone);
+  const all = kept(GROUP_MEMBERS, overview, () => Map.groupBy(overview.runs, (run) => run.group));
+  return [...Map.groupBy(runs, (run) => run.group ?? run).values()].flatMap((members) => {
+    const [{ group }, counted] = [members[0], members.filter((run) => !run.left_out)];
+    if (!counted.length) return members.map(alone);
+    const notes = counted.filter((run) => run.diverged).map(({ name }) => `${name} diverged`);
+    if (group === null) return { ...alone(members[0]), notes };
+    const absent = (all.get(group) ?? []).filter((run) => !counted.includes(run));
+    const { id, label } = overview.groups[group];
+    return {
+      key: `group ${id}`, label: members.length > 1 ? label : members[0].name, runs: counted, others: members.filter((run) => run.left_out),
+      notes: [...notes, ...absent.map((run) => `${run.name} is left out (${run.left_out || missing})`)],
+    };
   });
 }
+
+/** What a chart says of its settings. @param {Setting[]} settings */
+function notesOn(settings) {
+  const notes = settings.flatMap((setting) => setting.notes ?? []);
+  return notes.length > MOST_NOTES ? [...notes.slice(0, MOST_NOTES), `and ${notes.length - MOST_NOTES} more such runs`] : notes;
+}
+
+/** @param {Setting} setting */
+const everyRunOf = ({ runs, others }) => [...runs, ...others];
 
 /** @param {Setting} setting @param {View["brushes"]} brushes @param {Fields} fields */
 function isBrushed(setting, brushes, fields) {
@@ -45,7 +69,7 @@ class Choice {
       this.problem = error.message;
     }
     const brushed = new Set(settingsOf(this.filtered, overview, view.seeds)
-      .filter((setting) => isBrushed(setting, view.brushes, fields)).flatMap(({ runs }) => runs));
+      .filter((setting) => isBrushed(setting, view.brushes, fields)).flatMap(everyRunOf));
     /** Those that the brushes of the sweep leave too. */
     this.listed = this.filtered.filter((run) => brushed.has(run));
 
@@ -56,7 +80,8 @@ class Choice {
     for (const name of view.off) this.selected.delete(name);
     /** The listed runs that are ticked. */
     this.chosen = offered.filter((run) => this.selected.has(run.name));
-    this.drawn = fitting(settingsOf(this.chosen, overview, view.seeds));
+    // A run that does not count in its group is drawn by itself.
+    this.drawn = fitting(settingsOf(this.chosen, overview, view.seeds, "not selected").flatMap((setting) => [setting, ...setting.others.map(alone)]));
   }
 }
 
@@ -64,7 +89,7 @@ class Choice {
  * @param {Run[]} runs @param {Overview} overview @param {boolean} narrowed */
 function newestSettings(runs, overview, narrowed) {
   const newest = settingsOf(runs.toSorted((a, b) => (b.started ?? 0) - (a.started ?? 0)), overview, true);
-  return fitting(narrowed ? newest : newest.slice(0, OPENING_SETTINGS)).flatMap((setting) => setting.runs);
+  return fitting(narrowed ? newest : newest.slice(0, OPENING_SETTINGS)).flatMap(everyRunOf);
 }
 
 /** The first settings that have room on a chart. The very first always has. @param {Setting[]} settings */

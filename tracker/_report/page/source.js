@@ -169,18 +169,20 @@ class LiveSource {
   }
 
   /** @param {CurveKey[][]} sets @param {Span} [steps] @returns {Promise<Curve[]>[]} */
-  curves(sets, steps) {
+  curves(sets, steps, whole = false) {
     const window = steps ? [["from", `${BigInt(Math.floor(steps[0]))}`], ["to", `${BigInt(Math.ceil(steps[1]))}`]] : [];
+    if (whole) window.push(["whole", ""]);
     /** @type {string[]} */
     const missing = [];
     const answer = Promise.resolve().then(async () =>
       missing.length && (await this.#get("curves", [["sets", `[${missing}]`], ...window])).json());
     return sets.map((set) => {
       const names = JSON.stringify(set.map(([run, id]) => [run.name, id]));
-      return this.#cached(`${steps ? "close" : "whole"} ${names}`, `${set.map(([run]) => run.version)} ${window}`, async () => {
+      const ask = async () => {
         const place = missing.push(names) - 1;
         return LiveSource.#value((await answer)[place]).map(curveOf);
-      });
+      };
+      return whole ? ask() : this.#cached(`${steps ? "close" : "far"} ${names}`, `${set.map(([run]) => run.version)} ${window}`, ask);
     });
   }
 

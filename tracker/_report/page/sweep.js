@@ -114,11 +114,11 @@ class SweepPanel {
     ];
     /** @param {Field[]} columns @returns {() => Row[]} */
     const rows = (columns) => () => [
-      ["setting", "status", ...columns.map((field) => field.key), result.key, "sd", "n"],
+      ["setting", "status", ...columns.map((field) => field.key), result.key, "sd", "n", "notes"],
       ...settings.filter((_, s) => sweep.inside[s]).map((setting) => {
         const { sd, n } = spreadIn(result, setting);
         const status = [...new Set(setting.runs.map((run) => run.status))].join(", ");
-        return [setting.label, status, ...[...columns, result].map((field) => valueIn(field, setting)), n > 1 ? sd : null, n];
+        return [setting.label, status, ...[...columns, result].map((field) => valueIn(field, setting)), n > 1 ? sd : null, n, notesOf(setting)];
       }),
     ];
     const means = settings.some(({ runs }) => runs.length > 1) && "results are means over seeds";
@@ -134,11 +134,11 @@ class SweepPanel {
     }));
     if (!parallel.content) parallel.body.scrollLeft = parallel.body.scrollWidth; // the result is the last axis
     parallel.drawn({ picture: () => parallelCoordinates(sweep, room, view.brushes), key, rows: rows(parameters) },
-      [means, parameters.length < all.length && `${parameters.length} of ${all.length} parameters are drawn`], true);
+      [means, ...notesOn(settings), parameters.length < all.length && `${parameters.length} of ${all.length} parameters are drawn`], true);
 
     const size = points.room();
     points.body.replaceChildren(scatter(sweep, against, size));
-    points.drawn({ picture: () => scatter(sweep, against, size), key, rows: rows([against]) }, [means && `${means}, with bars of one sd`]);
+    points.drawn({ picture: () => scatter(sweep, against, size), key, rows: rows([against]) }, [means && `${means}, with bars of one sd`, ...notesOn(settings)]);
     this.#drawImportance(bars, settings, result);
   }
 

@@ -50,6 +50,9 @@ interface Run {
   best: { name: string; mode: "min" | "max"; value: Float; step: number } | null;
   metrics: Record<string, [last: Float, min: Float, max: Float]>;
   group: number | null;
+  /** Why it does not count in its group, if it does not. groups.py decides both of these. */
+  left_out: string;
+  diverged: boolean;
   detailed: boolean;
 }
 
@@ -132,8 +135,8 @@ interface Source {
   overview(): Promise<Overview>;
   details(run: Run): Promise<Details>;
   extras(run: Run): Promise<Extras>;
-  /** The curves of a set are thinned alike where that is possible. `steps` asks for a closer look. */
-  curves(sets: CurveKey[][], steps?: Span): Promise<Curve[]>[];
+  /** The curves of a set are thinned alike where that is possible. `steps` asks for a closer look, and `whole` for every point. */
+  curves(sets: CurveKey[][], steps?: Span, whole?: boolean): Promise<Curve[]>[];
   /** The address of a picture, sound or video. */
   address(run: Run, id: string): Promise<string>;
   contents<T>(run: Run, id: string): Promise<T>;
@@ -191,7 +194,15 @@ interface Field {
 }
 
 /** The seeds of one setting, or else one run. */
-interface Setting { key: string; label: string; runs: Run[] }
+interface Setting {
+  key: string;
+  label: string;
+  /** The runs that count, and those that are at hand but do not. */
+  runs: Run[];
+  others: Run[];
+  /** Which of the setting's runs are left out or have diverged. Null if it stands for a run as such. */
+  notes: string[] | null;
+}
 interface Spread { mean: number; sd: number; n: number }
 
 interface Style { color: string; dash: number[] }
@@ -266,4 +277,4 @@ interface Tick { at: number; label: string }
 interface KeyEntry { label: string; style: Style }
 type Row = (string | number | null | undefined)[];
 /** What a chart gives to be saved. */
-interface Saveable { picture(): SVGSVGElement; key(): KeyEntry[]; signs?(): string; rows(): Row[] }
+interface Saveable { picture(): SVGSVGElement; key(): KeyEntry[]; signs?(): string; rows(): Row[] | Promise<Row[]> }

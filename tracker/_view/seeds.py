@@ -1,4 +1,4 @@
-"""Finds the runs that repeat one experiment with different seeds, and names them."""
+"""Tells a run's seeds from its other settings, and names the runs that differ only in seeds."""
 
 import os
 import re
@@ -7,11 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracker._record.summary import Summary
-from tracker._report.plain import digest, line
 from tracker._shared.config import flatten
 from tracker._view.configs import (
     config_differences,
-    identity,
     key_words,
     setting,
     without_own_folder,
@@ -40,35 +38,18 @@ def experiment(summary: Summary) -> Experiment:
     return hyperparameters, seeds
 
 
-def seed_groups(experiments: Sequence[Experiment]) -> list[list[int]]:
-    """Groups the indices of runs that have the same hyperparameters and at least two seeds."""
-    found: dict[str, dict[int, str]] = {}
-    for index, (hyperparameters, seeds) in enumerate(experiments):
-        if seeds:
-            found.setdefault(identity(hyperparameters), {})[index] = identity(seeds)
-    return [list(group) for group in found.values() if len(set(group.values())) > 1]
-
-
-def named_groups(
-    groups: Sequence[Sequence[int]],
+def group_labels(
+    members: Sequence[Sequence[str]],
     runs: Mapping[str, Summary],
-    hyperparameters: Sequence[Mapping[str, Any]],
-) -> list[dict[str, str]]:
+    configs: Sequence[Mapping[str, Any]],
+) -> list[str]:
     """Labels groups of seeds by their runs' names if those differ, or else by their settings."""
-    names = list(runs)
-    members = [[names[index] for index in group] for group in groups]
-    configs = [hyperparameters[group[0]] for group in groups]
     # A sweep's trials are only numbered, so their names say nothing.
     stems = ["" if "trial" in runs[each[0]].tags else _shared_stem(each) for each in members]
     uses = Counter(stems)
     return [
-        {
-            "id": digest(identity(config)),
-            "label": line(stem if stem and uses[stem] == 1 else own or f"like {first}", 200),
-        }
-        for stem, own, config, (first, *_) in zip(
-            stems, _described(configs), configs, members, strict=True
-        )
+        stem if stem and uses[stem] == 1 else own or f"like {first}"
+        for stem, own, (first, *_) in zip(stems, _described(configs), members, strict=True)
     ]
 
 
