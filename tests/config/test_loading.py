@@ -216,7 +216,7 @@ def test_overrides():
     )
     assert experiment._plugins == {"checkpoint": {"mode": "max"}, "early_stop": {"patience": 2}}
     assert loaded(CLEAN, "model=mlp")._model.options == {}
-    assert list(loaded(BASE, "plugins.mlflow=on")._plugins)[::6] == ["console", "mlflow"]
+    assert list(loaded(BASE, "plugins.mlflow=on")._plugins)[::9] == ["console", "mlflow"]
 
 
 @pytest.mark.parametrize(

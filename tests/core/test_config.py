@@ -2,6 +2,7 @@ import argparse
 import dataclasses
 import enum
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,8 @@ config = {"db": {"Password": hidden}, "openaiApiKey": hidden, "api_token": [hidd
 tracker.start(sys.argv[1], config=config, secret_keys=["pin"]).finish()
 """
     flags = ["--api-key", "hunter2", "--secret=hunter2", "db.password=hunter2", "--lr", "3"]
-    python(code, run_dir, *flags, "http://a:hunter2@b", env={"HIDDEN": "hunter2"}, check=True)
+    variables = os.environ | {"HIDDEN": "hunter2"}
+    python(code, run_dir, *flags, "http://a:hunter2@b", env=variables, check=True)
     assert not [p for p in run_dir.rglob("*") if p.is_file() and b"hunter2" in p.read_bytes()]
     record = tracker.load(run_dir)
     assert record.config["uri"] == "postgres://***@host/db"

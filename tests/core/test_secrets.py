@@ -1,11 +1,12 @@
 import json
 import os
+import sys
 from urllib.parse import quote
 
 import pytest
 
 import tracker
-from support.processes import python
+from support.processes import cli, python
 from support.trainers import all_bytes
 from tracker import events
 from tracker.errors import ResumeError
@@ -119,3 +120,12 @@ def test_secrets_are_known_by_name_and_form(code, line, masked):
 @pytest.mark.parametrize("piece", ["a", "a-", 'secret="\\', "secret: ", "--a ", " ", "a:@", "key="])
 def test_masking_a_huge_line_ends(piece):
     assert mask_text(f"{piece * 30_000}\n+after").endswith("\n+after")
+
+
+def test_a_sweep_masks_what_its_command_printed(tmp_path):
+    (tmp_path / "train.py").write_text("import os\nprint('signing in', os.environ['ACME_TOKEN'])")
+    spec = {"command": [sys.executable, "train.py", "{x}"], "parameters": {"x": [1]}}
+    (tmp_path / "sweep.yaml").write_text(json.dumps(spec | {"method": "grid"}))
+    done = cli("sweep", "sweep.yaml", cwd=tmp_path, env=os.environ | {"ACME_TOKEN": "made-up-1"})
+    printed = [path.read_text() for path in tmp_path.rglob("output/*.txt")]
+    assert printed == ["signing in ***\n"], done.stderr

@@ -101,7 +101,7 @@ def test_a_whole_run_arrives_once_with_its_own_times(run, mlflow_uri, tmp_path, 
     for _ in range(2):
         replay(run, mlflow_uri, experiment="whole runs")
 
-    held, points = only(mlflow_uri, run), mlflow_points(mlflow_uri, run.dir)
+    held, points = only(mlflow_uri, run), mlflow_points(mlflow_uri, run.dir, system=True)
     ((_, nan),) = points.pop("nan")
     assert math.isnan(nan)
     assert points == {

@@ -103,13 +103,14 @@ def mlflow_runs(uri, run_dir, *, deleted=False):
     )
 
 
-def mlflow_points(uri, run_dir):
+def mlflow_points(uri, run_dir, *, system=False):
     """``{key: [(step, value), ...]}`` by step, repeats kept, from the run's one active copy."""
     (run,) = mlflow_runs(uri, run_dir)
     store = client(uri)
     return {
         key: sorted((m.step, m.value) for m in store.get_metric_history(run.info.run_id, key))
         for key in run.data.metrics
+        if system or not key.startswith("system/")  # only a slow run has these
     }
 
 

@@ -17,8 +17,9 @@ from optuna.trial import FrozenTrial, TrialState
 
 import tracker
 from tracker._shared.config import normalise
-from tracker._shared.files import FileLock
+from tracker._shared.files import FileLock, replacing
 from tracker._shared.plugins import ENVIRONMENT, TRIAL_VARIABLE
+from tracker._shared.secrets import mask_command, mask_text
 from tracker._shared.text import warn
 from tracker._sweep.spec import Spec
 from tracker._sweep.study import Budget, Outcome, Sweep
@@ -158,6 +159,15 @@ class Workers:
             return child.wait()
         finally:
             self._children.discard(child)
+            _mask_output(output, words)
+
+
+def _mask_output(output: Path, command: list[str]) -> None:
+    """The command writes straight to the file, so that it can outlive this process."""
+    mask_command(command, ())
+    with suppress(OSError), output.open("rb") as printed, replacing(output) as masked:
+        while lines := printed.readlines(2**20):
+            masked.write(os.fsencode(mask_text(os.fsdecode(b"".join(lines)))))
 
 
 def _was_killed(run_dir: Path) -> bool:

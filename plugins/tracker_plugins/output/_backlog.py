@@ -48,8 +48,8 @@ class Backlog:
         self._unfinished: dict[Stream, _Piece] = {}
         self._time = 0.0
         self._descriptor: int | None = None
-        #: The bytes that the file has gained since it was last written anew.
-        self._appended = 0
+        #: The bytes in the file that may be needless by now.
+        self._needless = 0
 
     def add(self, stream: Stream, lines: str) -> None:
         if not lines:
@@ -95,9 +95,9 @@ class Backlog:
 
     def shrink_file(self) -> None:
         """Writes the file anew without the lines that the log has, or that later ones pushed out."""
-        if self._appended < self._tail_size:
+        if self._needless < self._tail_size:
             return
-        self._appended = 0
+        self._needless = sum(len(piece.data) for piece in self._first)
         draft = self._path.with_name(f".{self._path.name}")
         with suppress(OSError):
             fresh = os.open(draft, _FLAGS, 0o666)
@@ -123,7 +123,7 @@ class Backlog:
         with suppress(OSError):  # a full disk must not fail a print
             if self._descriptor is None:
                 self._descriptor = os.open(self._path, _FLAGS, 0o666)
-            self._appended += _append(self._descriptor, [piece])
+            self._needless += _append(self._descriptor, [piece])
         return piece
 
 
