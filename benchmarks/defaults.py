@@ -33,10 +33,12 @@ def measure(bench: Bench) -> Results:
     edits = {"with": "", "without": "-provenance,-system,-alerts"}
     steps = bench.size(4000, 5)
     jobs = {name: Job(train, {"edits": each, "steps": steps}) for name, each in edits.items()}
-    on, off = bench.rounds(3, jobs).values()
+    starts = {name: Job(train, {"edits": each, "steps": 1}) for name, each in edits.items()}
+    on, off = bench.rounds(9, starts).values()
     added = [a - b for a, b in zip(on["start"], off["start"], strict=True)]
     yield Figure("start without them", off["start"], "ms")
     yield Figure("added to start", added, "ms", Target("≤", 100))
+    on, off = bench.rounds(3, jobs).values()
     # Other programs on the machine move the first of these, but not the second.
     for key, label in (("wall", "a 5 ms step"), ("cpu", "its CPU time, over all threads")):
         yield Figure(label, on[key], "ms", Target("≤", 1.01), off[key], "without them")

@@ -8,7 +8,8 @@ from tracker import Run, hookimpl, plugin
 from tracker.events import SystemSample
 from tracker_plugins._forks import no_fork
 
-_FIRST_SAMPLE_AFTER = 1.0
+#: The thread waits this long before it imports, so as not to slow the start, and again to sample.
+_FIRST_PAUSE = 0.5
 _CLOSE_TIMEOUT = 0.5
 
 
@@ -41,13 +42,15 @@ class System:
             self._thread.join(_CLOSE_TIMEOUT)  # a driver or a file system may hang
 
     def _sample(self, run: Run, ended: threading.Event) -> None:
+        pause = min(self._options.interval, _FIRST_PAUSE)
+        if ended.wait(pause):
+            return
         try:
             with no_fork:
                 from tracker_plugins.system._readings import Host, gpu_reader
 
             host = Host(run.dir)
             with gpu_reader() as read_gpus:
-                pause = min(self._options.interval, _FIRST_SAMPLE_AFTER)
                 while not ended.wait(pause):
                     sample = SystemSample(values=host.read() | read_gpus())
                     if not ended.is_set():
