@@ -1,16 +1,21 @@
 """Sweeps, from Python and from a file."""
 
+import contextlib
+import errno
+import json
 import os
 import random
 import shlex
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import optuna
 import pytest
+import sqlalchemy
 from click.testing import CliRunner
 
 import tracker
@@ -19,8 +24,10 @@ from support.manual import ROOT, blocks
 from support.mlflow_server import client, free_port, mlflow_runs
 from support.postgres import postgres_server
 from support.processes import cli, exit_code, launch, wait_for
+from support.torchrun import torchrun
 from tracker._cli import cli as commands
 from tracker._sweep.spec import read
+from tracker._sweep.study import Budget, Sweep
 from tracker.errors import ResumeError, UsageError
 from tracker_integrations.optuna import sweep
 from tracker_plugins.mlflow import MlflowSink
@@ -62,6 +69,19 @@ def test_workers_that_are_killed_at_random_meet_the_budget_exactly(run_dir, stor
         assert record.metric("valid/loss").values == pytest.approx(expected)
         assert trial.value == pytest.approx(expected[-1])
     assert any(len(list(record.dir.glob("log/*"))) > 1 for record in records)
+    if storage and storage.startswith("postgresql"):
+        check_dropped_connections(run_dir / "dropped", storage)
+
+
+def check_dropped_connections(folder, url):
+    def objective(run, trial):
+        others = "pid <> pg_backend_pid() and backend_type = 'client backend'"
+        query = f"select pg_terminate_backend(pid, 5000) from pg_stat_activity where {others}"
+        with sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool).connect() as connection:
+            assert connection.execute(sqlalchemy.text(query)).all()
+        return trial.suggest_float("x", 0, 1)
+
+    assert states(sweep(folder, objective, trials=2, storage=url, plugins=[])) == ["COMPLETE"] * 2
 
 
 @pytest.mark.parametrize(
@@ -208,6 +228,176 @@ def test_a_fault_in_the_file_is_named_with_its_line(tmp_path, text, message):
     (tmp_path / "s.yaml").write_text(f"train: {ROOT / 'examples/digits.yaml'}\n{text}\n")
     with pytest.raises(UsageError, match=message):
         read(tmp_path / "s.yaml")
+
+
+def swept(folder, text, *options):
+    (folder / "s.yaml").write_text(text)
+    return cli("sweep", "s.yaml", *options, cwd=folder)
+
+
+def grid_of(tmp_path, text):
+    """Returns the command of each point of a sweep's grid, without running any."""
+    (tmp_path / "s.yaml").write_text(f"method: grid\n{text}")
+    spec = read(tmp_path / "s.yaml")
+    sampler = optuna.samplers.GridSampler({k: v.grid() for k, v in spec.parameters.items()})
+    study, size = optuna.create_study(sampler=sampler), sampler._n_min_trials
+    return sorted(spec.arguments(spec.suggest(study.ask()), tmp_path) for _ in range(size))
+
+
+@pytest.mark.parametrize(
+    ("written", "texts"),
+    [
+        ("[010, 10, 1.10, 1e-3, no, a\\d]", ["010", "10", "1.10", "1e-3", "no", "a\\d"]),
+        ("[1, 1.0, true, 0, false, .nan]", ["1", "1.0", "true", "0", "false", ".nan"]),
+        ("[[en, no], [1, 2]]", ['["en", "no"]', "[1, 2]"]),
+        ("{low: 1e-13, high: 3e-13, step: 1e-13}", ["1e-13", "2e-13", "3e-13"]),
+    ],
+)
+def test_values_reach_a_command_as_they_were_written(tmp_path, written, texts):
+    found = grid_of(tmp_path, f"command: env a_\\d+\\.png b\\ c\nparameters:\n  x: {written}")
+    assert found == sorted(["env", r"a_\d+\.png", "b c", f"--x={text}"] for text in texts)
+
+
+@pytest.mark.cold
+def test_argparse_gets_booleans_and_lists_and_the_printed_command_repeats_them(tmp_path):
+    (tmp_path / "t.py").write_text(
+        "import argparse, tracker\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--a', type=bool)\n"
+        "parser.add_argument('--b', action='store_true')\n"
+        "parser.add_argument('--c', action='store_true')\n"
+        "parser.add_argument('--d', action=argparse.BooleanOptionalAction, default=True)\n"
+        "parser.add_argument('--e', nargs='+', type=int)\n"
+        "with tracker.start(config=parser.parse_args(), plugins=[]) as run:\n"
+        "    run.log({'valid/loss': 1})\n"
+    )
+    given = {"a": False, "b": False, "c": True, "d": False, "e": [[8, 4]]}
+    command = [sys.executable, "t.py", "--b", "{b}"]
+    done = swept(tmp_path, json.dumps({"command": command, "method": "grid", "parameters": given}))
+    assert tracker.load(tmp_path / "runs/s/0").config == given | {"e": [8, 4]}
+    assert done.stdout.endswith("t.py --a= --c --no-d --e 8 4\n")
+
+
+@pytest.mark.cold
+@pytest.mark.parametrize("launcher", ["${env}", "env"])
+def test_a_wandb_file_runs_an_unedited_script(tmp_path, launcher):
+    (tmp_path / "t.py").write_text(
+        "import sys, wandb\n"
+        "wandb.init(config={'lr': 1.0, 'net': {'depth': 1, 'width': 8}})\n"
+        "wandb.config.update({'lr': 2.0})\n"
+        "assert sys.argv[1:] == ['lr=0.25', 'amp=False', 'net.depth=4'], sys.argv\n"
+        "wandb.log({'score': wandb.config.lr * wandb.config.net['depth']})\n"
+    )
+    done = swept(
+        tmp_path,
+        "program: t.py\nmethod: bayes\nmetric: {name: score, goal: maximize, target: 1}\n"
+        "early_terminate: {type: hyperband, min_iter: 3}\n"
+        f"command: ['{launcher}', '${{interpreter}}', '${{program}}', '${{args_no_hyphens}}']\n"
+        "parameters:\n  lr: {values: [0.25]}\n  amp: {value: false}\n"
+        "  net: {parameters: {depth: {min: 4, max: 4}}}\n",
+    )
+    assert "Trials: 1 complete\nBest is trial 0: score 1 " in done.stdout, done.stderr
+    config = tracker.load(tmp_path / "runs/s/0").config
+    assert config == {"lr": 0.25, "amp": False, "net": {"depth": 4, "width": 8}}
+
+
+@pytest.mark.parametrize(
+    ("written", "drawn", "value"),
+    [
+        ("{min: 0, max: 1}", 1, 1),
+        ("{distribution: uniform, min: 0, max: 1}", 0.5, 0.5),
+        ("{distribution: log_uniform, min: -2, max: 0}", 0.5, 0.5),
+        ("{distribution: q_log_uniform_values, min: 16, max: 256, q: 8}", 0.5, 64),
+        ("{distribution: q_uniform, min: 0, max: 0.6, q: 0.1}", 0.5, 0.3),
+        ("{distribution: log_normal, mu: 0, sigma: 2}", 0.5, 1.0),
+        ("{values: [a, b], probabilities: [0.9, 0.1]}", 0.8, "a"),
+    ],
+)
+def test_wandbs_distributions(tmp_path, written, drawn, value):
+    text = f"command: [sh, '${{args}}']\nmethod: random\nparameters:\n  x: {written}"
+    (tmp_path / "s.yaml").write_text(text)
+    found = read(tmp_path / "s.yaml").suggest(optuna.trial.FixedTrial({"x": drawn}))
+    assert found == {"x": (value, str(value))}
+
+
+def choosing(choices):
+    def objective(run, trial):
+        run.log({"valid/acc": {"a": 1, "b": 2, "c": 3}[trial.suggest_categorical("x", choices)]})
+
+    return objective
+
+
+def test_a_sweep_that_is_corrected_before_any_result_runs_every_point(run_dir):
+    def search(choices, mode="max"):
+        options = {"watch": "valid/acc", "sampler": optuna.samplers.GridSampler({"x": choices})}
+        return sweep(run_dir, choosing(choices), trials=9, mode=mode, plugins=[], **options)
+
+    assert states(search(["A", "B"], "min")) == ["FAIL"] * 2
+    assert states(search(["A", "B"])) == ["FAIL"] * 2
+    study = search(["a", "b", "c"])
+    assert (states(study), study.best_value) == (["COMPLETE"] * 3, 3)
+    assert len(tracker.load_runs(run_dir)) == 3
+    with pytest.raises(ResumeError, match=r"other settings \(x: "):
+        sweep(run_dir, choosing(["a"]), trials=4, watch="valid/acc", mode="max", plugins=[])
+    assert states(search(["a", "b", "c"])) == ["COMPLETE"] * 3 + [mock.ANY]
+
+
+def test_a_corrected_file_begins_again_but_a_check_changes_nothing(tmp_path):
+    text = f"{COMMAND}\nmethod: grid\ntrials: 1\nparameters:\n  x: [%s]"
+    assert "Trials: 1 failed" in swept(tmp_path, text % "0").stdout
+    assert swept(tmp_path, text % "1", "--check").returncode == 0
+    assert tracker.load(tmp_path / "runs/s/0").status == "failed"
+    assert "Trials: 1 complete" in swept(tmp_path, text % "1").stdout
+
+
+@pytest.mark.parametrize("cut", [1, 20, 900])
+def test_a_torn_journal_costs_no_trial(run_dir, cut):
+    def objective(run, trial):
+        run.log({"valid/loss": trial.suggest_float("x", 0, 1)})
+
+    sweep(run_dir, objective, trials=3, plugins=[])
+    os.truncate(run_dir / "study.log", (run_dir / "study.log").stat().st_size - cut)
+    study = sweep(run_dir, objective, trials=4, plugins=[])
+    assert states(study) == ["COMPLETE"] * 4
+    assert all(trial.params == {"x": trial.value} for trial in study.trials)
+
+
+def test_a_full_disk_fails_no_trial(run_dir):
+    def objective(run, trial):
+        if not run_dir.joinpath("room").exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return 1
+
+    with pytest.raises(tracker.TrackerError, match="a disk is full"):
+        sweep(run_dir, objective, trials=2, plugins=[])
+    run_dir.joinpath("room").touch()
+    assert states(sweep(run_dir, objective, trials=2, plugins=[])) == ["COMPLETE"] * 2
+
+
+def test_a_trial_that_kills_each_worker_fails_unless_it_gets_further(run_dir):
+    study = Sweep(run_dir, "min", {}, storage=None, sampler=None, pruner=None)
+    kills = run_dir / ".locks/0.kills"
+    left = []
+
+    def dying(trial, lock):
+        if len(left) == 2:
+            with tracker.start(run_dir / "0", plugins=[]) as run:
+                run.log(loss=1, step=5)
+        left.append(kills.read_bytes())  # a worker that is killed leaves this file as it is now
+        raise KeyboardInterrupt
+
+    while states(study.study) != ["FAIL"] and len(left) < 10:
+        with contextlib.suppress(KeyboardInterrupt):
+            list(study.work(Budget(1), dying, threading.Event()))
+        kills.write_bytes(left[-1])
+    assert len(left) == 2 + 4
+
+
+def test_the_ranks_of_a_job_run_each_trial_together(run_dir):
+    codes, output = torchrun(sweeping.__file__, ("--ranks", run_dir), ranks=2)
+    first, second = (json.loads((run_dir / f"rank-{rank}").read_text()) for rank in (0, 1))
+    assert first == second and len(first) == 2, (codes, output)
+    assert [tracker.load(run_dir / name).config for name in "01"] == first
 
 
 def test_the_manuals_examples(tmp_path, monkeypatch):

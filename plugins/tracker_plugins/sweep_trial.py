@@ -10,7 +10,7 @@ from tracker import Run, hookimpl
 from tracker._shared.plugins import TRIAL_VARIABLE
 from tracker.errors import UsageError
 from tracker.events import Event, Metrics
-from tracker.plugin import flatten
+from tracker.plugin import flatten, warn
 
 
 class SweepTrial:
@@ -40,16 +40,27 @@ class SweepTrial:
                 "it {dir} from the sweep's command"
             )
         run.tag(**told["tags"])
-        run.set_goal(told["watch"], told["mode"])
+        if told["watch"]:
+            run.set_goal(told["watch"], told["mode"])
         known = flatten(run.config)
+        for key, value in told["config"].items():
+            if value is False and known.get(key) is True:
+                raise UsageError(
+                    f"the sweep gave {key} as false, and the script has read it as true; "
+                    "compare the flag's text, since bool('false') is true"
+                )
+        known |= run.config
         run.update_config({key: value for key, value in told["config"].items() if key not in known})
         if told["pruner"] != "none" and run.rank == 0:
             from tracker._sweep.trial import pruning_for
 
-            self._pruning = pruning_for(
-                run.dir.parent, told["pruner"], told["watch"], *told["study"]
-            )
-            self._pruning.load_state_dict(self._saved)
+            try:
+                self._pruning = pruning_for(
+                    run.dir.parent, told["pruner"], told["watch"], *told["study"]
+                )
+                self._pruning.load_state_dict(self._saved)
+            except Exception as error:
+                warn(f"the study cannot be reached, so this trial is not pruned: {error}")
 
     @hookimpl
     def on_log(self, run: Run, event: Metrics, phase: str | None) -> None:

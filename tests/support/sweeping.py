@@ -1,9 +1,12 @@
 """An objective whose result tells every step that it has made. It is a script and a function."""
 
 import argparse
+import json
 import os
 import signal
+import sys
 import time
+from pathlib import Path
 
 import tracker
 
@@ -32,7 +35,22 @@ def work(folder, trials, storage=None):
     return sweep(folder, lambda *given: objective(*given, 0.01), trials=trials, **options)
 
 
-if __name__ == "__main__":
+def on_ranks(folder):
+    from tracker_integrations.optuna import sweep
+
+    seen = []
+
+    def drawing(run, trial):
+        seen.append({"x": trial.suggest_float("x", 0, 1)})
+        return float(trial.should_prune())
+
+    sweep(folder, drawing, trials=2, plugins=[])
+    Path(folder, f"rank-{os.environ['RANK']}").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__" and sys.argv[1] == "--ranks":
+    on_ranks(sys.argv[2])
+elif __name__ == "__main__":
     parser = argparse.ArgumentParser()
     for name in ("--x", "--seed", "--name"):
         parser.add_argument(name)

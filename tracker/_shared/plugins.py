@@ -26,6 +26,8 @@ DEFAULTS = ("console", "tensorboard", "stats", "checkpoint", RECORDERS)
 ENVIRONMENT = "TRACKER_PLUGINS"
 #: ``tracker sweep`` describes a command's trial in this variable, for the ``sweep_trial`` plugin.
 TRIAL_VARIABLE = "_TRACKER_TRIAL"
+#: This one has the values, as JSON, that a W&B sweep file puts in ``wandb.config``.
+SWEPT_VARIABLE = "TRACKER_WANDB_CONFIG"
 
 
 class Portable:

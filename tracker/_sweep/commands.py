@@ -1,5 +1,6 @@
 """``tracker sweep``: workers that run each trial as a command."""
 
+import hashlib
 import json
 import os
 import signal
@@ -18,17 +19,21 @@ from optuna.trial import FrozenTrial, TrialState
 import tracker
 from tracker._shared.config import normalise
 from tracker._shared.files import FileLock, replacing
-from tracker._shared.plugins import ENVIRONMENT, TRIAL_VARIABLE
+from tracker._shared.plugins import ENVIRONMENT, SWEPT_VARIABLE, TRIAL_VARIABLE
 from tracker._shared.secrets import mask_command, mask_text
+from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import warn
-from tracker._sweep.spec import Spec
+from tracker._sweep.folder import require_room, runs_of, set_aside
+from tracker._sweep.parameters import Value
+from tracker._sweep.spec import Spec, WandbSpec
 from tracker._sweep.study import Budget, Outcome, Sweep
-from tracker._sweep.trial import ended_run, outcome_of, pruner_named, tags_of
+from tracker._sweep.trial import ended_run, is_finished, outcome_of, pruner_named, tags_of
 from tracker.errors import LogError
 
 #: A run that is killed this often while its worker lives, as for lack of memory, counts as failed.
 _MOST_KILLS = 3
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+#: A sweep with no end stops if it begins with this many failed trials.
+_MOST_FAILURES = 5
 
 
 class Workers:
@@ -42,7 +47,7 @@ class Workers:
 
     def run(self, jobs: int) -> optuna.Study:
         sweeps = [self._open() for _ in range(jobs)]
-        earlier = {number: signal.signal(number, self._stop) for number in _SIGNALS}
+        earlier = {number: signal.signal(number, self._stop) for number in STOP_SIGNALS}
         try:
             with ThreadPoolExecutor(jobs) as pool:
                 list(pool.map(self._work, sweeps, _devices(jobs)))
@@ -54,17 +59,27 @@ class Workers:
     def check(self) -> None:
         """Raises if the folder holds a sweep with other settings."""
         if self._folder.exists():
-            self._open()
+            self._open(may_restart=False)
 
-    def _open(self) -> Sweep:
+    def _open(self, *, may_restart: bool = True) -> Sweep:
         spec, samplers = self._spec, optuna.samplers
         if spec.method == "grid":
-            sampler: Any = samplers.GridSampler(spec.grid(), seed=0)
+            grid = {name: each.grid() for name, each in spec.parameters.items()}
+            sampler: Any = samplers.GridSampler(grid, seed=0)
         else:
             sampler = samplers.TPESampler() if spec.method == "tpe" else samplers.RandomSampler()
-        settings = normalise(spec.model_dump(include={"parameters", "method", "seeds", "watch"}))
-        options = {"storage": spec.storage, "sampler": sampler, "pruner": pruner_named(spec.pruner)}
-        return Sweep(self._folder, spec.mode or "min", settings, **options)
+        parameters = {name: each.setting() for name, each in spec.parameters.items()}
+        others = spec.model_dump(include={"method", "seeds", "watch"})
+        return Sweep(
+            self._folder,
+            spec.mode or "min",
+            normalise({"parameters": parameters} | others),
+            storage=spec.storage,
+            sampler=sampler,
+            pruner=pruner_named(spec.pruner),
+            command=hashlib.sha256(repr([spec.train, spec.words()]).encode()).hexdigest(),
+            may_restart=may_restart,
+        )
 
     def _stop(self, number: int, frame: object) -> None:
         """Each run saves a checkpoint. A second Ctrl-C would forbid that, so it is sent as SIGTERM."""
@@ -75,7 +90,11 @@ class Workers:
 
     def _work(self, sweep: Sweep, device: str | None) -> None:
         def run_trial(trial: optuna.Trial, lock: FileLock) -> Outcome | None:
+            known = len(trial.params)
             values, results = self._spec.suggest(trial), []
+            if known < len(values):  # any run that is there had values that the study has lost
+                set_aside(self._folder, runs_of(self._folder, trial.number))
+            trial.set_user_attr("given", values)
             for seed in range(self._spec.seeds or 1):
                 outcome = self._train(sweep, trial, values, seed, lock, device)
                 if not isinstance(outcome, float):
@@ -85,9 +104,19 @@ class Workers:
             return statistics.fmean(results)
 
         try:
-            budget = Budget(self._spec.trials, self._spec.minutes)
+            spec, sign = self._spec, -1 if self._spec.mode == "max" else 1
+            target = spec.target if isinstance(spec, WandbSpec) else None
+            budget = Budget(
+                spec.trials,
+                spec.minutes,
+                lambda v: target is not None and sign * v <= sign * target,
+            )
             for ended in sweep.work(budget, run_trial, self._stopping):
                 self._report(ended)
+                if spec.is_endless and ended.number + 1 >= _MOST_FAILURES:
+                    results = (TrialState.COMPLETE, TrialState.PRUNED)
+                    if not sweep.study.get_trials(False, results):
+                        break
         except BaseException:
             self._stopping.set()
             raise
@@ -96,18 +125,23 @@ class Workers:
         self,
         sweep: Sweep,
         trial: optuna.Trial,
-        values: Mapping[str, Any],
+        values: Mapping[str, Value],
         seed: int,
         lock: FileLock,
         device: str | None,
     ) -> Outcome | None:
         spec = self._spec
         name = f"{trial.number}-seed-{seed}" if spec.seeds else str(trial.number)
-        values = {**values, spec.seed_key: seed} if spec.seeds else values
+        values = {**values, spec.seed_key: Value.of(seed)} if spec.seeds else values
         run_dir, output = self._folder / name, self._folder / "output" / f"{name}.txt"
         told = {
             "dir": str(run_dir),
-            "config": {} if spec.train else values,
+            "config": spec.config(values),
+            # These two are for `site/sitecustomize.py`.
+            "flags": {
+                text: data for data, text in values.values() if isinstance(data, bool | list)
+            },
+            "changes": str(output.with_suffix(".flags")),
             "tags": tags_of(self._folder, sweep.id, trial.number),
             "watch": spec.watch,
             "mode": spec.mode,
@@ -118,21 +152,28 @@ class Workers:
         variables = os.environ | {TRIAL_VARIABLE: json.dumps(told), "TRACKER_DIR": str(run_dir)}
         variables[ENVIRONMENT] = f"{variables.get(ENVIRONMENT, '')},+sweep_trial"
         variables |= {"CUDA_VISIBLE_DEVICES": device} if device else {}
-        code = None
+        if isinstance(spec, WandbSpec):
+            variables[SWEPT_VARIABLE] = json.dumps(told["config"])
+        if told["flags"] and not spec.train:
+            paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")]
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        code, earlier = None, output.stat().st_size if output.exists() else 0
         for _ in range(_MOST_KILLS):
-            if ended_run(run_dir) or self._stopping.is_set():
+            if is_finished(run_dir) or self._stopping.is_set():
                 break
             code = self._call(spec.arguments(values, run_dir), variables, output, lock)
-            if 0 <= code < 128 and not _was_killed(run_dir):
+            if ended_run(run_dir) or (0 <= code < 128 and not _was_killed(run_dir)):
                 break
         if record := ended_run(run_dir):
             outcome = outcome_of(record, spec.watch, spec.mode or "min")
         else:
             outcome = TrialState.FAIL
-        if not record and self._stopping.is_set():
-            return None
         if outcome is TrialState.FAIL:
-            last = output.read_bytes()[-2000:].decode(errors="replace").strip().rpartition("\n")[2]
+            if self._stopping.is_set():
+                return None
+            said = output.read_bytes()[earlier:][-4000:].decode(errors="replace").strip()
+            require_room(run_dir, said)
+            last = said.rpartition("\n")[2]
             if code == 0 and not record:
                 last += " (it left no run; have it call tracker.start, or use tracker run)"
             warn(f"trial {trial.number} failed; see {output}, which ends: {last}")
@@ -168,6 +209,23 @@ def _mask_output(output: Path, command: list[str]) -> None:
     with suppress(OSError), output.open("rb") as printed, replacing(output) as masked:
         while lines := printed.readlines(2**20):
             masked.write(os.fsencode(mask_text(os.fsdecode(b"".join(lines)))))
+
+
+def repeating(spec: Spec, folder: Path, trial: FrozenTrial, run_dir: Path) -> list[str]:
+    """Returns the command that repeats a trial, with its flags as the script's parser took them."""
+    values = values_of(trial) | ({spec.seed_key: Value.of(0)} if spec.seeds else {})
+    line = "\0".join(["", *spec.arguments(values, run_dir), ""])
+    name = f"{trial.number}-seed-0" if spec.seeds else trial.number
+    with suppress(OSError, ValueError):
+        for change in json.loads((folder / "output" / f"{name}.flags").read_text()):
+            old, new = ("\0".join(["", *words, ""]) for words in change)
+            line = line.replace(old, new)
+    return line.split("\0")[1:-1]
+
+
+def values_of(trial: FrozenTrial) -> dict[str, Value]:
+    given = trial.user_attrs.get("given") or {k: Value.of(v) for k, v in trial.params.items()}
+    return {name: Value(*value) for name, value in given.items()}
 
 
 def _was_killed(run_dir: Path) -> bool:

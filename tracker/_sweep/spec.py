@@ -1,6 +1,5 @@
 """The sweep's YAML file: checking it, and turning a trial's parameters into a command."""
 
-import json
 import re
 import shlex
 import shutil
@@ -9,10 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from tracker._shared.direction import direction
 from tracker._shared.text import choices
+from tracker._sweep import wandb_file
+from tracker._sweep.parameters import Choices, Range, Value, as_written, as_yaml
 from tracker.errors import UsageError
 from tracker.events import Mode
 from tracker.training._config import _yaml
@@ -21,33 +22,7 @@ from tracker.training._config._yaml import Node
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([\w.-]+)\}")
 _MOST_GRID, _MOST_TRIED = 100_000, 200
-_Number = Annotated[StrictInt | StrictFloat, Field(allow_inf_nan=False)]
 _Count = Annotated[int, Field(ge=1, le=1_000_000)]
-
-
-class Range(BaseModel):
-    """It gives whole numbers if both ends and any step are written as such."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    low: _Number
-    high: _Number
-    log: bool = False
-    step: _Number | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.low >= self.high:
-            raise ValueError("low must be below high")
-        if self.log and (self.low <= 0 or self.step is not None):
-            raise ValueError("log needs a low above 0, and takes no step")
-        if self.step is not None and self.step <= 0:
-            raise ValueError("step must be above 0")
-        return self
-
-    @property
-    def is_whole(self) -> bool:
-        return all(isinstance(each, int) for each in (self.low, self.high, self.step or 1))
 
 
 class Spec(BaseModel):
@@ -56,7 +31,7 @@ class Spec(BaseModel):
     dir: str | None = None
     train: str | None = None
     command: str | list[str] | None = None
-    #: Each is a list of choices or a ``Range``. ``read`` checks them, to give each its line.
+    #: Each is of a kind in ``parameters.py``. ``read`` makes them, to give each its line.
     parameters: Annotated[dict[str, Any], Field(min_length=1)]
     method: Literal["grid", "random", "tpe"] = "tpe"
     seeds: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -71,7 +46,7 @@ class Spec(BaseModel):
     def _consistent(self) -> Self:
         if bool(self.train) == bool(self.command):
             raise ValueError("give either train, with a config's path, or command")
-        if not (self.trials or self.minutes or self.method == "grid"):
+        if self.is_endless:
             raise ValueError(f"method {self.method} needs a budget; add trials or minutes")
         if self.seeds and self.seed_key in self.parameters:
             raise ValueError(f"seeds sets {self.seed_key}; leave that out of the parameters")
@@ -85,35 +60,29 @@ class Spec(BaseModel):
     def seed_key(self) -> str:
         return "recipe.seed" if self.train else "seed"
 
+    @property
+    def is_endless(self) -> bool:
+        return not (self.trials or self.minutes or self.method == "grid")
+
     def words(self) -> list[str]:
-        return shlex.split(self.command) if isinstance(self.command, str) else self.command or []
+        """A backslash is an ordinary character, unless it escapes a quote or white space."""
+        if not isinstance(self.command, str):
+            return self.command or []
+        joined = re.sub(r"(?<=\s)\\\s", " ", self.command)
+        protected = re.sub(r"""\\(?!['"\s])""", "\0", joined)
+        return [word.replace("\0", "\\") for word in shlex.split(protected)]
 
-    def grid(self) -> dict[str, list[Any]]:
-        def values(each: Any) -> list[Any]:
-            if not isinstance(each, Range):
-                return list(each)
-            step = each.step or 1
-            return [round(each.low + i * step, 12) for i in range(_grid_size(each))]
-
-        return {name: values(each) for name, each in self.parameters.items()}
-
-    def suggest(self, trial: Any) -> dict[str, Any]:
+    def suggest(self, trial: Any) -> dict[str, Value]:
         """Returns the trial's parameters. One that it has been given before stays as it is."""
+        return {name: each.suggest(name, trial) for name, each in self.parameters.items()}
 
-        def one(name: str, each: Any) -> Any:
-            if not isinstance(each, Range):
-                return trial.suggest_categorical(name, each)
-            if each.is_whole:
-                return trial.suggest_int(
-                    name, each.low, each.high, step=each.step or 1, log=each.log
-                )
-            return trial.suggest_float(name, each.low, each.high, step=each.step, log=each.log)
+    def config(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        """Returns what the sweep adds to a run's config."""
+        return {} if self.train else {name: value.data for name, value in values.items()}
 
-        return {name: one(name, each) for name, each in self.parameters.items()}
-
-    def arguments(self, values: Mapping[str, Any], run_dir: Path) -> list[str]:
+    def arguments(self, values: Mapping[str, Value], run_dir: Path) -> list[str]:
         """Returns the command of one run. No shell reads it, so a value stays one argument."""
-        texts = {name: text_of(value) for name, value in values.items()}
+        texts = {name: value.text for name, value in values.items()}
         if self.train:
             overrides = [f"{name}={text}" for name, text in (texts | {"run": run_dir}).items()]
             return [sys.executable, "-m", "tracker", "train", self.train, *overrides]
@@ -123,18 +92,25 @@ class Spec(BaseModel):
         return filled + [f"--{name}={texts[name]}" for name in values if name not in named]
 
 
-def text_of(value: Any) -> str:
-    return (
-        {True: "true", False: "false", None: "null"}[value]
-        if isinstance(value, bool | None)
-        else str(value)
-    )
+class WandbSpec(Spec):
+    """A sweep from a file in W&B's form. It may have no budget, and no metric to ``watch``."""
 
+    #: Where each parameter is in ``wandb.config``.
+    paths: dict[str, tuple[str, ...]]
+    target: float | None = None
 
-def _grid_size(each: Any) -> int:
-    if isinstance(each, Range):
-        return int((each.high - each.low) / (each.step or 1) + 1e-9) + 1
-    return len(each)
+    def config(self, values: Mapping[str, Value]) -> dict[str, Any]:
+        config: dict[str, Any] = {}
+        for name, (*parents, key) in self.paths.items():
+            section = config
+            for parent in parents:
+                section = section.setdefault(parent, {})
+            section[key] = values[name].data
+        return config
+
+    def arguments(self, values: Mapping[str, Value], run_dir: Path) -> list[str]:
+        file = run_dir.parent / "output" / f"{run_dir.name}.json"
+        return wandb_file.arguments(self.words(), values, self.config(values), file)
 
 
 def read(file: Path) -> Spec:
@@ -144,16 +120,16 @@ def read(file: Path) -> Spec:
         raise tree.error(
             "a sweep is made of `key: value` lines, with parameters and train or command"
         )
+    if wandb_file.is_wandb(tree):
+        spec: Spec = WandbSpec.model_construct(**wandb_file.translate(tree, file.parent))
+        _check_grid(spec, tree.value["parameters"])
+        _check_program(spec.words(), tree.value.get("command", tree))
+        return spec
     normalise_keys(tree, Spec.model_fields)
     spec = checked(tree, Spec)
     nodes: dict[str, Node] = tree.value["parameters"].value
     spec.parameters = {name: _parameter(name, node, spec) for name, node in nodes.items()}
-    size = 1
-    for each in spec.parameters.values() if spec.method == "grid" else ():
-        if (size := size * _grid_size(each)) > _MOST_GRID:
-            raise tree.value["parameters"].error(
-                f"the grid has over {_MOST_GRID:,} points; use tpe"
-            )
+    _check_grid(spec, tree.value["parameters"])
     if spec.train:
         beside = file.parent / Path(spec.train).expanduser()
         spec.train = str(beside if beside.exists() else spec.train)
@@ -163,7 +139,7 @@ def read(file: Path) -> Spec:
     return spec
 
 
-def _parameter(name: str, node: Node, spec: Spec) -> Any:
+def _parameter(name: str, node: Node, spec: Spec) -> Choices | Range:
     if name in ("dir", "run"):
         raise node.error(f"the sweep gives each run its own folder; leave {name} out")
     if isinstance(node.value, dict):
@@ -172,18 +148,21 @@ def _parameter(name: str, node: Node, spec: Spec) -> Any:
             raise node.error(
                 f"{name} would be only 0 or 1; write high: 1.0, or list them as [0, 1]"
             )
-        if spec.method == "grid" and (span.log or not (span.step or span.is_whole)):
-            raise node.error(f"a grid needs the values of {name}; list them, or give a step")
         return span
     items = node.value if isinstance(node.value, list) else [node]
-    # Optuna takes only plain values as choices. A config reads a list or a mapping back from its text.
-    values = [
-        each.value if not isinstance(each.value, list | dict) else json.dumps(each.plain())
-        for each in items
-    ]
-    if not values or node.spelling == "":
-        raise node.error(f"{name} has no values; give a list, or low and high")
-    return list(dict.fromkeys(values))
+    if not items or any(each.spelling == "" for each in items):
+        raise node.error(f"{name} has no values, or an empty one; give a list, or low and high")
+    return Choices(map(as_yaml, items) if spec.train else as_written(items))
+
+
+def _check_grid(spec: Spec, parameters: Node) -> None:
+    size = 1
+    for name, each in spec.parameters.items() if spec.method == "grid" else ():
+        if not each.size():
+            node = parameters.children().get(name, parameters)
+            raise node.error(f"a grid needs the values of {name}; list them, or give a step")
+        if (size := size * each.size()) > _MOST_GRID:
+            raise parameters.error(f"the grid has over {_MOST_GRID:,} points; use another method")
 
 
 def _check_command(spec: Spec, node: Node) -> None:
@@ -197,6 +176,10 @@ def _check_command(spec: Spec, node: Node) -> None:
     for name in (name for word in words for name in _PLACEHOLDER.findall(word)):
         if name not in known:
             raise node.error(f"{{{name}}} is not a parameter; {choices(name, known)}")
+    _check_program(words, node)
+
+
+def _check_program(words: list[str], node: Node) -> None:
     if {"|", "&&", ";", ">"} & set(words):
         raise node.error("command is not run by a shell; put pipes and redirections in a script")
     if not words or not shutil.which(words[0]):
@@ -211,12 +194,12 @@ def _check_training(spec: Spec, node: Node, nodes: Mapping[str, Node]) -> None:
 
     if not Path(spec.train or "").is_file():
         raise node.error(f"there is no config {spec.train}; give its path from this file's folder")
-    ends = {k: [v.low, v.high] if isinstance(v, Range) else v for k, v in spec.parameters.items()}
+    ends = {name: each.examples() for name, each in spec.parameters.items()}
     first = {name: values[0] for name, values in ends.items()}
     others = [first | {name: value} for name, values in ends.items() for value in values[1:]]
     for values in [first, *others[:_MOST_TRIED]]:
         try:
-            load(spec.train or "", [f"{name}={text_of(value)}" for name, value in values.items()])
+            load(spec.train or "", [f"{name}={value.text}" for name, value in values.items()])
         except UsageError as error:
             message = str(error)
             for name, own in nodes.items():

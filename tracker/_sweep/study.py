@@ -9,26 +9,28 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.storages import JournalStorage
-from optuna.storages.journal import JournalFileBackend
 from optuna.trial import TrialState
-from sqlalchemy.exc import SQLAlchemyError
 
 from tracker._shared.files import FileLock, write_atomically
 from tracker._shared.resume_policy import config_changes, list_changes
-from tracker._shared.secrets import mask_text
-from tracker._shared.text import describe, warn
-from tracker.errors import ResumeError, UsageError
+from tracker._shared.text import warn
+from tracker._sweep.folder import counting_kills, full_disk, runs_of, set_aside, tells_of_full_disk
+from tracker._sweep.storage import DATABASE_ERRORS, JOURNAL, cause_of, storage_of
+from tracker.errors import ResumeError, TrackerError, UsageError
 from tracker.events import Mode
 
-JOURNAL = "study.log"
 _POLL_SECONDS = 0.5
+#: A trial fails once this many workers in a row have died in it without getting it any further.
+_MOST_DEATHS = 4
+#: The pauses in seconds before a database that has failed is tried again.
+_PAUSES = (0.1, 1, 2, 4, 8, 16, 32)
+_ID = ".sweep-id"
 #: A trial's value, or the state that it ends in without one.
 Outcome = float | TrialState
 
@@ -38,8 +40,12 @@ class Budget:
     trials: int | None = None
     #: No trial begins once this much time has been spent with some trial running.
     minutes: float | None = None
+    #: No trial begins once one has a value for which this holds.
+    is_good_enough: Callable[[float], bool] = lambda value: False
 
     def is_spent(self, trials: list[optuna.trial.FrozenTrial]) -> bool:
+        if any(self.is_good_enough(t.values[0]) for t in trials if t.state == TrialState.COMPLETE):
+            return True
         spent = reached = 0.0
         for began, ended in sorted(s for each in trials for s in each.user_attrs.get("spans", ())):
             spent += max(0.0, ended - max(began, reached))
@@ -47,37 +53,14 @@ class Budget:
         return len(trials) >= (self.trials or math.inf) or spent >= 60 * (self.minutes or math.inf)
 
 
-class _JournalLock:
-    """Optuna's own lock is a file that a killed process leaves behind. This one ends with it."""
-
-    def __init__(self, path: Path) -> None:
-        self._lock = FileLock(path)
-
-    def acquire(self) -> bool:
-        return self._lock.acquire(math.inf)
-
-    def release(self) -> None:
-        self._lock.release()
+class OtherSpace(BaseException):
+    """An objective has asked for other choices than earlier trials did, which Optuna refuses."""
 
 
 class _Study(optuna.Study):
     def stop(self) -> None:
         """A sampler with nothing left calls this, which Optuna allows only inside ``optimize``."""
-        self.set_user_attr("exhausted", True)
-
-
-def storage_of(folder: Path, url: str | None) -> Any:
-    if url:
-        try:
-            return optuna.storages.RDBStorage(url)
-        except (SQLAlchemyError, ImportError, ValueError) as error:
-            cause = describe(error.__cause__ or error).partition("\n")[0]
-            raise UsageError(
-                f"cannot open the sweep's storage ({mask_text(cause)}); check that it is a URL such "
-                "as postgresql://host/name, that its driver is installed and its server is up"
-            ) from None
-    lock: Any = _JournalLock(folder / ".locks" / "journal")
-    return JournalStorage(JournalFileBackend(str(folder / JOURNAL), lock))
+        self.set_user_attr("exhausted", type(self.sampler).__name__)
 
 
 class Sweep:
@@ -92,41 +75,94 @@ class Sweep:
         storage: str | None,
         sampler: Any,
         pruner: Any,
+        command: object = None,
+        may_restart: bool = True,
     ) -> None:
-        """``settings`` must be the same for all workers, since their trials are compared."""
+        """``settings`` must be the same for all workers, since their trials are compared.
+
+        Until a trial has a result, a change to them or to ``command`` may be what makes the sweep
+        work, and it begins again.
+        """
         self.folder = folder
+        self._mode, self._settings, self._command = mode, {**settings, "mode": mode}, command
+        self._url, self._sampler = storage, sampler
+        self._pruner = pruner or optuna.pruners.NopPruner()
         #: The trials that this sampler has made. It is None once the sampler has been reseeded.
         self._asked: int | None = 0
-        with self._locked():
-            self.id = self._read_id()
-            pruner = pruner or optuna.pruners.NopPruner()
-            opened = storage_of(folder, storage)
-            direction: Any = {"min": "minimize", "max": "maximize"}[mode]
-            name = f"{folder.name}-{self.id[:8]}" if storage else "sweep"
-            optuna.create_study(
-                storage=opened, study_name=name, direction=direction, load_if_exists=True
-            )
-            self.study = _Study(name, opened, sampler, pruner)
-            self._check({**settings, "mode": mode})
+        with self._locked(), self._explaining_full_disk():
+            self._open()
+            if self._is_outdated() and may_restart:
+                self._restart()
+
+    def _open(self) -> None:
+        self.id, opened = self._read_id(), storage_of(self.folder, self._url)
+        direction: Any = {"min": "minimize", "max": "maximize"}[self._mode]
+        name = f"{self.folder.name}-{self.id[:8]}" if self._url else "sweep"
+        optuna.create_study(
+            storage=opened, study_name=name, direction=direction, load_if_exists=True
+        )
+        self.study = _Study(name, opened, self._sampler, self._pruner)
+        #: The trials from before this worker, whose objective may have been another.
+        self.inherited = len(self.study.get_trials(False))
+        for key, value in {"settings": self._settings, "command": self._command}.items():
+            if key not in self.study.user_attrs:
+                self.study.set_user_attr(key, value)
 
     def _read_id(self) -> str:
-        if not (path := self.folder / ".sweep-id").exists():
+        if not (path := self.folder / _ID).exists():
             write_atomically(path, uuid.uuid4().hex.encode(), durable=True)
         return path.read_text().strip()
 
-    def _check(self, settings: dict[str, Any]) -> None:
-        """Until a trial has succeeded, a change may be what makes the sweep work."""
-        earlier = self.study.user_attrs.get("settings", settings)
-        states = (TrialState.COMPLETE, TrialState.PRUNED, TrialState.RUNNING)
-        if (changes := config_changes(earlier, settings)) and self.study.get_trials(False, states):
-            raise ResumeError(
-                f"the sweep in {self.folder} had other settings ({list_changes(changes)}); "
-                "put them back, or use another folder. Only the budget and the pruner may change",
-                reason="config_changed",
-                changes=changes,
-            )
-        if self.study.user_attrs.get("settings") != settings:
-            self.study.set_user_attr("settings", settings)
+    def _is_outdated(self) -> bool:
+        """Raises if the settings have changed when they no longer may."""
+        earlier, trials = self.study.user_attrs, self.study.get_trials(False)
+        changes = config_changes(earlier["settings"], self._settings)
+        if self._is_settled():
+            if changes:
+                raise self._refusal(list_changes(changes), changes)
+            return False
+        failed = [each for each in trials if each.state == TrialState.FAIL]
+        is_dead_end = failed == trials and self._is_exhausted(trials)  # no budget would help it
+        return bool(changes or (failed and (earlier["command"] != self._command or is_dead_end)))
+
+    def _is_settled(self) -> bool:
+        """Whether a trial has a result, or has a worker that may be about to give it one."""
+        return any(
+            each.state in (TrialState.COMPLETE, TrialState.PRUNED)
+            or (each.state == TrialState.RUNNING and self._lock_of(each.number).is_held())
+            for each in self.study.get_trials(False)
+        )
+
+    def _refusal(self, what: str, changes: Mapping[str, str] | None = None) -> ResumeError:
+        return ResumeError(
+            f"the sweep in {self.folder} had other settings ({what}); "
+            "put them back, or use another folder. Only the budget and the pruner may change",
+            reason="config_changed",
+            changes=changes,
+        )
+
+    def _restart(self) -> None:
+        """Optuna holds a study to its first direction and choices, so this makes a new one."""
+        trials = self.study.get_trials(False)
+        runs = [path for each in trials for path in runs_of(self.folder, each.number)]
+        for path in self.folder.glob(".locks/*.kills"):
+            path.unlink()
+        # The study goes last, so that whoever follows a kill here does all this again.
+        aside = set_aside(
+            self.folder, [*runs, *(self.folder / n for n in ("output", JOURNAL, _ID))]
+        )
+        if trials:
+            warn(f"no trial had a result, so the sweep begins again; the old trials are in {aside}")
+        self._open()
+
+    @contextmanager
+    def _explaining_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not tells_of_full_disk(str(error)):
+                raise
+            raise full_disk(self.folder) from None
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -157,44 +193,92 @@ class Sweep:
 
         At the end it waits for other workers' trials, in case one of those workers dies.
         """
+        pauses = iter(_PAUSES)
         while not stopping.is_set():
-            with self._locked():
-                claim, others_running = self._claim(budget)
-            if claim is None:
-                if not others_running:
-                    return
-                stopping.wait(_POLL_SECONDS)
-                continue
-            (trial, lock), began = claim, time.time()
             try:
+                with self._explaining_full_disk():
+                    with self._locked():
+                        claim, others_running = self._claim(budget)
+                    ended = self._run(*claim, run_trial) if claim else None
+            except DATABASE_ERRORS as error:  # the trial stays open, and is taken up again
+                if (pause := next(pauses, None)) is None:
+                    raise TrackerError(
+                        f"the sweep's database keeps failing ({cause_of(error)}); "
+                        "run the sweep again once it is back"
+                    ) from None
+                stopping.wait(pause)
+                continue
+            except OtherSpace as error:
+                with self._locked():
+                    if self._is_settled():
+                        raise self._refusal(str(error)) from None
+                    self._restart()
+                continue
+            pauses = iter(_PAUSES)
+            if ended:
+                yield ended
+            elif claim is None and not others_running:
+                return
+            elif claim is None:
+                stopping.wait(_POLL_SECONDS)
+
+    def _run(
+        self,
+        trial: optuna.Trial,
+        lock: FileLock,
+        run_trial: Callable[[optuna.Trial, FileLock], Outcome | None],
+    ) -> optuna.trial.FrozenTrial | None:
+        began = time.time()
+        try:
+            with counting_kills(self.folder, trial.number) as kills:
+                if kills >= _MOST_DEATHS:
+                    warn(
+                        f"trial {trial.number} was killed {kills} times without getting further, "
+                        "as for lack of memory, and counts as failed"
+                    )
+                    return self._tell(trial, TrialState.FAIL)
                 try:
                     outcome = run_trial(trial, lock)
                 finally:
                     spans = trial.user_attrs.get("spans", [])
                     trial.set_user_attr("spans", [*spans, [began, time.time()]])
-                ended = None if outcome is None else self._tell(trial, outcome)
-            finally:
-                lock.release()
-            if ended:
-                yield ended
+                return None if outcome is None else self._tell(trial, outcome)
+        finally:
+            lock.release()
 
     def _claim(self, budget: Budget) -> tuple[tuple[optuna.Trial, FileLock] | None, bool]:
+        if self._read_id() != self.id:
+            raise self._refusal("another worker has begun it again")
         trials = [each for each in self.study.get_trials(False) if each.state != TrialState.WAITING]
         running = [each for each in trials if each.state == TrialState.RUNNING]
         for frozen in running:
-            if (lock := self._lock_of(frozen.number)).acquire():
+            with ExitStack() as unless_taken:
+                unless_taken.callback((lock := self._lock_of(frozen.number)).release)
                 # Its worker may have ended it since the list was read.
-                if self.study.get_trials(False)[frozen.number].state == TrialState.RUNNING:
+                if (
+                    lock.acquire()
+                    and self.study.get_trials(False)[frozen.number].state == frozen.state
+                ):
                     self._vary_sampler(None)
-                    return (optuna.Trial(self.study, frozen._trial_id), lock), True
-                lock.release()
-        grid = getattr(self.study.sampler, "_n_min_trials", math.inf)
-        if budget.is_spent(trials) or len(trials) >= grid or "exhausted" in self.study.user_attrs:
+                    trial = optuna.Trial(self.study, frozen._trial_id)
+                    unless_taken.pop_all()
+                    return (trial, lock), True
+        if budget.is_spent(trials) or self._is_exhausted(trials):
             return None, bool(running)
         self._vary_sampler(len(trials))
+        set_aside(self.folder, runs_of(self.folder, len(trials)))  # of a trial that the study lost
         trial = self.study.ask()
         (lock := self._lock_of(trial.number)).acquire()
         return (trial, lock), True
+
+    def _is_exhausted(self, trials: list[optuna.trial.FrozenTrial]) -> bool:
+        sampler = self.study.sampler
+        if not isinstance(sampler, optuna.samplers.GridSampler):
+            return self.study.user_attrs.get("exhausted") in (True, type(sampler).__name__)
+        # The sampler's own answer leaves out the points that are running.
+        marks = [each.system_attrs for each in trials if "grid_id" in each.system_attrs]
+        taken = {m["grid_id"] for m in marks if sampler._same_search_space(m["search_space"])}
+        return len(taken) >= sampler._n_min_trials
 
     def _vary_sampler(self, trials: int | None) -> None:
         """A seeded sampler would give a new process the draws that the first has had."""

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import optuna
@@ -10,12 +10,16 @@ from optuna.trial import TrialState
 
 import tracker
 from tracker._shared.text import describe, warn
-from tracker._sweep.study import Outcome, storage_of
+from tracker._sweep.storage import storage_of
+from tracker._sweep.study import Outcome
 from tracker.errors import LogError
 from tracker.events import Event, Metrics, Mode
 
 
-def pruner_named(name: str) -> optuna.pruners.BasePruner | None:
+def pruner_named(name: str | Sequence[int]) -> optuna.pruners.BasePruner | None:
+    """Two numbers stand for W&B's early termination: its first comparison, and its factor."""
+    if not isinstance(name, str):
+        return optuna.pruners.SuccessiveHalvingPruner(name[0], name[1])
     pruners = {"median": optuna.pruners.MedianPruner, "hyperband": optuna.pruners.HyperbandPruner}
     return pruners[name]() if name in pruners else None
 
@@ -84,7 +88,7 @@ class TrialOver(SystemExit):
 
 
 def ended_run(run_dir: Path) -> tracker.Record | None:
-    """Returns the run if it needs no more training, whether or not the study has heard of that."""
+    """Returns the run if it has finished or failed."""
     try:
         record = tracker.load(run_dir)
     except LogError:
@@ -92,11 +96,18 @@ def ended_run(run_dir: Path) -> tracker.Record | None:
     return record if record.status in ("finished", "failed") else None
 
 
+def is_finished(run_dir: Path) -> bool:
+    """A run that failed before the study heard of it is tried again: the cause may have been ours."""
+    return (record := ended_run(run_dir)) is not None and record.status == "finished"
+
+
 def outcome_of(record: tracker.Record, watch: str, mode: Mode) -> Outcome:
     if record.status == "failed":
         return TrialState.FAIL
     if "pruned" in record.tags:
         return TrialState.PRUNED
+    if not watch:
+        return 0.0
     if watch not in record.names:
         warn(
             f"{record.dir} has no {watch!r} to be ranked by; it has {', '.join(record.names[:20])}"

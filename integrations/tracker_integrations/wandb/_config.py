@@ -1,10 +1,13 @@
 """``wandb.config``."""
 
+import json
+import os
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from tracker._shared.config_objects import declared_fields, plain_fields, public_attributes
+from tracker._shared.plugins import SWEPT_VARIABLE
 from tracker_integrations._adapters.session import Session
 
 
@@ -24,6 +27,12 @@ def as_dict(
     fields = (declared_fields(config) or public_attributes(config)) if fields is None else fields
     kept = set(fields if only is None else only) - set(without or ())
     return {str(key): value for key, value in fields.items() if key in kept}
+
+
+def _overlaid(own: Any, swept: Any) -> Any:
+    if not (isinstance(own, Mapping) and isinstance(swept, dict)):
+        return swept
+    return {**own, **{key: _overlaid(own.get(key), value) for key, value in swept.items()}}
 
 
 class Settable(MutableMapping[str, Any]):
@@ -84,6 +93,15 @@ class Config(Settable):
     def _changed(self, values: dict[str, Any]) -> None:
         if self._session and values:
             self._session.call("update_config", values)
+
+    def update(self, values: Any = None, /, *args: Any, **kwargs: Any) -> None:
+        """As in W&B, a sweep's values win over the script's."""
+        kwargs.pop("allow_val_change", None)
+        new = as_dict(kwargs.pop("d", values)) | kwargs
+        swept = json.loads(os.environ.get(SWEPT_VARIABLE) or "{}")
+        super().update(
+            _overlaid(new, {k: v for k, v in swept.items() if k in new or k not in self})
+        )
 
     def setdefaults(self, values: Any) -> None:
         self.update({key: value for key, value in as_dict(values).items() if key not in self})
