@@ -178,7 +178,7 @@ def sweep(
 
     def run_trial(trial: optuna.Trial, lock: object) -> Outcome:
         said, run_dir = "", folder / str(trial.number)
-        if not is_finished(run_dir):
+        if is_due := not is_finished(run_dir):
             ranks.agree("the next trial", None, lambda _: (shared.id, trial._trial_id))
             try:
                 said = train(shared, trial._trial_id)
@@ -186,11 +186,14 @@ def sweep(
                 require_room(run_dir, str(error))
                 raise
         outcome: Outcome = TrialState.FAIL
-        if record := ended_run(run_dir):
-            value = shared.study.get_trials(False)[trial.number].user_attrs.get("value")
-            counts = record.status == "finished" and "pruned" not in record.tags
-            returned = value is not None and counts
-            outcome = float(value or 0) if returned else outcome_of(record, watch, mode)
+        value = shared.study.get_trials(False)[trial.number].user_attrs.get("value")
+        record = ended_run(run_dir)
+        # A resumed run that logs nothing keeps its earlier status, whatever the objective returns.
+        has_returned = (is_due and not said) or (record and record.status == "finished")
+        if value is not None and has_returned and not (record and "pruned" in record.tags):
+            outcome = float(value)
+        elif record:
+            outcome = outcome_of(record, watch, mode)
         if outcome is TrialState.FAIL:
             require_room(run_dir, said)
             warn(f"trial {trial.number} failed, and the sweep goes on")

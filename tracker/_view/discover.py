@@ -11,7 +11,9 @@ from tracker._shared.text import encodable, warn
 from tracker._shared.urls import parse_url
 from tracker.errors import LogError
 
-_NEVER_RUNS = frozenset({".git", ".cache", "__pycache__", "node_modules", "site-packages"})
+_NEVER_RUNS = frozenset(
+    {".git", ".cache", ".replaced", "__pycache__", "node_modules", "site-packages"}
+)
 _NO_RUN = "is not a run and holds none"
 
 Paths = Sequence[str | os.PathLike[str]]
