@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Literal
 
 from tracker._checkpoints import index
+from tracker._delivery.edits import only_edits_follow
 from tracker._delivery.uploads import CheckpointUpload, FileUpload, LogUpload
 from tracker._log.liveness import HEARTBEAT_SECONDS
 from tracker._remote import layout
 from tracker._remote.fetching import whole_lines
 from tracker._remote.layout import NOTES, Claim, Heartbeat
-from tracker._remote.store import Store, open_store
+from tracker._remote.store import Store, StoreError, open_store
 from tracker._shared.files import FileLock, inside, read_small, write_atomically
 from tracker._shared.text import describe, warn
 from tracker._shared.urls import Url
@@ -35,6 +36,28 @@ _FAILURES_BEFORE_WARNING = 2
 
 class Replaced(ResumeError):
     """The URL has gone on without this folder."""
+
+
+class Edited(Replaced):
+    """Only edits have followed this folder's attempt, so the rest of it can still be sent."""
+
+
+def require_current(store: Store, run_dir: Path, claim: Claim) -> None:
+    """Only another attempt's claim ends the sending. A missing one may be a disk or store at fault."""
+    current = layout.current_claim(store)
+    if current and current.token == claim.token:
+        return
+    if current is None or claim.follows(current):
+        raise StoreError(f"{store.url} does not show this run; it was deleted, or is out of reach")
+    if only_edits_follow(store, claim, current):
+        raise Edited(
+            f"{store.url} was edited while this attempt could not reach it, so the rest of the "
+            f"attempt waits in {run_dir} for `tracker sync` or the next start on this machine"
+        )
+    raise Replaced(
+        f"nothing more is sent to {store.url}, because attempt {current.attempt} has taken it "
+        f"over; what this attempt has recorded since stays in {run_dir}"
+    )
 
 
 def mirror_lock(run_dir: Path) -> FileLock:
@@ -70,15 +93,6 @@ class Mirror:
         self._files = FileUpload(store, run_dir, claim)
         self._files_due = 0.0
         self._newest_went_last = False
-
-    def require_current(self) -> None:
-        current = layout.current_claim(self.store)
-        if current is None or current.token != self.claim.token:
-            what = f"attempt {current.attempt} has taken it over" if current else "it was deleted"
-            raise Replaced(
-                f"nothing more is sent to {self.store.url}, because {what}; "
-                f"what this attempt has recorded since stays in {self._dir}"
-            )
 
     def finishing_line(self) -> int | None:
         """Returns where the log's last line begins, if that line says that the run is finished."""
@@ -169,6 +183,8 @@ class MirrorThreads:
         self._url, self._dir, self._claim = url, run_dir, claim
         self._ending, self._sent, self._done = (threading.Event() for _ in range(3))
         self._wake = threading.Event()
+        #: Whether the URL showed this attempt's claim when it was last asked. Else nothing is written.
+        self._claim_seen = True
         self._lock = mirror_lock(run_dir)
         self._warned = False
         self._start(self._send_log_and_heartbeat)
@@ -189,7 +205,8 @@ class MirrorThreads:
             if not self._lock.acquire(HEARTBEAT_SECONDS):
                 return True
             try:
-                self._mirror = Mirror(open_store(self._url), self._dir, self._claim)
+                require_current(store := open_store(self._url), self._dir, self._claim)
+                self._mirror = Mirror(store, self._dir, self._claim)
             except BaseException:
                 self._lock.release()
                 raise
@@ -197,7 +214,12 @@ class MirrorThreads:
 
         def beat() -> bool:
             mirror, ending = self._mirror, self._ending.is_set()
-            mirror.require_current()
+            try:
+                require_current(mirror.store, self._dir, self._claim)
+            except Exception:
+                self._claim_seen = False
+                raise
+            self._claim_seen = True
             if self._sent.is_set():
                 mirror.close()
                 return False
@@ -216,6 +238,9 @@ class MirrorThreads:
 
     def _send_files(self) -> None:
         def send() -> bool:
+            if not self._claim_seen:
+                time.sleep(_POLL_SECONDS)
+                return True
             if self._ending.is_set():
                 self._mirror.send_rest()
                 return False
@@ -240,7 +265,8 @@ class MirrorThreads:
             except Replaced as error:
                 warn(str(error))
                 with suppress(OSError):
-                    _note(self._dir, self._claim, "replaced")
+                    if not isinstance(error, Edited):
+                        _note(self._dir, self._claim, "replaced")
                 self._done.set()
             except Exception as error:
                 failures += 1

@@ -12,11 +12,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tracker._checkpoints.index import INDEX
-from tracker._delivery.mirror import Mirror, is_noted, mirror_lock, send_heartbeat
+from tracker._checkpoints.storage import files_of
+from tracker._delivery.edits import closing_edit, only_edits_follow
+from tracker._delivery.mirror import Mirror, is_noted, mirror_lock, require_current, send_heartbeat
 from tracker._delivery.uploads import LogUpload
 from tracker._log.format import MEDIA_DIR
-from tracker._log.liveness import HEARTBEAT_SECONDS, hostname
+from tracker._log.history import History
+from tracker._log.metadata import read_metadata
+from tracker._log.liveness import DIED, HEARTBEAT_SECONDS, hostname
 from tracker._log.reader import attempt_files, attempt_numbers
+from tracker._record.summary import summarise
 from tracker._remote import fetching, layout
 from tracker._remote.layout import Claim, Index, Seal
 from tracker._remote.store import Store, StoreError, open_store
@@ -25,7 +30,7 @@ from tracker._shared.resume_policy import refusal
 from tracker._shared.text import warn
 from tracker._shared.urls import Url, cache_folder, url_of
 from tracker.errors import UsageError
-from tracker.events import Checkpoint
+from tracker.events import Checkpoint, End
 
 #: The follower of the attempt before may still be sending, for as long as the default deadline.
 _LOCK_SECONDS = 35.0
@@ -61,6 +66,7 @@ def take_over(url: Url, run_dir: Path, check: Callable[[], object]) -> None:
     """
     store = open_store(url)
     with _locked(run_dir):
+        _send_past_edits(store, run_dir)
         before = layout.current_claim(store)
         if before and before != layout.own_claim(run_dir):  # the locks answer for this folder's own
             _refuse_if_live(store, run_dir, before.attempt)
@@ -93,9 +99,9 @@ def give_up(url: Url, run_dir: Path) -> None:
 
 
 def _refuse_if_live(store: Store, run_dir: Path, attempt: int) -> None:
-    """A machine that has just died leaves a fresh heartbeat too, so this waits for the next one."""
+    """Waits for the next heartbeat. Its age proves nothing, since either clock may be off."""
     last, since = layout.read_heartbeat(store, attempt), time.monotonic()
-    while last and last.is_fresh() and time.monotonic() < since + _SILENT_SECONDS:
+    while last and last.may_go_on() and time.monotonic() < since + _SILENT_SECONDS:
         time.sleep(0.25)
         if (beat := layout.read_heartbeat(store, attempt)) != last:
             if beat and beat.state == "open":
@@ -112,6 +118,45 @@ def _send_own_log(store: Store, run_dir: Path, current: Claim | None) -> None:
         else:
             mirror.send_rest()
             mirror.close()
+
+
+def _send_past_edits(store: Store, run_dir: Path) -> None:
+    """An edit from another machine seals an attempt whose end is unsent. This moves that seal.
+
+    Seals belong to a claim, so it takes a new attempt, which is one more edit.
+    """
+    if not (own := layout.own_claim(run_dir)) or is_noted(run_dir, "sent"):
+        return
+    if not (current := layout.current_claim(store)) or not only_edits_follow(store, own, current):
+        return
+    _refuse_if_live(store, run_dir, current.attempt)
+    Mirror(store, run_dir, own).send_rest()
+    claim = _claim(store, run_dir, 1)
+    if layout.current_claim(store) != current:
+        raise refusal(run_dir, "in_use", holder="a process that has just opened it")
+    chains, there = layout.segments(store), store.sizes(layout.CHECKPOINTS)
+    seals = dict.fromkeys(range(1, claim.attempt), Seal()) | (current.seals or {})
+    for each in (own, current):
+        size = layout.length(chains.get(each.attempt, []))
+        seals[each.attempt] = Seal(token=each.token, size=size)
+    kept = [  # an edit may have pruned some
+        each
+        for each in layout.stored_checkpoints(store, own.attempt)
+        if all(layout.checkpoint_key(each, file) in there for file in files_of(each))
+    ]
+    for number in range(own.attempt + 1, claim.attempt):  # an earlier try may have fetched them
+        fetching.log_path(run_dir, number).unlink(missing_ok=True)
+    summary, before = summarise(run_dir), read_metadata(History(run_dir))
+    died = End(step=summary.step, time=summary.updated or 0, status="killed", reason=DIED)
+    fetching.fetch_log(store, run_dir, current.model_copy(update={"seals": seals}))
+    log = closing_edit(claim, before, read_metadata(History(run_dir)), died)
+    store.write(layout.Segment(claim.attempt, 0, len(log)).key, log)
+    store.write(layout.index_key(claim.attempt), layout.dump(Index(checkpoints=kept)))
+    send_heartbeat(store, claim, "closed")
+    claim = claim.model_copy(update={"seals": seals})
+    store.write(layout.claim_key(claim.attempt), layout.dump(claim))
+    fetching.fetch_log(store, run_dir, claim)
+    layout.note_claim(run_dir, claim, own=True)
 
 
 def _reconcile(
@@ -174,9 +219,10 @@ def _fill_gaps(run_dir: Path, last: int) -> None:
 def send_rest(url: Url, run_dir: Path) -> None:
     """Sends what the latest attempt of a folder that is not open has left unsent."""
     with _locked(run_dir):
+        _send_past_edits(store := open_store(url), run_dir)
         if (claim := layout.own_claim(run_dir)) and not is_noted(run_dir, "sent"):
-            mirror = Mirror(open_store(url), run_dir, claim)
-            mirror.require_current()
+            require_current(store, run_dir, claim)
+            mirror = Mirror(store, run_dir, claim)
             mirror.send_rest()
             mirror.close()
 

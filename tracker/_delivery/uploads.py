@@ -10,7 +10,7 @@ from tracker._checkpoints import index, retention, storage
 from tracker._log.format import MEDIA_DIR
 from tracker._log.stamps import Stamp, stamp_of
 from tracker._remote import layout
-from tracker._remote.fetching import HISTORY, log_path, stored_files
+from tracker._remote.fetching import HISTORY, log_path, note_stamps, noted_stamps, stored_files
 from tracker._remote.layout import Claim, Index, Segment
 from tracker._remote.store import Store, in_parallel
 from tracker._shared.files import inside
@@ -56,7 +56,7 @@ class LogUpload:
                 self._store.write(whole.key, self._read(whole.start, whole.end))
             tier.clear()
             higher.append(whole)
-            self._store.delete(piece.key for piece in pieces if small)
+            self._store.discard(piece.key for piece in pieces if small)
 
     def _read(self, start: int, end: int) -> bytes:
         with self.path.open("rb") as file:
@@ -69,9 +69,11 @@ class FileUpload:
     def __init__(self, store: Store, run_dir: Path, claim: Claim) -> None:
         self._store, self._dir, self._claim = store, run_dir, claim
         self._media = set(store.sizes(MEDIA_DIR))
-        self._earlier = {path: size for path, (_, size) in stored_files(store).items()}
-        #: Each file's size and time of change as it was sent, when it may go again, and the pause.
-        self._sent: dict[str, tuple[tuple[int, float], float, float]] = {}
+        stored = stored_files(store)
+        #: Each file's stamp as it was sent or fetched, by this attempt or an earlier one.
+        self._stamps = {path: s for path, s in noted_stamps(run_dir).items() if path in stored}
+        #: When each file may go again, and the pause after that.
+        self._turns: dict[str, tuple[float, float]] = {}
 
     def send_media(self) -> None:
         def send(path: str) -> None:
@@ -82,18 +84,21 @@ class FileUpload:
 
     def send_others(self, *, everything: bool) -> None:
         """A file that keeps changing waits twice as long each time, so that its bytes stay linear."""
-        for path in self._files(""):
-            try:
-                status = os.stat(self._dir / path)
-            except FileNotFoundError:
-                continue
-            stamp = status.st_size, status.st_mtime
-            if status.st_mtime < self._claim.time and self._earlier.get(path) == status.st_size:
-                continue
-            sent, due, pause = self._sent.get(path, (None, 0.0, _FIRST_RESEND_SECONDS))
-            if sent != stamp and (everything or time.monotonic() >= due):
-                self._upload(f"{layout.FILES}/{self._claim.attempt:04d}/{path}", path)
-                self._sent[path] = stamp, time.monotonic() + pause, 2 * pause
+        before = dict(self._stamps)
+        try:
+            for path in self._files(""):
+                with suppress(FileNotFoundError):
+                    self._send_if_due(path, list(stamp_of(self._dir / path)), everything)
+        finally:
+            if self._stamps != before:
+                with suppress(OSError):  # without the note they are only sent again
+                    note_stamps(self._dir, self._stamps)
+
+    def _send_if_due(self, path: str, stamp: list[int], now: bool) -> None:
+        due, pause = self._turns.get(path, (0.0, _FIRST_RESEND_SECONDS))
+        if self._stamps.get(path) != stamp and (now or time.monotonic() >= due):
+            self._upload(f"{layout.FILES}/{self._claim.attempt:04d}/{path}", path)
+            self._stamps[path], self._turns[path] = stamp, (time.monotonic() + pause, 2 * pause)
 
     def _upload(self, key: str, path: str) -> None:
         with suppress(FileNotFoundError), inside(self._dir, path).open("rb") as file:
@@ -196,5 +201,5 @@ class CheckpointUpload:
         unwanted = set(there) - wanted
         # An attempt that claims the run after this check reads the index that is there by now.
         if unwanted and layout.claimed(self._store)[-1:] == [self._attempt]:
-            self._store.delete(unwanted)
+            self._store.discard(unwanted)
         self._pruned = True

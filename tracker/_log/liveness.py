@@ -36,11 +36,11 @@ def _last_heartbeat(run_dir: Path) -> _Heartbeat | None:
         return None
 
 
-def _shows_life(beat: _Heartbeat | None, has_locks: bool) -> bool:
+def _may_go_on(beat: _Heartbeat | None, has_locks: bool) -> bool:
     """On this host the lock tells, if the file system has any, and otherwise the process's id."""
-    if beat is None or abs(time.time() - beat.time) >= STALE_SECONDS:
-        return False
-    return beat.host != hostname() or (not has_locks and _is_running(beat.pid))
+    return beat is not None and (
+        beat.host != hostname() or (not has_locks and _is_running(beat.pid))
+    )
 
 
 def _is_running(pid: int) -> bool:
@@ -54,7 +54,9 @@ def _is_running(pid: int) -> bool:
 
 def is_open(run_dir: Path) -> bool:
     held = FileLock(run_dir / _LOCK).is_held()
-    return held or _shows_life(_last_heartbeat(run_dir), has_locks=held is not None)
+    if held or not (beat := _last_heartbeat(run_dir)):
+        return bool(held)
+    return abs(time.time() - beat.time) < STALE_SECONDS and _may_go_on(beat, held is not None)
 
 
 def copy_heartbeat(run_dir: Path, beat_time: float | None) -> None:
@@ -87,9 +89,9 @@ class RunLock:
         self.write_heartbeat()
 
     def _heartbeat_goes_on(self, sleep: Callable[[float], None]) -> bool:
-        # A job that was just moved to this host leaves a fresh heartbeat too, so wait for the next.
+        # A heartbeat's age proves nothing: a job may just have moved here, or a clock may be off.
         first = _last_heartbeat(self._dir)
-        if not _shows_life(first, self._lock.is_supported):
+        if not _may_go_on(first, self._lock.is_supported):
             return False
         sleep(HEARTBEAT_SECONDS * 1.5)
         return _last_heartbeat(self._dir) not in (first, None)

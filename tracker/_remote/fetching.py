@@ -1,15 +1,18 @@
 """Brings a local folder up to a URL. Checkpoints and media are fetched only when they are needed."""
 
+import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tracker._log.format import LOG_DIR, MAX_LINE, MEDIA_DIR, file_name, file_of
+from tracker._log.stamps import stamp_of
 from tracker._remote import layout
 from tracker._remote.layout import CHECKPOINTS, FILES, NOTES, Claim, Index, Segment
 from tracker._remote.store import Store, StoreError, in_parallel, open_store
-from tracker._shared.files import PARTIAL, inside, replacing, write_atomically
+from tracker._shared.files import PARTIAL, inside, read_small, replacing, write_atomically
 from tracker._shared.urls import url_of
 from tracker.errors import LogError
 from tracker.events import Checkpoint, Event, StoredFile
@@ -17,6 +20,7 @@ from tracker.events import Checkpoint, Event, StoredFile
 #: What in a local folder depends on which history it holds.
 HISTORY = (NOTES, LOG_DIR, CHECKPOINTS, "sinks", ".cache")
 _TRIES = 3
+_STAMPS = f"{NOTES}/files.json"
 
 
 def log_path(run_dir: Path, attempt: int) -> Path:
@@ -58,6 +62,8 @@ def _try_log(store: Store, run_dir: Path, claim: Claim) -> dict[int, int] | None
 
     # Those who follow the folder take a new file to mean that the earlier ones are complete.
     there = {number for number in sizes if log_path(run_dir, number).exists()}
+    if any(log_path(run_dir, n).stat().st_size < sizes[n] for n in there if n < max(there)):
+        remove(inside(run_dir, ".cache"))  # an attempt's end has arrived after an edit
     whole = all(map(fetch, there)) and all(in_parallel(fetch, sorted(sizes.keys() - there)))
     return sizes if whole else None
 
@@ -119,7 +125,20 @@ def fetch_other_files(store: Store, run_dir: Path) -> None:
     def fetch(item: tuple[str, tuple[str, int]]) -> None:
         store.download(item[1][0], inside(run_dir, item[0]))
 
-    in_parallel(fetch, stored_files(store).items())
+    in_parallel(fetch, (stored := stored_files(store)).items())
+    there = [path for path in stored if (run_dir / path).exists()]
+    note_stamps(run_dir, {path: list(stamp_of(run_dir / path)) for path in there})
+
+
+def note_stamps(run_dir: Path, stamps: dict[str, list[int]]) -> None:
+    """Notes the stamp that each of the other files had when it was the same as at the URL."""
+    write_atomically(inside(run_dir, _STAMPS), json.dumps(stamps).encode())
+
+
+def noted_stamps(run_dir: Path) -> dict[str, list[int]]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(read_small(inside(run_dir, _STAMPS))))
+    return {}
 
 
 def fetch_file(run_dir: Path, path: str) -> None:

@@ -58,10 +58,9 @@ class Heartbeat(Model):
     #: An attempt is ending while it sends what is left.
     state: Literal["open", "ending", "closed"]
 
-    def is_fresh(self) -> bool:
-        if self.state == "closed" or abs(time.time() - self.time) > STALE_SECONDS:
-            return False
-        return self.host != hostname() or _is_running(self.pid)
+    def may_go_on(self) -> bool:
+        """Whether another may follow it, as far as that can be told without a clock."""
+        return self.state != "closed" and (self.host != hostname() or _is_running(self.pid))
 
 
 def _is_running(pid: int) -> bool:
@@ -139,6 +138,16 @@ def current_claim(store: Store) -> Claim | None:
 
 def read_heartbeat(store: Store, attempt: int) -> Heartbeat | None:
     return _read(store, heartbeat_key(attempt), Heartbeat)
+
+
+def last_sign_of_life(store: Store, attempt: int) -> float | None:
+    """Returns the time of a live attempt's heartbeat by this machine's clock, or None."""
+    if not (beat := read_heartbeat(store, attempt)) or not beat.may_go_on():
+        return None
+    age: float | None = time.time() - beat.time
+    if abs(age or 0) > STALE_SECONDS:  # one of the two clocks may be off
+        age = store.age(heartbeat_key(attempt))
+    return time.time() - age if age is not None and age <= STALE_SECONDS else None
 
 
 def stored_checkpoints(store: Store, attempt: int) -> list[Checkpoint]:

@@ -1,8 +1,10 @@
 """Whole objects under one URL. fsspec is imported only here, and only once a store is opened."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -10,7 +12,7 @@ from urllib.parse import unquote
 
 from tracker._shared.files import PARTIAL, replacing, write_atomically
 from tracker._shared.secrets import learn, mask_text
-from tracker._shared.text import describe
+from tracker._shared.text import describe, warn
 from tracker._shared.urls import Url, credentials
 from tracker.errors import TrackerError, UsageError
 
@@ -18,10 +20,20 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _PARTS_AT_ONCE = 4
+_RECONNECT_SECONDS = 10.0
+#: botocore reads these once for a connection, and a login tool may rewrite them during a run.
+_KEY_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 
 
 class StoreError(TrackerError, ConnectionError):
     """A store failed or refused. It is no ``LogError``, which callers take to mean "no run here"."""
+
+
+class NoBucket(StoreError):
+    """The store itself says that the bucket is not there."""
 
 
 def in_parallel(
@@ -48,13 +60,17 @@ class Store:
 
     def __init__(self, url: Url) -> None:
         self.url = url
-        self._login, query = credentials.get(url.server, ("", ""))
+        self._login, self._query = credentials.get(url.server, ("", ""))
+        self._connected, self._has_warned = time.monotonic(), False
         with self._asking("open"):
-            environment = (os.getpid(), *os.environ.items())
-            self._fs = _connect(url.server, self._login, query, environment)
             self._root: str = self._fs._strip_protocol(
                 f"/{url.path}" if url.scheme == "file" else str(url)
             )
+
+    @property
+    def _fs(self) -> Any:
+        environment = (os.getpid(), *os.environ.items(), *_key_file_stamps())
+        return _connect(self.url.server, self._login, self._query, environment)
 
     @contextmanager
     def _asking(self, action: str) -> Iterator[None]:
@@ -63,12 +79,30 @@ class Store:
         except TrackerError:
             raise
         except Exception as error:  # each back end has error types of its own
+            if time.monotonic() > self._connected + _RECONNECT_SECONDS:
+                self._connected = time.monotonic()
+                _connect.cache_clear()  # a new connection asks for credentials again
             learn(self._login)
             cause = mask_text(describe(error))
             advice = "that the disk is mounted and writable"
             if self.url.scheme != "file":
                 advice = "the bucket's name, the endpoint and your credentials"
-            raise StoreError(f"cannot {action} {self.url} ({cause}); check {advice}") from None
+            kind = NoBucket if _code_of(error) == "NoSuchBucket" else StoreError
+            raise kind(f"cannot {action} {self.url} ({cause}); check {advice}") from None
+
+    @contextmanager
+    def _unless_absent(self, key: str | None = None) -> Iterator[None]:
+        """Passes over an object that is not there, but not a 404 from a gateway with no route.
+
+        s3fs raises the same error for both. A listing tells them apart, since it never gets a 404.
+        """
+        try:
+            yield
+        except FileNotFoundError as error:
+            if _code_of(error) not in (None, "NoSuchKey"):
+                folder, _, name = (key or "").rpartition("/")
+                if key is None or name in self.children(folder):
+                    raise
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}" if key else self._root
@@ -76,7 +110,7 @@ class Store:
     def children(self, key: str = "") -> dict[str, bool]:
         """Lists one level, and says of each name whether it is a folder."""
         entries = []
-        with self._asking("list"), suppress(FileNotFoundError, NotADirectoryError):
+        with self._asking("list"), suppress(NotADirectoryError), self._unless_absent():
             entries = self._fs.ls(self._path(key), detail=True)
         prefix = self._path(key) + "/"
         names = {
@@ -88,7 +122,7 @@ class Store:
     def sizes(self, key: str) -> dict[str, int]:
         """Returns the size of every object below the key, at any depth."""
         found = {}
-        with self._asking("list"), suppress(FileNotFoundError):
+        with self._asking("list"), self._unless_absent():
             found = self._fs.find(self._path(key), detail=True)
         return {
             name.removeprefix(self._root + "/"): entry["size"]
@@ -97,13 +131,25 @@ class Store:
         }
 
     def read(self, key: str) -> bytes | None:
-        with self._asking("read"), suppress(FileNotFoundError):
+        with self._asking("read"), self._unless_absent(key):
             return bytes(self._fs.cat_file(self._path(key)))
+        return None
+
+    def age(self, key: str) -> float | None:
+        """Returns the seconds since an object was written by the store's own clock, if it tells."""
+        if _EXTRAS.get(self.url.scheme) != "s3":
+            return None
+        with self._asking("read"):
+            bucket, name, _ = self._fs.split_path(self._path(key))
+            reply = self._fs.call_s3("head_object", Bucket=bucket, Key=name)
+        with suppress(KeyError, ValueError):
+            now = parsedate_to_datetime(reply["ResponseMetadata"]["HTTPHeaders"]["date"])
+            return float((now - reply["LastModified"]).total_seconds())
         return None
 
     def download(self, key: str, target: Path) -> bool:
         """Returns False if there is no such object. The file appears only once it is whole."""
-        with self._asking("fetch from"), suppress(FileNotFoundError), replacing(target) as file:
+        with self._asking("fetch from"), self._unless_absent(key), replacing(target) as file:
             self._fs.get_file(self._path(key), file.name)
             return True
         return False
@@ -137,6 +183,15 @@ class Store:
         for key in keys:
             with self._asking("delete from"), suppress(FileNotFoundError):
                 self._delete(self._path(key))
+
+    def discard(self, keys: Iterable[str]) -> None:
+        """Deletes what only takes up room. Many buckets withhold the right, and the run goes on."""
+        try:
+            self.delete(keys)
+        except StoreError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"{error}. The run goes on, and what it no longer needs stays there")
 
     def _make_parent(self, path: str) -> None:
         if not self._fs.async_impl:  # the object stores have no folders, and would make a bucket
@@ -190,6 +245,19 @@ class _FolderStore(Store):
             while folder.parent != Path(self._root):
                 folder.rmdir()
                 folder = folder.parent
+
+
+def _code_of(error: BaseException) -> str | None:
+    """Returns S3's code for an error that s3fs has translated."""
+    reply = getattr(error.__cause__, "response", None)
+    return str(reply.get("Error", {}).get("Code")) if isinstance(reply, dict) else None
+
+
+def _key_file_stamps() -> Iterator[tuple[int, int]]:
+    for variable, default in _KEY_FILES.items():
+        with suppress(OSError):
+            status = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            yield status.st_ino, status.st_mtime_ns
 
 
 @lru_cache(8)

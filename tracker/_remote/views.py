@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tracker._log.liveness import copy_heartbeat
 from tracker._remote import fetching, layout
-from tracker._remote.store import Store, StoreError, in_parallel, open_store
+from tracker._remote.store import NoBucket, Store, StoreError, in_parallel, open_store
 from tracker._shared.files import FileLock, run_path
 from tracker._shared.urls import Url, parse_url, url_of
 from tracker.errors import LogError
@@ -71,7 +71,10 @@ class Refresher:
 
 
 def _folders_in(url: Url) -> list[str]:
-    return [name for name, is_folder in open_store(url).children().items() if is_folder]
+    try:
+        return [name for name, is_folder in open_store(url).children().items() if is_folder]
+    except NoBucket:
+        return []
 
 
 def _no_run(url: Url) -> LogError:
@@ -86,6 +89,8 @@ def fetch_view(url: Url) -> bool:
         raise StoreError(f"another process is still fetching {url}; stop it, or try again later")
     try:
         return _fetch(store, folder)
+    except NoBucket:
+        return False
     finally:
         lock.release()
 
@@ -95,7 +100,7 @@ def _fetch(store: Store, folder: Path) -> bool:
         layout.segments(store)  # which says so if a plain run folder is there
         return False
     # The log comes last, or a run that ends meanwhile would seem killed.
-    beat = layout.read_heartbeat(store, claim.attempt)
+    beat = layout.last_sign_of_life(store, claim.attempt)
     checkpoints = layout.stored_checkpoints(store, claim.attempt)
     earlier = layout.noted_claim(folder)
     if earlier and not claim.follows(earlier):
@@ -104,5 +109,5 @@ def _fetch(store: Store, folder: Path) -> bool:
         layout.note_claim(folder, claim, own=False)
     fetching.fetch_log(store, folder, claim)
     fetching.adopt_index(folder, checkpoints)
-    copy_heartbeat(folder, beat.time if beat and beat.is_fresh() else None)
+    copy_heartbeat(folder, beat)
     return True

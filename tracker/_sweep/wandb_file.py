@@ -134,7 +134,7 @@ def _leaves(parameters: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str
 
 def _values(nodes: list[Node]) -> list[Value]:
     """W&B's agent writes these as Python does, and scripts that were made for it expect that."""
-    pythonic = bool | list | dict | None
+    pythonic = (bool, list, dict, type(None))
     return [Value.of(v.data) if isinstance(v.data, pythonic) else v for v in as_written(nodes)]
 
 

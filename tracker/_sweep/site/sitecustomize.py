@@ -36,7 +36,8 @@ def _words(flag: str, action: argparse.Action, value: Any) -> list[str] | None:
 def _parse_known_args(
     self: argparse.ArgumentParser, args: Any = None, namespace: Any = None
 ) -> Any:
-    rest, words, changes = list(sys.argv[1:] if args is None else args), [], []
+    rest, changes = list(sys.argv[1:] if args is None else args), []
+    words: list[str] = []
     values = _TOLD["flags"]
     while rest:
         old = [rest.pop(0)]
