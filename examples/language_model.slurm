@@ -11,13 +11,13 @@ export TRACKER_CACHE="${TMPDIR:-/tmp}/tracker-$SLURM_JOB_ID"
 # SIGUSR1 comes five minutes before the time limit. After SIGTERM, SLURM itself requeues a job that it
 # has pre-empted, and a cancelled one must stay cancelled. $! is the trainer from the moment that it
 # starts, whereas a signal could come before a variable was set.
-trap 'out_of_time=1; kill -USR1 $!' USR1
+trap 'out_of_time=1; kill -TERM $!' USR1
 trap 'kill -TERM $!' TERM
 
-# Without these two flags, torchrun dies of SIGUSR1 and passes nothing on, and it kills the ranks 30
-# seconds after any other signal. They need the time to save and to send the last checkpoint.
+# torchrun passes SIGTERM on, and kills the ranks 30 seconds later. They need longer to save and to send
+# the last checkpoint. This is a variable because an older torchrun would refuse the flag.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=240
 torchrun --standalone --nproc-per-node "${SLURM_GPUS_ON_NODE:-1}" \
-    --signals-to-handle SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout 240 \
     examples/language_model.py "$@" &
 
 # A signal ends `wait` early.

@@ -22,8 +22,14 @@ def last_step(run_dir):
     return tracker.checkpoints.find(run_dir, "last").step
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize(
+    ("number", "workers"),
+    [
+        *((number, workers) for number in (signal.SIGTERM, signal.SIGINT) for workers in (0, 2)),
+        (signal.SIGUSR1, 0),
+        (signal.SIGUSR2, 2),
+    ],
+)
 def test_a_signal_to_the_group_saves_at_the_next_step(run_dir, uninterrupted, number, workers):
     job = launch(jobs.signalled, run_dir, number, loader={"workers": workers})
     assert exit_code(job) == (1 if number == signal.SIGINT else 128 + number)

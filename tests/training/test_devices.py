@@ -1,8 +1,15 @@
 """Choices that matter on GPUs and across nodes, as far as a CPU can check them."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
+from tracker._run.distributed import gloo
 from tracker._run.distributed.network import interface_towards, routable_address
 from tracker.training._distributed import share_buffers
 from tracker.training._optimizers import can_fuse
@@ -12,6 +19,31 @@ def test_sparse_and_lazy_models_get_no_fused_optimizer():
     assert can_fuse(torch.nn.Embedding(3, 2))
     assert not can_fuse(torch.nn.Sequential(torch.nn.Embedding(3, 2, sparse=True)))
     assert not can_fuse(torch.nn.LazyLinear(2))
+
+
+def test_a_sharded_model_gets_fused_adam_but_no_fused_sgd():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.Linear(2, 2)
+        assert can_fuse(model, "sgd")
+        fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+        assert (can_fuse(model, "sgd"), can_fuse(model, "adamw")) == (False, True)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_ranks_meet_in_a_store_that_holds_the_keys_of_an_earlier_round():
+    def meet(rank, late):
+        time.sleep(0.1 * (rank == late))
+        return gloo.meet(store, rank, 2, timeout=60).get("here/0")
+
+    store = dist.HashStore()
+    for late, address in enumerate(["first", "second"]):
+        with (
+            mock.patch.object(gloo, "routable_address", return_value=address),
+            ThreadPoolExecutor(2) as pool,
+        ):
+            assert list(pool.map(meet, range(2), [late] * 2)) == [address.encode()] * 2
 
 
 def test_a_transposed_buffer_is_broadcast_in_a_form_that_nccl_takes(monkeypatch):

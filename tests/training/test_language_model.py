@@ -98,7 +98,7 @@ def test_it_is_killed_and_finishes_on_another_machine_and_number_of_ranks(tmp_pa
 
 @pytest.mark.parametrize(("name", "expected"), [("USR1", "requeue 7\n"), ("TERM", "")])
 def test_the_script_waits_for_the_trainer_and_requeues_when_time_is_up(tmp_path, name, expected):
-    trainer = f"trap 'echo saved; exit 1' {name}; echo ready; while :; do sleep 0.02; done"
+    trainer = "trap 'echo saved; exit 1' TERM; echo ready; while :; do sleep 0.02; done"
     output = tmp_path / "output"
     with slurm_job(tmp_path, "url", 1, torchrun=trainer, scontrol='echo "$@"') as job:
         wait_for(output.read_text)

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partialmethod
 
 import click
 
@@ -52,8 +53,9 @@ def reporting_to_launcher() -> Iterator[None]:
 
 
 def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
+    import torch
     from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
-    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     interface = "lo0" if sys.platform == "darwin" else "lo"
@@ -70,7 +72,12 @@ def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
-        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        _LOOPBACK,
+        port,
+        is_master=True,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.8",  # an older one's libuv server takes no open socket
     )
     flags = [
         f"--nproc-per-node={nproc}",
@@ -80,10 +87,13 @@ def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
     # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
     program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
     settings = run.parse_args([*flags, *program])
-    # An older torch has neither option. There `_exit_with_launcher` passes SIGUSR1 on.
+    # An older torch has neither option. There `_exit_with_launcher` passes these signals on.
     if hasattr(settings, "signals_to_handle"):
-        settings.signals_to_handle += ",SIGUSR1"
-    if getattr(settings, "shutdown_timeout", 0) is None and _TIMEOUT_VARIABLE not in os.environ:
+        settings.signals_to_handle += ",SIGUSR1,SIGUSR2"
+    if not hasattr(settings, "shutdown_timeout"):
+        seconds = int(os.environ.get(_TIMEOUT_VARIABLE, _SHUTDOWN_SECONDS))
+        PContext.close = partialmethod(PContext.close, timeout=seconds)  # type: ignore[method-assign,assignment]
+    elif settings.shutdown_timeout is None and _TIMEOUT_VARIABLE not in os.environ:
         settings.shutdown_timeout = _SHUTDOWN_SECONDS
     try:
         run.run(settings)

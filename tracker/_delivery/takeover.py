@@ -18,8 +18,8 @@ from tracker._delivery.mirror import Mirror, is_noted, mirror_lock, require_curr
 from tracker._delivery.uploads import LogUpload
 from tracker._log.format import MEDIA_DIR
 from tracker._log.history import History
-from tracker._log.metadata import read_metadata
 from tracker._log.liveness import DIED, HEARTBEAT_SECONDS, hostname
+from tracker._log.metadata import read_metadata
 from tracker._log.reader import attempt_files, attempt_numbers
 from tracker._record.summary import summarise
 from tracker._remote import fetching, layout

@@ -30,7 +30,7 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
             **shared,
         )
     # A fused optimizer skips an overflowed fp16 update on the device, without telling the host.
-    if all(each.is_cuda for each in parameters) and can_fuse(model):
+    if all(each.is_cuda for each in parameters) and can_fuse(model, recipe.optimizer):
         shared["fused"] = True
     elif _is_small_and_on_cpu(parameters):
         shared["foreach"] = True  # the same bits as torch's default, with fewer temporaries
@@ -46,8 +46,11 @@ def make_optimizer(recipe: Recipe, model: nn.Module) -> optim.Optimizer:
     return kind(parameters, betas=recipe.betas, eps=recipe.eps, amsgrad=recipe.amsgrad, **shared)
 
 
-def can_fuse(model: nn.Module) -> bool:
+def can_fuse(model: nn.Module, optimizer: str = "adamw") -> bool:
     """torch's fused kernels take neither sparse gradients nor parameters that have no shape yet."""
+    # DTensor has sharding rules for fused Adam, and none for fused SGD.
+    if optimizer == "sgd" and any(hasattr(each, "placements") for each in model.parameters()):
+        return False
     if any(getattr(module, "sparse", False) is True for module in model.modules()):
         return False
     return all(not nn.parameter.is_lazy(p) and p.is_floating_point() for p in model.parameters())

@@ -42,15 +42,52 @@ def _store(timeout: float) -> tuple[Any, int, int]:
     return found
 
 
+def meet(store: Any, rank: int, size: int, timeout: float) -> Any:
+    """Waits for all ranks, and returns a part of the store that only they have used.
+
+    torchrun's store outlives a restart, and its nodes count restarts differently. So each rank
+    leaves a random word, and rank 0 answers each word that it finds with its own, which is the prefix.
+    """
+    word, began, noticed = os.urandom(8).hex(), time.monotonic(), False
+    store.set(f"word/{rank}", word)
+    fresh, absent = None, list(range(size))
+    while True:
+        if rank == 0:
+            for key in (f"word/{each}" for each in absent):
+                if store.check([key]):
+                    store.set(f"answer/{store.get(key).decode()}", word)
+        if fresh is None and store.check([f"answer/{word}"]):
+            fresh = dist.PrefixStore(store.get(f"answer/{word}").decode(), store)  # type: ignore[attr-defined]
+            fresh.set(f"here/{rank}", routable_address(os.environ.get("MASTER_ADDR", "")))
+        if fresh is not None and fresh.check([f"here/{each}" for each in absent]):
+            return fresh
+        waited = time.monotonic() - began
+        is_late = waited > timeout or (waited > _NOTICE_SECONDS and not noticed)
+        if fresh is not None and (rank == 0 or is_late):
+            absent = [each for each in absent if not fresh.check([f"here/{each}"])]
+            if not absent:
+                return fresh
+        if is_late:
+            names = "0" if fresh is None else ", ".join(map(str, absent))
+            message = (
+                f"rank {names} has not called tracker.start in {waited:.0f} s; "
+                "call it on every rank, or pass distributed=False where only one tracks"
+            )
+            if waited > timeout:
+                raise RankError(message)
+            warn(message)
+            noticed = True
+        time.sleep(min(0.5, 0.01 + waited / 20))
+
+
 class GlooRanks(Ranks):
     """Owns the gloo group, its threads and queues, and what is known of each peer."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         store, self.rank, self.size = _store(timeout)
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"tracker/{restart}/{next(_group_numbers)}", store)  # type: ignore[attr-defined]
-        self._group = self._connect(store)
+        store = dist.PrefixStore(f"tracker/{next(_group_numbers)}", store)  # type: ignore[attr-defined]
+        self._group = self._connect(meet(store, self.rank, self.size, timeout))
         self._peers = list(range(1, self.size)) if self.rank == 0 else [0]
         self._inboxes: dict[int, queue.SimpleQueue[Any]] = {
             peer: queue.SimpleQueue() for peer in self._peers
@@ -72,7 +109,6 @@ class GlooRanks(Ranks):
             thread.start()
 
     def _connect(self, store: Any) -> Any:
-        self._wait_for_all_ranks(store)
         addresses = [store.get(f"here/{rank}").decode() for rank in range(self.size)]
         try:
             with reachable_interface(addresses):
@@ -82,24 +118,6 @@ class GlooRanks(Ranks):
                 f"rank {self.rank} could not connect to the other ranks; set GLOO_SOCKET_IFNAME to "
                 f"the network interface that joins the nodes, such as eth0 ({error})"
             ) from error
-
-    def _wait_for_all_ranks(self, store: Any) -> None:
-        store.set(f"here/{self.rank}", routable_address(os.environ.get("MASTER_ADDR", "")))
-        began, noticed = time.monotonic(), False
-        keys = [f"here/{rank}" for rank in range(self.size)]
-        while not store.check(keys):
-            waited = time.monotonic() - began
-            if waited > self._timeout or (waited > _NOTICE_SECONDS and not noticed):
-                absent = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
-                message = (
-                    f"rank {', '.join(absent)} has not called tracker.start in {waited:.0f} s; "
-                    "call it on every rank, or pass distributed=False where only one tracks"
-                )
-                if waited > self._timeout:
-                    raise RankError(message)
-                warn(message)
-                noticed = True
-            time.sleep(min(0.5, 0.01 + waited / 20))
 
     # The threads
 
