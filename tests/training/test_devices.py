@@ -2,7 +2,6 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -32,17 +31,15 @@ def test_a_sharded_model_gets_fused_adam_but_no_fused_sgd():
         dist.destroy_process_group()
 
 
-def test_ranks_meet_in_a_store_that_holds_the_keys_of_an_earlier_round():
+def test_ranks_meet_in_a_store_that_holds_the_keys_of_an_earlier_round(monkeypatch):
     def meet(rank, late):
         time.sleep(0.1 * (rank == late))
         return gloo.meet(store, rank, 2, timeout=60).get("here/0")
 
     store = dist.HashStore()
     for late, address in enumerate(["first", "second"]):
-        with (
-            mock.patch.object(gloo, "routable_address", return_value=address),
-            ThreadPoolExecutor(2) as pool,
-        ):
+        monkeypatch.setattr(gloo, "routable_address", lambda _, address=address: address)
+        with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(meet, range(2), [late] * 2)) == [address.encode()] * 2
 
 

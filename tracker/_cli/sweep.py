@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from tracker._cli._common import say
-from tracker._shared.plugins import SWEPT_VARIABLE
 from tracker.errors import TrackerError, UsageError
 
 
@@ -26,6 +25,7 @@ from tracker.errors import TrackerError, UsageError
 @click.option("--check", is_flag=True, help="Check the file; do not train.")
 def command(file: Path, jobs: int, check: bool) -> None:
     """Search for the best settings. Run it again to resume, or on more machines to join."""
+    from tracker._shared.plugins import SWEPT_VARIABLE
     from tracker._sweep.spec import WandbSpec, read
 
     spec = read(file)
