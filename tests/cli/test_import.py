@@ -137,6 +137,15 @@ def test_a_bad_rename_is_refused_before_any_work(bring, flags):
         bring("tensorboard", "nowhere", *(f"--rename={flag}" for flag in flags))
 
 
+def test_one_event_file_is_imported_without_a_warning(writer, tmp_path, into, bring, caplog):
+    with writer(str(tmp_path / "logs")) as one:
+        one.add_scalar("loss", 1, 3)
+    (file,) = tmp_path.rglob("*tfevents*")
+    bring("tensorboard", file)
+    assert [tracker.load(run).metric("loss").steps for run in into.glob("[!.]*")] == [[3]]
+    assert not caplog.text
+
+
 def test_scalars_stored_as_tensors_come_over(tmp_path, into, bring):
     from torch.utils.tensorboard import SummaryWriter
 

@@ -69,6 +69,58 @@ def test_a_rerun_leaves_one_value_per_step(tmp_path, init, number, lost, monkeyp
     assert tracker.load(tmp_path / "run").status == "finished"
 
 
+def test_a_rerun_keeps_what_was_logged_without_a_step(tmp_path):
+    script = """
+        import signal, sys, wandb
+        from tracker_integrations.tensorboard import SummaryWriter
+        mark, first = map(int, sys.argv[1:])
+        wandb.init()
+        wandb.log({"plain": mark, "both": 0})
+        SummaryWriter().add_scalar("size", mark)
+        for step in range(first, 5):
+            wandb.log({"both": mark}, step=step)
+        wandb.log({"plain": mark})
+        signal.raise_signal(signal.SIGTERM)
+    """
+    tracker_run(tmp_path, script, 1, 1)
+    tracker_run(tmp_path, script, 2, 3)
+    assert curves(tmp_path / "run") == {
+        "plain": [(0, 1), (4, 1), (5, 2), (6, 2)],
+        "both": [(0, 0), (1, 1), (2, 1), (3, 2), (4, 2)],
+        "size": [(0, 1), (1, 2)],
+    }
+
+
+def test_a_run_is_resumed_in_the_process_that_finished_it(tmp_path):
+    script = """
+        import wandb
+        for score in (1, 2):
+            with wandb.init(id="x", resume="allow") as run:
+                assert run.resumed == (score == 2)
+                run.log({"score": score})
+    """
+    assert tracker_run(tmp_path, script).returncode == 0
+    assert curves(tmp_path / "run") == {"score": [(0, 1), (1, 2)]}
+
+
+def test_a_value_that_two_libraries_log_is_one_curve(tmp_path):
+    script = """
+        import wandb
+        from tracker_integrations.tensorboard import SummaryWriter
+        writer, run = SummaryWriter(), wandb.init()
+        for step in range(3):
+            run.log({"same": step / 3, "other": step}, step=step)
+            writer.add_scalar("same", step / 3, 10 * step)
+            writer.add_scalar("other", -step, step)
+    """
+    tracker_run(tmp_path, script)
+    assert curves(tmp_path / "run") == {
+        "same": [(0, 0), (10, 1 / 3), (20, 2 / 3)],
+        "other": [(0, 0), (1, -1), (2, -2)],
+        "wandb/other": [(0, 0), (1, 1), (2, 2)],
+    }
+
+
 def test_several_runs_and_a_finished_one_is_left_alone(tmp_path):
     script = """
         import sys, wandb
@@ -87,7 +139,7 @@ def test_several_runs_and_a_finished_one_is_left_alone(tmp_path):
         assert (record.metric("loss").values, record.output.count("rate")) == ([lr], 1)
         assert record.metric("score").values == [lr]
     tracker_run(tmp_path, script, 4, options=["--dir", "run", "--resume"])
-    assert curves(tmp_path / "run") == {"loss": [(0, 4)], "score": [(0, 4)]}
+    assert curves(tmp_path / "run") == {"loss": [(0, 1), (1, 4)], "score": [(0, 1), (1, 4)]}
 
 
 def test_spawned_and_forked_workers_log_to_the_one_run(tmp_path):

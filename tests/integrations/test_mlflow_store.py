@@ -107,6 +107,21 @@ def test_an_outage_does_not_stop_a_script_and_its_own_server_gets_the_run(tmp_pa
     assert not list(tmp_path.rglob("mlflow.db"))
 
 
+def test_a_rerun_replaces_only_the_curves_that_have_steps(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKER_PLUGINS", "-tensorboard,-stats")
+    script = """
+        import sys, mlflow
+        for step in range(2):
+            mlflow.log_metric("plain", int(sys.argv[1]))
+            mlflow.log_metric("counted", int(sys.argv[1]), step=step)
+        sys.exit(1)
+    """
+    for mark in (1, 2):
+        tracker_run(tmp_path, script, mark)
+    plain = [(0, 1), (0, 1), (1, 2), (1, 2)]
+    assert curves(tmp_path / "run") == {"plain": plain, "counted": [(0, 2), (1, 2)]}
+
+
 def test_the_sink_never_delivers_to_trackers_own_store(monkeypatch):
     for uri, destination in [
         ("runs", ""),

@@ -48,6 +48,9 @@ def test_the_same_script_gives_wandbs_own_points(folder, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     import wandb as real
 
+    defaults = "wandb_version: 1\nlr: {value: 9}\nwarm: {desc: Warm up, value: no}"
+    Path("config-defaults.yaml").write_text(defaults)
+
     with socket.socket() as closed:  # should it try a server all the same, it finds this
         closed.bind(("127.0.0.1", 0))
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
@@ -62,7 +65,7 @@ def test_the_same_script_gives_wandbs_own_points(folder, tmp_path, monkeypatch):
     assert curves(folder) == real_points(tmp_path)
     assert len(curves(folder)["a"]) == 6
     record = tracker.load(folder)
-    assert record.config == {"lr": 0.1, "net": {"depth": 2}, "batch": 4}
+    assert record.config == {"lr": 0.1, "net": {"depth": 2}, "batch": 4, "warm": False}
     assert (record.status, record.tags["wandb.project"]) == ("finished", "rules")
 
 
@@ -160,6 +163,24 @@ def test_resuming_by_id_and_several_runs(folder):
     assert curves(folder) == {"loss": [(0, 1), (1, 2)]}
     assert sorted(path.name for path in folder.parent.glob("a*")) == ["a", "a-2"]
     assert tracker.load(folder.with_name("a-2")).status == "failed"
+
+
+def test_the_summary_covers_a_resume_and_values_on_a_device(folder):
+    class OnDevice(torch.Tensor):
+        is_cpu = False
+
+    with wandb.init(id="a") as run:
+        run.define_metric("loss", summary="min,mean")
+        for epoch, loss in enumerate([2.0, 1.0]):
+            run.log({"epoch": epoch, "loss": loss})
+        run.summary["verdict"] = "good"
+    with wandb.init(id="a", resume="must") as run:
+        assert range(run.summary["epoch"]) == range(1)
+        assert run.summary["loss"] == {"min": 1, "mean": 1.5}
+        run.log(dict.fromkeys(["loss", "last"], torch.tensor(4.5).as_subclass(OnDevice)))
+        found = json.loads(json.dumps(dict(run.summary)))
+    loss = {"min": 1, "mean": 2.5}
+    assert found == {"epoch": 1, "loss": loss, "last": 4.5, "verdict": "good", "_step": 2}
 
 
 def test_what_is_not_supported_is_named_once_and_counted(folder, caplog):

@@ -28,6 +28,10 @@ def wandb_steps(wandb, **options):
     wandb.log({"a": 99}, step=8)
     wandb.log({})
     wandb.log({"a": 8})
+    wandb.define_metric("val/*", step_metric="epoch")
+    wandb.define_metric("val/free", step_metric="epoch", step_sync=False)
+    for row in ({"val/acc": 1}, {"epoch": 3}, {"val/acc": 2}, {"val/free": 3}):
+        wandb.log(row)
     wandb.log({"a": 9}, step=20)
     seen = [run.step, wandb.config.lr, wandb.config["net"]["depth"], dict(run.config)]
     wandb.finish()

@@ -117,11 +117,14 @@ class Script:
             return session
 
     def _join(self, request: Request, first: bool) -> Session:
-        latest = self._sessions[-1] if self._sessions else None
         for session in self._sessions:
             if request.resumes and (record := load(session.dir)) and request.is_for(record):
+                if request.library == "wandb":  # which reads its step and summary from the log
+                    session.reopen("failed" if self._errors.pop(session, None) else "finished")
                 return session
+        latest = self._sessions[-1] if self._sessions else None
         unused = latest and latest.run and request.library not in self._libraries[latest]
+        unused = unused and not request.find()
         # A worker may have taken the first run for this library.
         if latest and unused and (first or len(self._libraries) > 1):
             if request.sink:

@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -18,7 +17,8 @@ from tracker.errors import LogError
 from tracker.events import Alert, Status
 from tracker.plugin import warn
 from tracker_integrations._adapters import inbox
-from tracker_integrations._adapters.launch import Launch
+from tracker_integrations._adapters.earlier import Earlier
+from tracker_integrations._adapters.names import Names
 from tracker_integrations._adapters.unsupported import skip, take_report
 
 #: The script has its own progress display and its own checkpoints.
@@ -43,11 +43,8 @@ class Session:
         self._send_to: Path | None = None
         self._inbox: inbox.Inbox | None = None
         self._options: dict[str, Any] = {}
-        self._owners: dict[str, str] = {}
-        self._own_names: defaultdict[str, set[str]] = defaultdict(set)
-        self._first_steps: dict[str, int] = {}
+        self._names = Names(self._write)
         self._restarting = False
-        self._is_rerun = bool((launch := Launch.from_environment()) and launch.resume)
 
     @classmethod
     def open(cls, dir: Path, **options: Any) -> "Session":
@@ -76,12 +73,24 @@ class Session:
         """A run's sinks are fixed, so other ones take another attempt."""
         if self.run and plugins != list(self._options["plugins"]):
             resolve(plugins)  # so that a bad option leaves the run open
+            self.restart(plugins=plugins)
+
+    def restart(self, **options: Any) -> None:
+        """Begins another attempt, in which a name's first step replaces its later points again."""
+        if self.run:
             self._restarting = True
             try:
                 self.run.finish()
-                self._start(self._options | {"plugins": plugins, "config": None, "resume": True})
+                self._start(self._options | options | {"config": None, "resume": True})
             finally:
                 self._restarting = False
+
+    def reopen(self, status: Status) -> None:
+        """Goes on as if the run had ended so, for a library that resumes it in the same process."""
+        self.restart()
+        self.earlier = status
+        for name in ("history", "before"):
+            vars(self).pop(name, None)
 
     @property
     def is_silent(self) -> bool:
@@ -92,32 +101,25 @@ class Session:
         """What the run held before it was opened."""
         return load(self.dir) if self.earlier else None
 
+    @cached_property
+    def before(self) -> Earlier | None:
+        return Earlier(self.history) if self.history else None
+
     def default_step(self, name: str) -> int:
-        """Libraries put a value without a step at 0. In a finished run that would replace a curve."""
-        if self.earlier != "finished" or self.history is None or self._is_rerun:
-            return 0
-        if name not in self._first_steps:
-            steps = self.history.metric(name).steps if name in self.history.names else []
-            self._first_steps[name] = max(steps, default=-1) + 1
-        return self._first_steps[name]
+        """Libraries put a value without a step at 0, which would replace the name's earlier points."""
+        return self.before.next_step(name) if self.before else 0
 
     def log(self, library: str, values: dict[str, Any], step: int | None) -> None:
-        """A name belongs to the first library that logs it, since each counts steps its own way."""
         try:
             if self.run:
-                if not self._own_names[library].issuperset(values):
-                    values = {self._name(library, name): value for name, value in values.items()}
-                self.run.log(values, step=step)
+                self.run.log(self._names.own(library, values, step), step=step)
             elif self._send_to:
                 inbox.send(self._send_to, "log", library, _on_host(values), step)
         except Exception as error:
             self._skip(f"a value from {library}", error)
 
-    def _name(self, library: str, name: str) -> str:
-        if self._owners.setdefault(name, library) != library:
-            return f"{library}/{name}"
-        self._own_names[library].add(name)
-        return name
+    def _write(self, values: dict[str, Any], step: int | None) -> None:
+        self.call("log", values, step=step)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a method of ``Run``."""
@@ -160,6 +162,7 @@ class Session:
             return
         for flush in self.flushes:
             flush()
+        self._names.flush()
         if not self.is_silent and (message := take_report()):
             self.call("emit", Alert(kind="unsupported_calls", message=message))
             warn(message)
@@ -170,7 +173,7 @@ class Session:
     def leave_to_parent(self) -> None:
         if self.run:
             self.run, self._inbox, self._send_to = None, None, self.dir / INBOX
-        self.flushes = []
+        self.flushes, self._names = [], Names(self._write)
 
     def __reduce__(self) -> tuple[Any, ...]:
         path = self.dir / INBOX if self.run else self._send_to

@@ -93,7 +93,7 @@ class MlflowRun:
             # Logging a model sends the earlier points again, to link them to it.
             if model and (metric.timestamp <= self.models.get(model, 0) or key in row):
                 continue
-            step = metric.step or session.default_step(key)
+            step = metric.step or _step_for_zero(session, key)
             if row and (step != row_step or key in row):
                 session.log("mlflow", row, row_step)
                 row = {}
@@ -145,6 +145,15 @@ class MlflowRun:
         tags = [RunTag(*pair) for pair in self.tags.items()]
         data = entities.RunData(list(self.latest.values()), params, tags)
         return entities.Run(self.info(), data, entities.RunInputs([]), entities.RunOutputs([]))
+
+
+def _step_for_zero(session: Session, key: str) -> int:
+    """MLflow sends 0 for no step too. It is meant where a counted curve begins again."""
+    script = runs.script()
+    is_rerun = session.earlier != "finished" or (script and script.launch.resume)
+    if is_rerun and session.before and session.before.was_counted(key):
+        return 0
+    return session.default_step(key)
 
 
 def _error_for(status: str) -> BaseException | None:

@@ -20,7 +20,7 @@ from tracker_integrations._adapters.session import load, rank
 from tracker_integrations._adapters.unsupported import absent_attribute, skip
 from tracker_integrations.wandb import plot, util
 from tracker_integrations.wandb._artifact import Artifact
-from tracker_integrations.wandb._config import Config, as_dict
+from tracker_integrations.wandb._config import Config, as_dict, defaults
 from tracker_integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
 from tracker_integrations.wandb._run import AlertLevel, Run, active
 
@@ -95,6 +95,7 @@ def init(
     id, name = str(id or os.getenv("WANDB_RUN_ID", "")), str(name or os.getenv("WANDB_NAME", ""))
     resume = options.get("resume") or os.getenv("WANDB_RESUME")
     values = as_dict(config, options.get("config_include_keys"), options.get("config_exclude_keys"))
+    values = defaults(options.get("config_paths") or os.getenv("WANDB_CONFIG_PATHS")) | values
     parent = Path(dir or os.getenv("WANDB_DIR") or ".", "runs").expanduser().absolute()
     request = Request("wandb", script.launch.parent if script else parent, name, id, values)
     if script and script.launch.dir:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -18,15 +19,32 @@ def as_dict(
     if config is None:
         return {}
     if isinstance(config, str | Path):
-        from ruamel.yaml import YAML
-
-        read = YAML(typ="safe", pure=True).load(Path(config)) or {}
-        # W&B's own files have the form `lr: {value: 0.1}`.
-        config = {k: v.get("value", v) if isinstance(v, dict) else v for k, v in read.items()}
+        config = _read(Path(config))
     fields = plain_fields(config)
     fields = (declared_fields(config) or public_attributes(config)) if fields is None else fields
     kept = set(fields if only is None else only) - set(without or ())
     return {str(key): value for key, value in fields.items() if key in kept}
+
+
+def defaults(paths: str | Iterable[str] | None) -> dict[str, Any]:
+    """Reads ``config-defaults.yaml``, if there is one, and then the files of ``config_paths``."""
+    usual = Path("config-defaults.yaml")
+    given = paths.split(",") if isinstance(paths, str) else paths or ()
+    files = [usual] * usual.is_file() + [Path(path) for path in given if path]
+    return {key: value for file in files for key, value in as_dict(file).items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    from ruamel.yaml import YAML
+
+    yaml = YAML(typ="safe", pure=True)
+    if path.suffix != ".json":
+        yaml.version = (1, 1)  # as in W&B, `no` is false
+    with warnings.catch_warnings(action="ignore"):  # that version frowns on `1e-3`
+        read = yaml.load(path) or {}
+    read.pop("wandb_version", None)
+    # W&B's own files have the form `lr: {value: 0.1}`.
+    return {k: v.get("value", v) if isinstance(v, dict) else v for k, v in read.items()}
 
 
 def _overlaid(own: Any, swept: Any) -> Any:

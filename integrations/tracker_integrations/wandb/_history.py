@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +31,53 @@ class History:
         self._spare = _SpareRow(session.dir / ".wandb-row") if session.run else None
         self._lost = self._spare.read() if self._spare and session.earlier else None
         self.step = 0
-        if resumed:
-            self.step = max(_last_step(session), self._lost[0] if self._lost else -1) + 1
-        #: A script that was cut short goes back to its checkpoint, and its new points replace the old.
-        self._may_go_back = resumed and session.earlier != "finished"
+        if session.before:
+            self.step = max(session.before.end(), self._lost[0] + 1 if self._lost else 0)
+        #: A script that was cut short goes back to its checkpoint with its first ``step=``, and its
+        #: new points replace the old. Until then its rows go after the run's end, which is here.
+        is_rerun = session.before and not (resumed and session.earlier == "finished")
+        self._went_on_at = self.step if is_rerun else None
+        #: The last step of each name that was logged before that, and the row's names with a step.
+        self._ahead: dict[str, int] = {}
+        self._placed: set[str] = set()
+        #: The ``step_metric`` of each name or pattern, and the latest value of each name.
+        self._axes: dict[str, str | None] = {}
+        self._axis_of: dict[str, str | None] = {}
+        self._latest: dict[str, Any] = {}
+
+    def set_axis(self, pattern: str, axis: str | None, overwrite: bool) -> None:
+        with self._lock:
+            axis = axis if overwrite else axis or self._axes.get(pattern)
+            self._axes[pattern], self._axis_of = axis, {}
+            record = self._session.history
+            if axis and record and axis in record.names:
+                self._latest.setdefault(axis, record.metric(axis).values[-1])
+
+    def _add_axes(self, row: dict[str, Any]) -> None:
+        """As W&B does, gives a row the latest value of the metric that its names are drawn against."""
+        for name in list(row):
+            if name not in self._axis_of:
+                matches = [axis for glob, axis in self._axes.items() if fnmatchcase(name, glob)]
+                self._axis_of[name] = self._axes.get(name, matches[-1] if matches else None)
+            if (axis := self._axis_of[name]) and axis not in row:
+                row[axis] = self._latest.get(axis, 0.0)
 
     def log(self, data: Mapping[Any, Any], step: int | None, commit: bool | None) -> None:
         plain = _FLOAT.issuperset(map(type, data.values())) and _STR.issuperset(map(type, data))
         values = data if plain else dict(_values.sorted_out(data))
         with self._lock:
             if step is not None and step != self.step:
-                if step < self.step and not self._may_go_back:
+                # Only a step that a new run of W&B's would take may go back.
+                if step < self.step - (self._went_on_at or 0):
                     why = f"its step {step} is behind the run's {self.step}, which W&B ignores too"
                     skip("wandb.log at an earlier step", why)
                     return
                 self.commit()
                 self.step = step
-            self._may_go_back = False
+            if step is not None:
+                self._went_on_at = None
+                if self._ahead:
+                    self._placed.update(values)
             self._row.update(values)
             if commit or (commit is None and step is None):
                 self.commit()
@@ -61,13 +92,34 @@ class History:
             row, lost, self._row, self._lost = self._row, self._lost, {}, None
             if lost and lost[0] < self.step:
                 self._session.log("wandb", lost[1], lost[0])
-            if _FLOAT.issuperset(map(type, row.values())):
+            if self._axes:
+                self._add_axes(row)
+            self._latest.update(row)
+            if self._went_on_at is not None:
+                self._ahead.update(dict.fromkeys(row, self.step))
+            if self._ahead and self._went_on_at is None:
+                self._record_after_going_back(row)
+            elif _FLOAT.issuperset(map(type, row.values())):
                 self._session.log("wandb", row, self.step)
             else:
                 _values.record(self._session, "wandb", row, self.step)
             if self._spare:
                 self._spare.clear()
             self._on_commit(row, self.step)
+
+    def _record_after_going_back(self, row: dict[str, Any]) -> None:
+        """A name that is ahead of the step goes back if the script gave that, and on if it did not."""
+        behind = {name for name in row if self._ahead.get(name, -1) >= self.step}
+        placed, self._placed = self._placed, set()
+        if behind & placed:
+            self._session.restart()
+        for name in behind - placed:
+            self._ahead[name] += 1
+            _values.record(self._session, "wandb", {name: row[name]}, self._ahead[name])
+        rest = {name: value for name, value in row.items() if name not in behind - placed}
+        for name in rest:
+            self._ahead.pop(name, None)
+        _values.record(self._session, "wandb", rest, self.step)
 
     def close(self) -> None:
         self.commit()
@@ -85,20 +137,12 @@ class History:
         return self._row
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: vars(self)[key] for key in ("_session", "_on_commit", "step", "_may_go_back")}
+        latest = {name: value for name, value in self._latest.items() if type(value) is float}
+        return vars(self) | {"_row": {}, "_spare": None, "_lock": None, "_latest": latest}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.leave_to_parent()
-
-
-def _last_step(session: Session) -> int:
-    if (record := session.history) is None:
-        return -1
-    if record.names:
-        return record.step
-    media = (e.step for e in record.events() if hasattr(e, "name") and e.type != "start")
-    return max(media, default=-1)
 
 
 class _SpareRow:

@@ -144,6 +144,8 @@ class Run:
             self._has_goal = True
             self._session.call("set_goal", name, modes[0])
         self._session.tag({f"wandb.step_metric.{name}": step_metric})
+        axis = None if step_sync is False else step_metric
+        self._history.set_axis(name, axis, bool(overwrite) or step_sync is False)
         return name
 
     @_tolerant

@@ -35,7 +35,8 @@ def find_runs(logdir: str) -> Iterator[Any]:
     folders: dict[Path, list[Path]] = {root.parent: [root]} if root.is_file() else {}
     if not root.exists():
         raise UsageError(f"{logdir} does not exist; give the folder you would give as --logdir")
-    for folder, _, entries in os.walk(root, onerror=lambda error: warn(str(error))):
+    tree = () if root.is_file() else os.walk(root, onerror=lambda error: warn(str(error)))
+    for folder, _, entries in tree:
         paths = [Path(folder, entry) for entry in sorted(entries) if "tfevents" in entry]
         if files := [path for path in paths if path.is_file()]:
             folders[Path(folder)] = files
