@@ -82,7 +82,8 @@ def _script() -> runs.Script:
 
 def _open_if_unused() -> None:
     """A script that logged nothing still leaves its output and status, unless it has its own run."""
-    if printing.early or _script().launch.dir:
+    folder = _script().launch.dir
+    if printing.early or (folder and session.load(folder) is None):
         try:
             _script().current()
         except TrackerError as error:
