@@ -38,7 +38,7 @@ def _sharded_model(megabytes: float) -> Any:
     return fully_shard(model)
 
 
-def _training_step() -> Callable[[], None]:
+def training_step() -> Callable[[], None]:
     """It has many small operators, so it suffers if a saving thread holds the GIL."""
     import torch
 
@@ -88,7 +88,7 @@ def _saver(name: str, folder: Path, model: Any) -> Iterator[tuple[Save, Callable
 
 def lose_time(folder: Path, name: str, megabytes: float, saves: int) -> dict[str, float]:
     """Stretches of steps with a save and without one alternate, so that drift hits both."""
-    model, step, process = _sharded_model(megabytes), _training_step(), psutil.Process()
+    model, step, process = _sharded_model(megabytes), training_step(), psutil.Process()
     import torch.distributed.checkpoint  # noqa: F401 (its memory is not a save's)
 
     step()

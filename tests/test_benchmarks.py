@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tracker
-from benchmarks import _models, adapters, browser, fit, gpu, saving, sinks
+from benchmarks import _models, adapters, browser, fit, gpu, saving, sinks, variables
 from benchmarks._figures import Figure, Target, table
 from benchmarks._harness import ROOT, Bench, Job, WorkerError
 
@@ -99,6 +99,13 @@ def test_a_sharded_save_is_measured_at_toy_size(tmp_path):
         "memory",
     }
     assert tracker.checkpoints.find(tmp_path / "run").shards
+
+
+def test_a_save_is_measured_beside_large_variables_at_toy_size(tmp_path):
+    arguments = {"megabytes": 1, "dataset_megabytes": 1, "items": 100, "saves": 2, "window": 5}
+    times = InProcess(tmp_path).run(Job(variables.lose_time, arguments), tmp_path)
+    assert times.keys() == {"lost", "held", "entry"}
+    assert len(tracker.checkpoints.kept(tmp_path / "run")) == 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the benchmark itself runs")

@@ -38,7 +38,7 @@ def test_the_tutorial_runs_from_top_to_bottom(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", ["docs/api.md", "docs/checkpoints.md"])
 def test_examples_hold_their_own_assertions(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (example,) = blocks(page, "python")
+    example = "\n".join(blocks(page, "python"))
     assert "assert " in example
     exec(example, {})
 

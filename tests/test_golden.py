@@ -1,11 +1,12 @@
 """Runs written in each released format still open and resume. They are never regenerated.
 
 Those of format 1 are what the two functions below left when they crashed: ``own_loop`` at steps 2 and
-then 8, and ``with_fit`` at step 6.
+then 8, and ``with_fit`` at step 6. ``in_stages`` crashed at step 8, in a later release.
 """
 
 import math
 import shutil
+from collections import deque
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,50 @@ def with_fit(run_dir, crash_at=None):
     return model.weight.flatten().tolist()
 
 
+def in_stages(run_dir, crash_at=None):
+    """It changes all that format 1 kept outside the state dicts."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(1, 2), torch.nn.Dropout(0), torch.nn.Linear(2, 1))
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.SGD(model[2].parameters(), 0.1)
+    generator = torch.Generator().manual_seed(3)
+    loader = torch.utils.data.DataLoader(torch.randn(3, 1), shuffle=True, generator=generator)
+    with tracker.start(run_dir, plugins=[{"checkpoint": {"last_every_steps": 7}}]) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for epoch in run.epochs(4):
+            if epoch == 2:
+                model[1].p = 0.3
+                optimizer = torch.optim.Adam(model.requires_grad_().parameters(), 0.1)
+                run.attach(optimizer=optimizer)
+            for x in run.steps(loader):
+                (loss := model(x).square().sum()).backward()
+                if run.step % 2 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                run.log(loss=loss)
+                if run.step == crash_at:
+                    raise Crash
+    return model[0].weight.flatten().tolist()
+
+
+def with_variables(run_dir, crash_at=None):
+    """Format 3 has it as it crashed at step 8."""
+    torch.manual_seed(0)
+    model, queue, rate = torch.nn.Linear(1, 1), deque(maxlen=2), 1.0
+    with tracker.start(run_dir, plugins=[{"checkpoint": {"last_every_steps": 7}}]) as run:
+        run.attach(model=model, queue=queue)
+        for total in (1, 3):
+            for _ in run.epochs(total):
+                for x in run.steps(torch.randn(3)):
+                    queue.append(x * (rate := rate * 0.9))
+                    model.bias.data += sum(queue)
+                    run.log(bias=model.bias)
+                    if run.step == crash_at:
+                        raise Crash
+            rate += model.bias.item()
+    return rate
+
+
 def test_format_1_reads_whole(run_dir):
     record = tracker.load(shutil.copytree(GOLDEN / "format-1" / "own-loop", run_dir))
     assert (record.status, record.config, record.tags) == ("failed", {"lr": 0.5}, {"golden": ""})
@@ -74,9 +119,17 @@ def test_format_1_reads_whole(run_dir):
     assert tensorboard.scalars(run_dir) == tensorboard.logged_scalars(run_dir)
 
 
-@pytest.mark.parametrize(("name", "script"), [("own-loop", own_loop), ("fit", with_fit)])
-def test_format_1_resumes(tmp_path, name, script, caplog):
-    old = shutil.copytree(GOLDEN / "format-1" / name, tmp_path / "old")
+SCRIPTS = {
+    "format-1/own-loop": own_loop,
+    "format-1/fit": with_fit,
+    "format-1/stages": in_stages,
+    "format-3/variables": with_variables,
+}
+
+
+@pytest.mark.parametrize(("name", "script"), SCRIPTS.items())
+def test_each_format_resumes(tmp_path, name, script, caplog):
+    old = shutil.copytree(GOLDEN / name, tmp_path / "old")
     assert script(old) == pytest.approx(script(tmp_path / "new"), rel=1e-5)
     starts = [event for event in tracker.load(old).events() if event.type == "start"]
     assert starts[-1].step > 0

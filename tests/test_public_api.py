@@ -88,7 +88,7 @@ def commands(group, path):
 
 def plugins():
     for name, point in installed().items():
-        if point.module.startswith("tracker_plugins"):
+        if point.module.startswith(("tracker_plugins", "tracker.")):
             options = getattr(point.load(), "Options", None)
             yield f"plugin {name}", list(options.model_fields) if options else []
 

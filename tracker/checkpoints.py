@@ -31,6 +31,8 @@ def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
         matches = index.ranked(there)[:1]
     else:
         matches = [c for c in there if which in (*c.roles, c.path, Path(c.path).name)]
+    if not matches and which == "best" and any(each.candidates for each in there):
+        raise index.no_best(run_dir, there)
     if not matches:
         raise index.not_found(run_dir, repr(which), there)
     return matches[-1]
@@ -47,15 +49,15 @@ def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, An
     Sharded tensors come back whole and plain, so this needs no process group.
     """
     from tracker._checkpoints.codec import unpack
-    from tracker._checkpoints.state import laid_out
+    from tracker._state.objects import laid_out, readable
 
-    states: dict[str, Any] = laid_out(unpack(_objects(dir, which)))
-    return states
+    states = laid_out(unpack(_objects(dir, which)))
+    return {name: readable(state) for name, state in states.items()}
 
 
 def restore(dir: str | os.PathLike[str], which: str | int = "last", /, **objects: Any) -> None:
     """Loads a checkpoint into objects. A model may be plain, DDP-wrapped, compiled or sharded."""
-    from tracker._checkpoints import state
+    from tracker._state.objects import restore as restore_object
 
     saved = _objects(dir, which)
     if absent := sorted(objects.keys() - saved.keys()):
@@ -63,4 +65,4 @@ def restore(dir: str | os.PathLike[str], which: str | int = "last", /, **objects
             f"the checkpoint holds no {', '.join(absent)}; it holds {', '.join(saved)}"
         )
     for name, target in objects.items():
-        state.restore(name, target, saved[name])
+        restore_object(name, target, saved[name])

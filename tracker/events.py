@@ -29,6 +29,7 @@ __all__ = [
     "End",
     "EpochEnd",
     "Event",
+    "Evidence",
     "FileEvent",
     "Fingerprint",
     "Goal",
@@ -69,7 +70,7 @@ __all__ = [
 
 Status = Literal["running", "finished", "failed", "killed"]
 Mode = Literal["min", "max"]
-#: Why a checkpoint is kept: ``last``, ``best``, ``periodic``, ``final``, or a plugin's own word.
+#: Why a checkpoint is kept: ``last``, ``best``, ``periodic``, ``final``, ``stage`` or another word.
 Role = Annotated[str, Field(pattern=r"^[a-z_]+$")]
 
 _classes: dict[str, type["Event"]] = {}
@@ -200,6 +201,22 @@ class Supersede(Event):
     names: list[str]
 
 
+class Evidence(Event):
+    """Readings after one of the steps that follow a checkpoint, by which a resume is checked.
+
+    It is no part of the history, so no sink gets it.
+    """
+
+    _reserved = _frequent = True
+    type: Literal["evidence"] = "evidence"
+    #: The readings are from before the step's body, and not from after it.
+    before: bool = False
+    #: For each thing that was read: a checksum, and two sums that tell the size of a difference.
+    state: dict[str, tuple[int, float, float]]
+    #: After a resume, this has what could explain a difference.
+    causes: list[str] = []
+
+
 class Config(Event):
     """The whole config as it now stands, with secrets masked."""
 
@@ -220,7 +237,7 @@ class Parameters(Event):
 
 
 class Goal(Event):
-    """The metric that says which weights are best. Without this event it is ``valid/loss``."""
+    """The metric that says which weights are best. Without this event it is the validation score."""
 
     _persistent = True
     type: Literal["goal"] = "goal"
@@ -351,6 +368,8 @@ class Score(Model):
     name: str
     mode: Mode
     value: float
+    #: The step whose weights were scored, if that is not the checkpoint's own.
+    step: int | None = None
 
     def beats(self, other: "Score | None") -> bool:
         """Whether this is strictly better. NaN never is; a score of another name is always beaten."""
@@ -387,6 +406,8 @@ class Checkpoint(Event):
     epoch: int
     roles: list[Role]
     score: Score | None = None
+    #: While the run has several validation scores and no goal, these are the ones that it has.
+    candidates: list[Score] = []
     #: Where the log stood when the state was taken. The event survives as long as that place does.
     position: Position
     #: These describe the ``.pt`` file. A checkpoint of sharded state has more files beside it.
@@ -395,6 +416,10 @@ class Checkpoint(Event):
     shards: list[StoredFile] = []
     #: How long the save held the training loop.
     seconds: float = 0.0
+
+    @property
+    def scored_step(self) -> int:
+        return self.step if self.score is None or self.score.step is None else self.score.step
 
 
 class Fingerprint(Event):

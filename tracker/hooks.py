@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from tracker.events import End, Event, Metrics
-    from tracker.plugin import Boundary, Progress, SinkContext
+    from tracker.plugin import Boundary, Evaluation, Progress, SinkContext
 
 __all__ = ["CallbackHooks", "SinkHooks", "hookimpl"]
 
@@ -89,6 +89,14 @@ class CallbackHooks:
         """The loop's body has finished a step of a pass, of any phase.
 
         It fires very often: keep the usual case to a comparison or two, and read no device value.
+        """
+
+    @_hookspec
+    def on_score(self, run: Run, evaluation: Evaluation) -> None:
+        """A watched name was recorded on this rank, and checkpoints are being saved.
+
+        The weights may change before the next boundary. Set ``evaluation.held`` to have a copy
+        kept until then. The run waits for the device here if a score is still on it.
         """
 
     @_hookspec

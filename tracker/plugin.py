@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tracker._lazy import load_lazily
 from tracker._shared.config import flatten
-from tracker._shared.direction import direction
+from tracker._shared.direction import direction, validation_goals
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.plugins import Portable
 from tracker._shared.secrets import is_secret, mask_text
@@ -23,6 +23,8 @@ from tracker.events import Checkpoint, End, Goal, Mode, Role, Score
 
 __all__ = [
     "Boundary",
+    "Digest",
+    "Evaluation",
     "Options",
     "Portable",
     "Progress",
@@ -41,12 +43,14 @@ __all__ = [
     "tensors_in",
     "thin",
     "unwrap",
+    "validation_goals",
     "warn",
     "write_atomically",
     "write_weights",
 ]
 
 if TYPE_CHECKING:
+    from tracker._shared.digests import Digest
     from tracker._shared.models import block_of, tensors_in, unwrap
     from tracker._shared.thin import thin
     from tracker._shared.tracing import Tracer
@@ -54,7 +58,7 @@ if TYPE_CHECKING:
 else:  # these import torch or NumPy, which a sink's process seldom needs
     _HOMES = dict.fromkeys(["block_of", "tensors_in", "unwrap"], "._shared.models")
     _HOMES |= {"thin": "._shared.thin", "Tracer": "._shared.tracing"}
-    _HOMES |= {"write_weights": "._shared.weights"}
+    _HOMES |= {"write_weights": "._shared.weights", "Digest": "._shared.digests"}
     __getattr__, __dir__ = load_lazily(__name__, _HOMES)
 
 
@@ -117,6 +121,19 @@ class Progress:
 
 
 @dataclass
+class Evaluation:
+    """Watched names have just been recorded, and the weights are still those that were scored."""
+
+    values: Mapping[str, float]
+    #: The checkpoints of the surviving history, oldest first.
+    kept: Sequence[Checkpoint]
+    #: The score of the weights that are held for the next boundary. Set it to have these held.
+    held: Score | None
+    #: The same as in a ``Boundary``.
+    candidates: Sequence[Score] = ()
+
+
+@dataclass
 class Boundary:
     """A point where the run's state is consistent, so that it can be ranked, saved or stopped."""
 
@@ -130,6 +147,11 @@ class Boundary:
     kept: Sequence[Checkpoint]
     #: What ``on_report`` gave on any rank since the previous boundary. Each has the key ``rank``.
     reports: Sequence[Mapping[str, Any]] = ()
+    #: The score of the weights that ``on_score`` had held. Saving ``best`` with it saves those.
+    held: Score | None = None
+    #: If the run has several validation scores and no goal, these are the latest ones.
+    candidates: Sequence[Score] = ()
+    _candidates: Sequence[Score] = field(default=(), init=False)
     _restore: tuple[Checkpoint, tuple[str, ...]] | None = field(default=None, init=False)
     _keep: dict[Role, int | None] = field(default_factory=dict, init=False)
     _score: Score | None = field(default=None, init=False)
@@ -139,12 +161,15 @@ class Boundary:
 
         The role is ``last``, ``best``, ``periodic``, ``final`` or a word of your own. ``keep`` is how
         many of it stay, the best by ``score`` for ``best`` and otherwise the newest; None keeps all.
-        With nothing attached, nothing is saved.
+        The role ``candidate`` keeps the best by each of ``candidates``. With nothing attached,
+        nothing is saved.
         """
         if not re.fullmatch("[a-z_]+", role):
             raise UsageError(f"{role!r} cannot be a role; use lower-case letters and underscores")
         self._keep[role] = keep
-        self._score = score or self._score
+        self._candidates = self.candidates if role == "candidate" else self._candidates
+        held = self._score is not None and self._score is self.held
+        self._score = self._score if held else score or self._score
 
     def restore(self, checkpoint: Checkpoint, names: Iterable[str]) -> None:
         """Has every rank load these attached objects from a kept checkpoint, before any save.
@@ -164,7 +189,7 @@ class _WatchedRun(Protocol):
 
 
 class Watch:
-    """Follows one metric across boundaries; ``train/loss`` stands in until it first appears.
+    """Follows one metric across boundaries; ``train/loss`` stands in until there is any score.
 
     The default is the run's goal. A ``name`` needs its ``mode`` unless it is as plain as a loss or
     an accuracy. Keep ``seen`` in your plugin's state.
@@ -173,7 +198,7 @@ class Watch:
     def __init__(self, name: str | None = None, mode: Mode | None = None) -> None:
         self._name = name
         self._mode = direction(name, mode) if name else mode
-        self._used_fallback = False
+        self._used_fallback = self._missed = self._asked = False
         #: The watched name, once it has appeared.
         self.seen: str | None = None
 
@@ -182,12 +207,23 @@ class Watch:
         if self._name:
             run.decide_at(after=[self._name])
 
-    def read(self, run: _WatchedRun, boundary: Boundary) -> Score | None:
+    def read(self, run: _WatchedRun, boundary: Boundary | Evaluation) -> Score | None:
         """Returns the evaluation that this boundary follows, if there was one."""
         name = self._name or run.goal.name
         if name in boundary.values:
             self.seen = name
             return Score(name=name, mode=self._mode or run.goal.mode, value=boundary.values[name])
+        self._missed |= bool(boundary.values)
+        if boundary.candidates and not (
+            self._name or self._asked or isinstance(boundary, Evaluation)
+        ):
+            self._asked, names = (
+                True,
+                ", ".join(dict.fromkeys(repr(s.name) for s in boundary.candidates)),
+            )
+            warn(
+                f"it is not plain which score is to be watched, or which way: {names}; call run.set_goal"
+            )
         if self.seen != name and "train/loss" in boundary.values:
             self._used_fallback = True
             return Score(name="train/loss", mode="min", value=boundary.values["train/loss"])
@@ -196,9 +232,6 @@ class Watch:
     def end(self, run: _WatchedRun, event: End) -> None:
         """Call from ``on_run_end``: it warns of a name that never came, which may be misspelt."""
         name = self._name or run.goal.name
-        if (
-            self._used_fallback
-            and name not in (self.seen, "valid/loss")
-            and event.status == "finished"
-        ):
-            warn(f"{name!r} was never recorded, so train/loss was watched in its place")
+        if self._missed and name not in (self.seen, "valid/loss") and event.status == "finished":
+            instead = ", so train/loss was watched in its place" if self._used_fallback else ""
+            warn(f"{name!r} was never recorded{instead}")

@@ -1,12 +1,13 @@
 """Decides when to save a checkpoint, and how many to keep. The run itself does the saving."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import Field
 
 from tracker import Run, hookimpl, plugin
-from tracker.events import End, Mode, Score
+from tracker.events import Checkpoint, End, Mode, Score
 from tracker.plugin import Boundary, Watch
 
 
@@ -66,10 +67,23 @@ class Checkpointer:
             run.request_checkpoint()
 
     @hookimpl
+    def on_score(self, run: Run, evaluation: plugin.Evaluation) -> None:
+        score = self._watch.read(run, evaluation)
+        if score and score.beats(evaluation.held) and self._is_among_best(score, evaluation.kept):
+            evaluation.held = score
+        elif leading := self._leading_candidates(evaluation):
+            evaluation.held = leading[0]
+
+    @hookimpl
     def on_boundary(self, run: Run, boundary: Boundary) -> None:
         options, now = self._options, time.monotonic()
         score = self._watch.read(run, boundary)
-        if score and self._is_among_best(score, boundary):
+        held = boundary.held if boundary.held and boundary.held.name in boundary.values else None
+        if self._leading_candidates(boundary):
+            boundary.save("candidate", score=held)
+        elif held and score and held.name == score.name:
+            score = held
+        if score and self._is_among_best(score, boundary.kept):
             boundary.save("best", keep=options.keep_best, score=score)
         if boundary.kind == "end":
             if options.final:
@@ -90,8 +104,16 @@ class Checkpointer:
             boundary.save("last", keep=options.keep_last, score=score)
             self._last_due = _deadline_in(options.last_every_minutes)
 
-    def _is_among_best(self, score: Score, boundary: Boundary) -> bool:
-        kept_scores = [kept.score for kept in boundary.kept if "best" in kept.roles]
+    def _leading_candidates(self, scored: Boundary | plugin.Evaluation) -> list[Score]:
+        """Until a goal is set, the best by each score that could be the goal is kept."""
+        if self._options.watch or not self._options.keep_best:
+            return []
+        kept = [score for each in scored.kept for score in each.candidates]
+        new = [score for score in scored.candidates if score.name in scored.values]
+        return [score for score in new if all(map(score.beats, [None, *kept]))]
+
+    def _is_among_best(self, score: Score, kept: Sequence[Checkpoint]) -> bool:
+        kept_scores = [each.score for each in kept if "best" in each.roles]
         as_good = sum(not score.beats(other) for other in kept_scores)
         return score.beats(None) and as_good < self._options.keep_best
 

@@ -273,9 +273,9 @@ def test_a_fork_takes_a_new_rate_once_however_often_it_is_resumed(
     assert any(a.kind == "learning_rate" for a in events(fork, "alert")) == (expected[1] != 4)
 
 
-def test_an_ordinary_resume_keeps_the_saved_rate(run_dir):
+def test_an_ordinary_resume_takes_the_scripts_new_rate(run_dir):
     rates(run_dir, 8, scheduled=True, crash_in=3)
-    assert rates(run_dir, 3, scheduled=True) == [8, 4, 2, 1]
+    assert rates(run_dir, 3, scheduled=True) == [8, 4, 3 / 4, 3 / 8]
 
 
 def test_fit_scores_the_training_data_and_tests_on_the_way(run_dir):

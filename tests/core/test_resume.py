@@ -67,28 +67,29 @@ def test_loaders(tmp_path, workers, generator, stateful, plugins):
             "loader": {"workers": 1, "generator": True},
         },
         {"wrap": list},
+        {"wrap": iter},
         {"attach_loader": True, "loader": {"stateful": True, "workers": 1}},
     ],
-    ids=["accumulate", "tqdm", "order drawn at the top of the epoch", "attached loader"],
+    ids=[
+        "accumulate",
+        "tqdm",
+        "order drawn at the top of the epoch",
+        "iterator",
+        "attached loader",
+    ],
 )
 def test_other_ways_to_feed_the_loop(tmp_path, options):
     assert_exact(tmp_path, [(3, "step"), (8, "step")], **options)
 
 
 def test_a_stateful_loader_does_not_load_the_finished_batches_again(run_dir):
-    crash(run_dir, 14, loader={"stateful": True})
-    train(run_dir, loader={"stateful": True}, data=(data := Augmented(18)))
+    crash(run_dir, 14, loader={"stateful": True}, transient=["loads"])
+    train(run_dir, loader={"stateful": True}, data=(data := Augmented(18)), transient=["loads"])
     assert data.loads == 4 + 2
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"loader": {"workers": 1, "persistent_workers": True}}, "persistent workers"),
-        ({"wrap": iter}, "iterator"),
-    ],
-)
-def test_an_approximate_resume_goes_on_and_says_so(run_dir, options, reason, caplog):
+def test_a_resume_that_differs_goes_on_and_says_so(run_dir, caplog):
+    options, reason = {"loader": {"workers": 1, "persistent_workers": True}}, "persistent workers"
     crash(run_dir, 8, **options)
     train(run_dir, **options)
     assert [step for step, _ in points(run_dir)["loss"]] == list(range(1, 16))
@@ -210,11 +211,12 @@ def by_hand(run_dir, crash_step=None):
 def test_gradients_accumulated_by_hand_are_resumed(tmp_path, step):
     by_hand(tmp_path / "cut", step)
     last = torch.load(tmp_path / "cut" / tracker.checkpoints.find(tmp_path / "cut").path)
-    assert bool(last["ranks"][0]["gradients"]) == (step != 4)
+    gradients = [each for _, each in last["ranks"][0]["variables"]["gradients"] if each is not None]
+    assert bool(gradients) == (step != 4)
     assert by_hand(tmp_path / "cut") == by_hand(tmp_path / "whole")
 
 
-def test_habits_that_a_resume_defeats_are_named(run_dir, caplog):
+def test_what_a_skipped_pass_collected_is_there_after_a_resume(run_dir, caplog):
     def script(lr, steps, crash):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr)
         with tracker.start(run_dir, config={"lr": lr}, plugins=EVERY_STEP, resume=True) as run:
@@ -230,17 +232,19 @@ def test_habits_that_a_resume_defeats_are_named(run_dir, caplog):
     with pytest.raises(Crash):
         script(0.1, 3, crash=True)
     assert not caplog.text
-    with pytest.raises(ZeroDivisionError):
-        script(0.5, 3, crash=False)
-    assert "run.last_pass" in caplog.text
-    script(0.5, 4, crash=False)
-    assert "a counter of your own" in caplog.text
+    script(0.5, 3, crash=False)
+    assert points(run_dir) == {
+        "loss": [(0, 0), (1, 1), (2, 2)],
+        "train/loss": [(3, 1)],
+        "mean": [(3, 1)],
+    }
 
 
 def test_the_last_pass_is_known_again_after_a_resume(run_dir):
     seen = []
     for crash_epoch in (2, None):
-        with contextlib.suppress(Crash), tracker.start(run_dir, plugins=["checkpoint"]) as run:
+        run = tracker.start(run_dir, plugins=["checkpoint"], transient=["seen"])
+        with contextlib.suppress(Crash), run:
             run.attach(total=Total())
             for epoch in run.epochs(2):
                 seen.append(run.last_pass and run.last_pass.means)

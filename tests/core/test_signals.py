@@ -38,6 +38,29 @@ def test_a_signal_to_the_group_saves_at_the_next_step(run_dir, uninterrupted, nu
     wait_for(lambda: not members(job.pid))
     weights = jobs.train(run_dir, loader={"workers": workers})
     assert (weights, jobs.points(run_dir)) == uninterrupted[workers]
+    verdict = "unchecked" if number == signal.SIGINT else "reproduced"
+    assert [each.verdict for each in tracker.load(run_dir).resumes] == [verdict]
+
+
+def test_the_steps_after_a_signal_reach_no_curve(run_dir):
+    assert exit_code(launch(jobs.signalled, run_dir, signal.SIGTERM)) == 143
+    events = list(tracker.load(run_dir).events())
+    assert max(event.step for event in events) == events[-1].step == 7
+    assert (run_dir / "log" / "0001.jsonl").read_text().count('"evidence","step":10,') == 1
+
+
+def test_a_step_that_hangs_after_a_signal_is_cut_off(run_dir):
+    code = """if True:
+        import os, signal, sys, time, tracker, torch
+        tracker.start
+        sys.modules["tracker._run.loop.evidence"]._MOST_SECONDS = 0.2
+        with tracker.start(sys.argv[1], plugins=["checkpoint"]) as run:
+            run.attach(model=torch.nn.Linear(1, 1))
+            for _ in run.steps(range(9)):
+                os.kill(os.getpid(), signal.SIGTERM) if run.step == 1 else time.sleep(600)
+    """
+    assert python(code, run_dir).returncode == 143
+    assert (tracker.load(run_dir).status, last_step(run_dir)) == ("killed", 1)
 
 
 def test_workers_that_cannot_be_shielded_do_not_cost_the_checkpoint(run_dir):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from support.diagnosis import SAVING, crash, nudge, train
 from tracker._cli import cli
-from tracker_plugins.fingerprint import _digests
+from tracker.plugin import Digest
 
 EACH_STEP = {"fingerprint": {"every_steps": 1}}
 
@@ -88,11 +88,11 @@ def test_a_digest_sees_order_and_sign_and_is_the_same_by_either_way(size, dtype,
     i = data.draw(st.integers(1, size - 1))
     swapped = values.clone()
     swapped[[0, i]] = values[[i, 0]]
-    digests = [_digests.combined(_digests._parts(each)) for each in (values, swapped, -values)]
+    digests = [Digest(each).hex() for each in (values, swapped, -values)]
     assert len(set(digests)) == 3
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_digests, "_SMALL_BYTES", 0)
-        assert _digests.combined(_digests._parts(values)) == digests[0]
+        patch.setattr("tracker._shared.digests._SMALL_BYTES", 0)
+        assert Digest(values).hex() == digests[0]
 
 
 @pytest.mark.gpu
@@ -101,7 +101,7 @@ def test_digests_on_a_gpu_equal_the_cpus_and_never_synchronise():
     on_gpu = values.cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        parts = _digests._parts(on_gpu)
+        digest = Digest(on_gpu)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert _digests.combined(parts) == _digests.combined(_digests._parts(values))
+    assert digest.hex() == Digest(values).hex()

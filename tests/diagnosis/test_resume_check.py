@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 import tracker
@@ -22,7 +23,9 @@ def test_an_exact_resume_says_so_once_whatever_its_timings(run_dir, capsys):
         run.log(score=1)
     assert verdicts(run_dir) == [(7, "reproduced"), (7, "reproduced"), (21, "unchecked")]
     said = [line for line in capsys.readouterr().out.splitlines() if "the resume" in line]
-    assert said == 2 * ["the resume from step 7 reproduced steps 8-9 exactly"]
+    listed = "but for the logged odd_reading, step_time"
+    assert said == 2 * [f"the resume from step 7 reproduced steps 8-9 exactly, {listed}"]
+    assert not [event for event in tracker.load(run_dir).events() if event.type == "alert"]
     shown = CliRunner().invoke(cli, ["show", str(run_dir)]).output
     assert shown.count("reproduced steps 8-9 exactly") == 2
     listed = json.loads(CliRunner().invoke(cli, ["show", str(run_dir), "--json"]).output)["resumes"]
@@ -32,13 +35,9 @@ def test_an_exact_resume_says_so_once_whatever_its_timings(run_dir, capsys):
 @pytest.mark.parametrize(
     ("first", "second", "verdict", "words"),
     [
-        (
-            {"attach_scheduler": False},
-            {"attach_scheduler": False},
-            "diverged",
-            "at step 12, loss is",
-        ),
-        ({}, {"at": {11: nudge}}, "diverged", "not attached"),
+        ({"attach_scheduler": False}, {"attach_scheduler": False}, "reproduced", "steps 8-13"),
+        ({}, {"at": {8: nudge}}, "diverged", "at step 8, there is a difference in the weights"),
+        ({}, {"at": {11: nudge}}, "diverged", "at step 11, loss is"),
         ({}, {"at": {9: partial(nudge, by=1e-6)}}, "approximate", "within rounding"),
         (
             {},
@@ -57,28 +56,28 @@ def test_a_difference_is_placed_and_sized(run_dir, first, second, verdict, words
 
 
 def test_a_resume_that_is_known_to_be_inexact_is_never_called_reproduced(run_dir):
-    for at in ({10: crash}, {}):
-        train(run_dir, SAVING, at=at, attach_scheduler=False)
+    train(run_dir, SAVING, at={10: crash}, attach_scheduler=False)
+    train(run_dir, SAVING)
     assert verdicts(run_dir) == [(7, "approximate")]
 
 
-def test_a_counter_that_starts_again_is_no_timing(run_dir):
-    import torch
-
-    for last in (6, 9):
-        run, seen = tracker.start(run_dir, plugins=[{"checkpoint": {"last_every_steps": 4}}]), 0
-        run.attach(model=torch.nn.Linear(1, 1))
+@pytest.mark.parametrize("name", ["kl_weight", "time_in_seconds"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_value_counts_by_what_it_does_and_not_by_its_name(run_dir, name, trains):
+    for last in (7, 9):
+        plugins = [{"checkpoint": {"last_every_steps": 4}}]
+        run, lost = tracker.start(run_dir, plugins=plugins, transient=["lost"]), 0
+        run.attach(model=(model := torch.nn.Linear(1, 1)))
         for _ in run.steps(range(20)):
-            seen += 32
-            run.log(loss=1 / run.step, tokens=seen, memory_mb=seen)
+            lost += 32
+            model.bias.data += lost * trains
+            run.log({name: lost})
             if run.step == last:
                 break
         run.finish(KeyboardInterrupt())
     (resume,) = tracker.load(run_dir).resumes
-    assert (resume.verdict, "tokens is 160 at first and 32 now" in resume.message) == (
-        "diverged",
-        True,
-    )
+    assert resume.verdict == ("diverged" if trains else "reproduced")
+    assert ("the weights of 'model'" if trains else f"the logged {name}") in resume.message
 
 
 def test_rewinding_and_forking_are_no_resumes_until_training_goes_on(run_dir):

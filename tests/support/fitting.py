@@ -78,7 +78,7 @@ def noisy_mlp(seed=0):
 
 
 def trained(folder, model, train, valid=None, *, plugins=(), test=None, resume="auto", **recipe):
-    with tracker.start(folder, plugins=plugins, resume=resume) as run:
+    with tracker.start(folder, plugins=plugins, resume=resume, transient=["loaded"]) as run:
         fit(run, model, train, valid, Recipe(**{"device": "cpu"} | recipe), test=test)
     return model
 

@@ -109,7 +109,10 @@ def indices(batches):
 def record(folder, make, crash_at=None, *, epochs=2, wrap=lambda loader: loader, **options):
     """Returns the training batches that one attempt was given, by their epoch and index."""
     seen, crash = {}, [CrashAt(crash_at)] if crash_at else []
-    with suppress(Crash), tracker.start(folder, plugins=[EVERY_STEP, *crash]) as run:
+    with (
+        suppress(Crash),
+        tracker.start(folder, plugins=[EVERY_STEP, *crash], transient=["seen", "loaded"]) as run,
+    ):
         run.attach(model=torch.nn.Identity())
         loader = make()
         for epoch in run.epochs(epochs):

@@ -204,8 +204,8 @@ def own_uneven(folder):
 
 def own_uneven_resumed(folder):
     with suppress(Crash):
-        _own_loop(folder, "checkpoint", CrashAt(3), sizes=(8, 4, 4))
-    _own_loop(folder, "checkpoint", sizes=(8, 4, 4))
+        _own_loop(folder / "cut", "checkpoint", CrashAt(3), sizes=(8, 4, 4))
+    return [_own_loop(folder / each, "checkpoint", sizes=(8, 4, 4)) for each in ("cut", "whole")]
 
 
 def own_stopped(folder):
@@ -226,9 +226,18 @@ def own_killed(folder):
 
 
 def plain_ddp(folder):
-    for _ in range(2):
-        with tracker.start(folder, plugins=["checkpoint"], resume=True) as run:
-            run.attach(model=DistributedDataParallel(nn.Linear(2, 2)))
+    for last in (7, 8):
+        torch.manual_seed(RANK)
+        model = DistributedDataParallel(nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+        plugins = [{"checkpoint": {"last_every_steps": 4}}, CrashAt(last)]
+        with suppress(Crash), tracker.start(folder, plugins=plugins) as run:
+            run.attach(model=model, optimizer=optimizer)
+            for _ in run.steps(range(9)):
+                optimizer.zero_grad()
+                model(torch.randn(4, 4)).square().mean().backward()
+                optimizer.step()
+        dist.barrier()
 
 
 def straggler(folder):

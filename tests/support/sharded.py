@@ -59,7 +59,7 @@ def train(folder, shard="fully", during=lambda run: None, plugins=PLUGINS, epoch
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
     torch.manual_seed(0 if shard == "tensor" else RANK)
     data = torch.randn(4, 6, 5)
-    with tracker.start(folder, plugins=plugins, **options) as run:
+    with tracker.start(folder, plugins=plugins, transient=["attached"], **options) as run:
         run.attach(model=model, optimizer=optimizer)
         attached = whole(model, optimizer)
         for _ in run.epochs(epochs):

@@ -200,10 +200,10 @@ def test_a_resume_that_ddp_would_round_differently_says_so(three):
     assert not events(three.dir("own_signalled"), "alert")
 
 
-def test_a_resume_after_uneven_shards_says_that_it_is_approximate(three):
-    (alert,) = events(three.dir("own_uneven_resumed"), "alert")
-    assert (alert.kind, alert.step) == ("inexact_resume", 2)
-    assert "different numbers of updates" in alert.message
+def test_a_resume_after_uneven_shards_is_exact(three):
+    for cut, whole in three.results("own_uneven_resumed"):
+        assert_identical(cut["weights"], whole["weights"])
+    assert not events(three.dir("own_uneven_resumed") / "cut", "alert")
 
 
 def test_one_ranks_request_stops_them_together(three):

@@ -291,7 +291,8 @@ def test_a_long_log_without_its_metadata_is_searched_only_for_them(run_dir):
     metadata.unlink()
     loaded = tracker.load(run_dir)
     assert (loaded.metric("a").values, metadata.exists()) == ([2], False)
-    tracker.start(run_dir, config={"lr": 3}, plugins=[], resume=True).finish()
+    with tracker.start(run_dir, config={"lr": 3}, plugins=[], resume=True) as run:
+        run.log(a=3)
     metadata.unlink()
     assert (loaded.status, loaded.config, metadata.exists()) == ("finished", {"lr": 1}, True)
     assert tracker.load(run_dir).config == {"lr": 3}

@@ -23,9 +23,14 @@ TreePath = tuple[Any, ...]
 
 _TAG = "__tracker_type__"
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+#: Empty bytes are pickled in a way that ``weights_only`` refuses, so bytes need a closer look.
+_PLAIN_SET = frozenset(_PLAIN) - {bytes}
+#: An array up to this size is stored as bytes, since each tensor is a member of the zip file.
+_INLINE_BYTES = 2**12
 _DECODERS: dict[str, Callable[..., Any]] = {
     "ndarray": lambda data, dtype, shape: _array(data, dtype, shape).copy(),
     "numpy": lambda data, dtype, shape: _array(data, dtype, shape)[()],
+    "bytes": bytes,
     "path": Path,
     "datetime": datetime.datetime.fromisoformat,
     "date": datetime.date.fromisoformat,
@@ -37,8 +42,11 @@ _DECODERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _array(data: torch.Tensor, dtype: str, shape: list[int]) -> Any:
-    return np.frombuffer(data.numpy().tobytes(), np.dtype(dtype)).reshape(shape)
+def _array(data: torch.Tensor | bytes | None, dtype: str, shape: list[int]) -> Any:
+    if data is None or not np.dtype(dtype).itemsize:
+        return np.zeros(shape, dtype)
+    memory = data if isinstance(data, bytes) else data.numpy().data
+    return np.frombuffer(memory, np.dtype(dtype)).reshape(shape)
 
 
 def tagged(kind: str, *arguments: Any) -> dict[str, Any]:
@@ -60,15 +68,26 @@ def tag_of(value: object) -> str | None:
     return value.get(_TAG) if isinstance(value, dict) else None
 
 
-def map_leaves(value: Any, function: Callable[[TreePath, Any], Any], path: TreePath = ()) -> Any:
+def map_leaves(
+    value: Any,
+    function: Callable[[TreePath, Any], Any],
+    path: TreePath = (),
+    *,
+    into_tags: bool = False,
+) -> Any:
     """Copies nested dicts, lists and tuples, with ``function(path, leaf)`` for everything else."""
-    if isinstance(value, dict) and _TAG not in value:
+    if isinstance(value, dict) and (into_tags or _TAG not in value):
         result = shallow_copy(value)  # which keeps its class, and a state dict's versions
         for key, item in value.items():
-            result[key] = map_leaves(item, function, (*path, key))
+            result[key] = map_leaves(item, function, (*path, key), into_tags=into_tags)
         return result
     if type(value) in (list, tuple):
-        return type(value)(map_leaves(item, function, (*path, i)) for i, item in enumerate(value))
+        if _PLAIN_SET.issuperset(map(type, value)):
+            return value[:]
+        items = (
+            map_leaves(v, function, (*path, i), into_tags=into_tags) for i, v in enumerate(value)
+        )
+        return type(value)(items)
     return function(path, value)
 
 
@@ -76,12 +95,14 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
     """Copies ``value``, with ``copy(tensor)`` for each tensor. Errors call the value ``where``."""
 
     def items(values: Any) -> list[Any]:
+        if _PLAIN_SET.issuperset(map(type, values)):
+            return list(values)
         return [pack(item, copy, f"{where}[{index}]") for index, item in enumerate(values)]
 
-    if type(value) in _PLAIN:
+    if type(value) in _PLAIN_SET or type(value) is StoredTensor:
         return value
     if isinstance(value, torch.Tensor):
-        if type(value).__name__ in ("DTensor", "ShardedTensor"):
+        if type(value).__name__ == "ShardedTensor":
             raise unsupported_sharding(where)
         return copy(value)
     if isinstance(value, Mapping):
@@ -96,14 +117,21 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
             result._metadata = pack(value._metadata, copy, where)  # modules' state versions
         return result
     match value:
+        case bytes():
+            return bytes(value) or tagged("bytes")
         case list():
             return items(value)
         case tuple():
             return tuple(items(value))
-        case set() if all(type(item) in _PLAIN for item in value):
+        case set() if all(type(item) in _PLAIN and item != b"" for item in value):
             return set(value)
         case np.ndarray() | np.generic() if value.dtype.kind in "biufcSUMm":
-            data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+            data: object
+            if value.nbytes <= _INLINE_BYTES:
+                data = value.tobytes() or None
+            else:
+                flat = np.require(np.asarray(value), requirements=["C", "W"]).reshape(-1)
+                data = copy(torch.from_numpy(flat.view(np.uint8)))
             name = "ndarray" if isinstance(value, np.ndarray) else "numpy"
             return tagged(name, data, value.dtype.str, list(value.shape))
         case PurePath():
@@ -126,7 +154,7 @@ def pack(value: Any, copy: Callable[[torch.Tensor], object], where: str) -> Any:
 
 
 def pack_copy(value: Any, where: str) -> Any:
-    """Packs a small value, with a copy on the CPU of each tensor in it."""
+    """Packs a value, with a copy on the CPU of each tensor in it."""
     return pack(value, lambda tensor: tensor.detach().to("cpu", copy=True), where)
 
 
@@ -142,6 +170,8 @@ def unpack(value: Any, *, clone: bool = False) -> Any:
             result._metadata = value._metadata  # type: ignore[attr-defined]
         return result
     if type(value) in (list, tuple, set):
+        if _PLAIN_SET.issuperset(map(type, value)):
+            return type(value)(value)
         return type(value)(unpack(item, clone=clone) for item in value)
     return value
 

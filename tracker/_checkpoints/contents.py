@@ -1,12 +1,15 @@
 """What a checkpoint holds. docs/log-format.md describes it for those who read it without tracker."""
 
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any, TypedDict
 
-FORMAT = 1
-#: Only a checkpoint with shards has this format, so earlier releases can still read all others.
-SHARDED_FORMAT = 2
-#: Sharded gradients are saved like an attached object of this name, which no keyword can have.
-GRADIENTS = "pending gradients"
+from tracker.errors import CheckpointError
+
+FORMAT = 3
+#: One rank's state: each part's ``state_dict`` by the part's name. ``objects`` has the attached
+#: objects' states, and ``held`` may have some of them as they were at an earlier moment.
+RankState = dict[str, Any]
 
 
 class Contents(TypedDict):
@@ -15,15 +18,47 @@ class Contents(TypedDict):
     format: int
     step: int
     epoch: int
-    #: The state of each attached object, by name.
+    #: The state of each attached object by name, for use outside the run.
     objects: dict[str, Any]
-    #: Each rank's position in the loops, with its random state.
-    ranks: list[dict[str, Any]]
-    #: The state of each callback, by name.
-    plugins: dict[str, Any]
-    #: The names that had been recorded, for the rerun filter.
-    repeats: Any
-    #: In format 2, the sharded gradients that each optimizer has not applied yet.
-    gradients: NotRequired[dict[str, list[Any]]]
-    #: In format 2, for each rank, the buffers of each sharded model that differ from rank 0's.
-    buffers: NotRequired[list[dict[str, dict[str, Any]]]]
+    ranks: list[RankState]
+
+
+def assemble(step: int, epoch: int, ranks: list[RankState]) -> Contents:
+    held = ranks[0].get("held", {})
+    objects = joined([each["objects"] for each in ranks])
+    objects = objects | joined([each.get("held", {}) for each in ranks]) if held else objects
+    return Contents(format=FORMAT, step=step, epoch=epoch, objects=objects, ranks=ranks)
+
+
+def joined(states: Sequence[Any], depth: int = 3) -> Any:
+    """Returns the first state, with the keys that only others have, such as another rank's layers."""
+    dicts = list({id(each): each for each in states if isinstance(each, dict)}.values())
+    if not depth or len(dicts) < 2 or not isinstance(states[0], dict):
+        return states[0]
+    result = copy(dicts[0])
+    for key in dict.fromkeys(key for each in dicts for key in each):
+        result[key] = joined([each[key] for each in dicts if key in each], depth - 1)
+    return result
+
+
+def state_for(contents: Contents, rank: int, size: int) -> RankState:
+    """On another number of ranks, a rank borrows a saved one's state, with all ranks' objects."""
+    ranks = contents["ranks"]
+    if len(ranks) == size:
+        return ranks[rank]
+    objects = joined([each["objects"] for each in ranks])
+    return ranks[rank % len(ranks)] | {"objects": objects, "held": contents["objects"]}
+
+
+def objects_as_held(contents: Contents, rank: int, size: int) -> Mapping[str, Any]:
+    """Returns a rank's objects as they were when they were scored, or when their loop ended."""
+    own, first = state_for(contents, rank, size), contents["ranks"][0].get("held", {})
+    return {**own["objects"], **(own.get("held") or first)}
+
+
+def check_format(path: object, version: int) -> None:
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{path} has checkpoint format {version} and this release reads up to format "
+            f"{FORMAT}; upgrade tracker to open it"
+        )

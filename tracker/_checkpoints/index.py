@@ -89,6 +89,9 @@ def write_index(run_dir: Path, checkpoints: Sequence[Checkpoint]) -> None:
 def ranked(checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
     """Sorts those with a score of the latest watched name, best first. The earlier wins a tie."""
     scored = [(c.score, c) for c in checkpoints if c.score]
+    # A score from before there were several candidates must not stand in for the one to be chosen.
+    since = min((c.position for c in checkpoints if c.candidates), default=None)
+    scored = [(score, c) for score, c in scored if since is None or c.position >= since]
     if not scored:
         return []
     latest = scored[-1][0]
@@ -112,6 +115,15 @@ def at_step(history: History, step: int) -> Checkpoint:
             # The final one was taken after the loops, so going on from it would repeat what follows.
             return next((c for c in reversed(found) if "final" not in c.roles), found[-1])
     raise not_found(history.dir, f"at step {step}", everything)
+
+
+def no_best(run_dir: Path, there: Sequence[Checkpoint]) -> CheckpointError:
+    if names := dict.fromkeys(repr(score.name) for each in there for score in each.candidates):
+        return CheckpointError(
+            f"{location_of(run_dir)} has several scores to choose the best checkpoint by: "
+            f"{', '.join(names)}; call run.set_goal with one, in the script or under tracker.edit"
+        )
+    return not_found(run_dir, "with a watched value", there)
 
 
 def not_found(run_dir: Path, wanted: str, there: Sequence[Checkpoint]) -> CheckpointError:

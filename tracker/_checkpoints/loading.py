@@ -62,11 +62,7 @@ def read_on_ranks(run_dir: Path, checkpoint: Checkpoint, ranks: Group) -> Conten
 
     has_it = ranks.rank == 0 or storage.matches(run_dir, storage.files_of(checkpoint)[0])
     data = ranks.agree("loading a checkpoint", has_it, send_if_needed)
-    contents = read(run_dir, checkpoint, None if has_it else data)
-    if len(buffers := contents.get("buffers", [])) == ranks.size:
-        for name, own in buffers[ranks.rank].items():
-            contents["objects"][name].update(own)
-    return contents
+    return read(run_dir, checkpoint, None if has_it else data)
 
 
 def require_shared_storage(run_dir: Path, ranks: Group) -> None:

@@ -9,32 +9,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints import index, loading, retention, storage
-from tracker._checkpoints.contents import FORMAT, Contents
+from tracker._checkpoints.contents import Contents, RankState, assemble
 from tracker._log.writer import LogWriter
 from tracker._shared.text import describe
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint, Position, Role, Score
+from tracker.events import Checkpoint, Goal, Position, Role, Score
 
 if TYPE_CHECKING:
     from tracker._checkpoints.snapshot import Snapshot
 
-#: Returns the attached objects' state dicts. Only a rank that writes them calls it.
-States = Callable[[], Mapping[str, Any]]
-
 
 @dataclass(frozen=True)
 class SaveRequest:
-    """One rank's part of a checkpoint, apart from the attached objects. The state is packed."""
+    """What a checkpoint is saved as, and where in the run."""
 
     step: int
     epoch: int
     #: The roles of this checkpoint, each with the number of checkpoints that may have it.
     keep: Mapping[Role, int | None]
     score: Score | None
+    candidates: list[Score]
     position: Position
-    loop: dict[str, Any]
-    repeats: Any
-    plugins: dict[str, Any]
     #: When the loop stopped for this save, by ``time.perf_counter``.
     began: float
 
@@ -62,15 +57,35 @@ class CheckpointManager:
         if ranks.rank == 0:
             storage.delete_partial_files(run_dir)
 
-    def read_best(self) -> tuple[Checkpoint, Contents]:
+    def best(self, until_step: int | None = None) -> Checkpoint:
+        """Every rank calls it."""
+
         def choose(_: object) -> Checkpoint:
             self.wait()
-            if (best := index.best_of(self.kept)) is None:
-                raise index.not_found(self._dir, "with a watched value", self.kept)
+            kept = [each for each in self.kept if until_step is None or each.step <= until_step]
+            if (best := index.best_of(kept)) is None:
+                raise index.no_best(self._dir, self.kept)
             return best
 
-        best = self._ranks.agree_or_raise("run.load_best", None, choose)
-        return best, self.read(best)
+        return self._ranks.agree_or_raise("run.load_best", None, choose)
+
+    def choose(self, goal: Goal) -> None:
+        """Makes the best of the checkpoints that were kept for each candidate score."""
+        if any(each.candidates for each in self.kept):
+            self.wait()
+            self.kept = retention.ranked_by(self.kept, goal)
+            if self._ranks.rank == 0:
+                index.write_index(self._dir, [*self._abandoned, *self._stale, *self.kept])
+
+    def add_role(self, checkpoint: Checkpoint, role: Role) -> None:
+        """The index gets the role with the next save."""
+        self.wait()
+        self.kept = [
+            each.model_copy(update={"roles": [*each.roles, role]})
+            if each.path == checkpoint.path and role not in each.roles
+            else each
+            for each in self.kept
+        ]
 
     def read(self, checkpoint: Checkpoint) -> Contents:
         """Opens a kept checkpoint, which may still be on its way to disk. Every rank calls it."""
@@ -97,17 +112,19 @@ class CheckpointManager:
 
         return Snapshot()
 
-    def reserve(self, states: States) -> None:
+    def reserve(self, states: Callable[[], Mapping[str, Any]]) -> None:
         """Gets the memory for a snapshot ready, so that the first save is as quick as later ones."""
-        self._snapshot.reserve(self._own_part(states)[0])
+        first = self._ranks.rank == 0
+        if first or self.sharded:
+            state, shards, _ = self._split({"objects": states()})
+            self._snapshot.reserve({"state": state if first else {}, "shards": shards})
 
-    def _own_part(self, states: States) -> tuple[Mapping[str, Any], list[Any]]:
-        """Returns what this rank must copy to the host, and the list of its shards."""
+    def _split(self, state: RankState) -> tuple[RankState, dict[str, Any], list[Any]]:
         if not self.sharded:
-            return (states() if self._ranks.rank == 0 else {}), []
+            return state, {}, []
         from tracker._checkpoints.sharded import split
 
-        return split(states(), self._ranks.rank)
+        return split(state)
 
     def release_memory(self) -> None:
         vars(self).pop("_snapshot", None)
@@ -115,7 +132,7 @@ class CheckpointManager:
     def save(
         self,
         request: SaveRequest,
-        states: States,
+        state: RankState,
         log: LogWriter,
         announce: Callable[[Checkpoint], None],
     ) -> None:
@@ -123,29 +140,29 @@ class CheckpointManager:
 
         The background thread calls ``announce`` once the checkpoint is listed in the index.
         """
-        self._dir = log.current_dir()
-        tensors, items = self._own_part(states)
-        staged = self._snapshot.take(tensors)
+        from tracker._checkpoints import codec, duplicates
 
-        def begin(loops: Sequence[dict[str, Any]]) -> str:
-            contents = Contents(
-                format=FORMAT,
-                step=request.step,
-                epoch=request.epoch,
-                ranks=list(loops),
-                repeats=request.repeats,
-                plugins=request.plugins,
-                objects=staged["objects"] if self.sharded else staged,
-            )
-            draft, before = self._draft(request), self.kept
-            self.kept = retention.retained([*before, draft], request.keep)
-            write = partial(self._write_files, draft, contents, items, staged)
-            self._start(partial(self._commit, draft, write, before, request.keep, log, announce))
-            return draft.path
+        self._dir, ranks, digests = log.current_dir(), self._ranks, {}
+        state, shards, items = self._split(state)
+        if ranks.size > 1:
+            state = codec.pack(state, lambda tensor: tensor, "the state")
+            digests = duplicates.digests_of(state)
+            first = ranks.agree("a checkpoint's digests", None, lambda _: {*digests.values()})
+            state = duplicates.without(state, digests, first) if ranks.rank else state
+        staged = self._snapshot.take({"the state": state, "shards": shards})
+        draft, before = ranks.agree("a checkpoint", None, lambda _: self._draft(request)), self.kept
+        self.kept = retention.retained([*before, draft], request.keep)
+        send = partial(self._send, draft.path, staged["the state"], items, staged["shards"])
 
-        path = self._ranks.agree("a checkpoint", request.loop, begin)
-        if self.sharded and self._ranks.rank != 0:
-            self._start(partial(self._write_shards, path, items, staged))
+        def write() -> Checkpoint:
+            reports = send()
+            if errors := [each for each in reports if isinstance(each, str)]:
+                raise CheckpointError(errors[0])
+            states = duplicates.with_shared([each[0] for each in reports], digests)
+            return self._write(draft, states, [each[1] for each in reports])
+
+        commit = partial(self._commit, draft, write, before, request.keep, log, announce)
+        self._start(send if ranks.rank else commit)
 
     def _draft(self, request: SaveRequest) -> Checkpoint:
         taken = {each.path for each in (*self.kept, *self._abandoned, *self._stale)}
@@ -157,6 +174,7 @@ class CheckpointManager:
             epoch=request.epoch,
             roles=list(request.keep),
             score=request.score,
+            candidates=request.candidates,
             position=request.position,
             seconds=time.perf_counter() - request.began,
             size=0,
@@ -172,30 +190,27 @@ class CheckpointManager:
         else:
             self._thread = thread
 
-    def _write_shards(self, path: str, items: list[Any], staged: Any) -> list[Any]:
-        """Returns on rank 0 what each rank has written, or the text of its error."""
-        from tracker._checkpoints.sharded import write_part
-
-        rank = self._ranks.rank
+    def _send(self, path: str, state: RankState, items: list[Any], shards: Any) -> list[Any]:
+        """Returns on rank 0 each rank's state and the shards that it wrote, or its error's text."""
+        rank, part = self._ranks.rank, None
         try:
             self._snapshot.wait()
-            part: object = write_part(self._dir, path, rank, items, staged)
+            if self.sharded:
+                from tracker._checkpoints.sharded import write_part
+
+                part = write_part(self._dir, path, rank, items, shards)
         except Exception as error:
-            part = f"rank {rank} could not write its shards ({describe(error)})"
-        return self._ranks.collect(part)
+            return self._ranks.collect(
+                f"rank {rank} could not write its shards ({describe(error)})"
+            )
+        return self._ranks.collect((state, part))
 
-    def _write_files(
-        self, draft: Checkpoint, contents: Contents, items: list[Any], staged: Any
-    ) -> Checkpoint:
-        if not self.sharded:
-            self._snapshot.wait()
-            return storage.write(self._dir, draft, contents)
-        from tracker._checkpoints import sharded
+    def _write(self, draft: Checkpoint, states: list[RankState], parts: list[Any]) -> Checkpoint:
+        if self.sharded:
+            from tracker._checkpoints.sharded import finish
 
-        parts = self._write_shards(draft.path, items, staged)
-        if errors := [part for part in parts if isinstance(part, str)]:
-            raise CheckpointError(errors[0])
-        return sharded.write(self._dir, draft, contents, parts)
+            draft = draft.model_copy(update={"shards": finish(self._dir, draft.path, parts)})
+        return storage.write(self._dir, draft, assemble(draft.step, draft.epoch, states))
 
     def _commit(
         self,

@@ -4,7 +4,7 @@ The file is a plain checkpoint in which a placeholder stands for each sharded te
 it last, once every rank's shards are on disk.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from tracker._checkpoints import shards, storage
 from tracker._checkpoints.codec import StoredTensor, TreePath, map_leaves, tag_of, tagged
-from tracker._checkpoints.contents import GRADIENTS, SHARDED_FORMAT, Contents
+from tracker._checkpoints.contents import Contents, RankState
 from tracker._shared.files import inside
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, StoredFile
-
-Buffers = dict[str, dict[str, torch.Tensor]]
 
 
 class RankPart(NamedTuple):
@@ -27,17 +25,16 @@ class RankPart(NamedTuple):
 
     written: shards.Written
     files: list[StoredFile]
-    buffers: Buffers
 
 
-def split(states: Mapping[str, Any], rank: int) -> tuple[dict[str, Any], list[Any]]:
-    """Returns what this rank must copy to the host, and DCP's description of its shards."""
+def split(state: RankState) -> tuple[RankState, dict[str, torch.Tensor], list[Any]]:
+    """Returns the state with placeholders, this rank's shards, and DCP's description of those."""
     found: dict[str, DTensor] = {}
 
     def take_out(path: TreePath, value: Any) -> Any:
         if not isinstance(value, DTensor):
             return value
-        key = ".".join(map(str, path))
+        key = ".".join(map(str, path[path[0] == "objects" :]))
         if key in found or any(placement.is_partial() for placement in value.placements):
             raise CheckpointError(
                 f"{key} is a partial sum or has another's name; it cannot be saved"
@@ -46,45 +43,25 @@ def split(states: Mapping[str, Any], rank: int) -> tuple[dict[str, Any], list[An
         dims = [getattr(placement, "dim", None) for placement in value.placements]
         return tagged("sharded", key, value.shape, value.dtype, dims)
 
-    objects = map_leaves(dict(states), take_out)
+    plain = map_leaves(state, take_out)
     items = shards.items_to_write(found)
-    # FSDP does not keep buffers such as BatchNorm's in step, so each rank's own are saved.
-    buffers = {
-        name: {key: value for key, value in state.items() if type(value) is torch.Tensor}
-        for name, state in states.items()
-        if isinstance(state, Mapping) and any(isinstance(each, DTensor) for each in state.values())
-    }
-    local = {item.index.fqn: found[item.index.fqn].to_local() for item in items}
-    return {"objects": {} if rank else objects, "shards": local, "buffers": buffers}, items
+    return plain, {item.index.fqn: found[item.index.fqn].to_local() for item in items}, items
 
 
 def write_part(run_dir: Path, path: str, rank: int, items: list[Any], staged: Any) -> RankPart:
-    """Writes this rank's shards. ``staged`` is the host copy of what ``split`` returned."""
+    """Writes this rank's shards. ``staged`` is the host copy of them."""
     folder = storage.shard_folder(path)
-    written = shards.write(inside(run_dir, folder), rank, items, staged["shards"])
+    written = shards.write(inside(run_dir, folder), rank, items, staged)
     files = [storage.describe_file(run_dir, f"{folder}/{name}") for name in written.file_names]
-    return RankPart(written, files, staged["buffers"])
+    return RankPart(written, files)
 
 
-def write(
-    run_dir: Path, draft: Checkpoint, contents: Contents, parts: Sequence[RankPart]
-) -> Checkpoint:
-    """Completes the checkpoint on rank 0."""
-    folder = storage.shard_folder(draft.path)
+def finish(run_dir: Path, path: str, parts: Sequence[RankPart]) -> list[StoredFile]:
+    """Completes the folder on rank 0, and returns all of its files."""
+    folder = storage.shard_folder(path)
     shards.finish(inside(run_dir, folder), [part.written for part in parts])
     files = [file for part in parts for file in part.files]
-    files.append(storage.describe_file(run_dir, f"{folder}/{shards.METADATA}"))
-    contents["format"] = SHARDED_FORMAT
-    contents["gradients"] = contents["objects"].pop(GRADIENTS, {})
-    contents["buffers"] = [_differing(part.buffers, parts[0].buffers) for part in parts]
-    return storage.write(run_dir, draft.model_copy(update={"shards": files}), contents)
-
-
-def _differing(own: Buffers, first: Buffers) -> Buffers:
-    return {
-        name: {key: value for key, value in state.items() if not value.equal(first[name][key])}
-        for name, state in own.items()
-    }
+    return [*files, storage.describe_file(run_dir, f"{folder}/{shards.METADATA}")]
 
 
 def open_shards(run_dir: Path, checkpoint: Checkpoint, contents: Contents) -> None:
@@ -98,4 +75,4 @@ def open_shards(run_dir: Path, checkpoint: Checkpoint, contents: Contents) -> No
         return StoredTensor(partial(reader.read_into, key), *layout)
 
     contents["objects"] = map_leaves(contents["objects"], bind)
-    contents["gradients"] = map_leaves(contents["gradients"], bind)
+    contents["ranks"] = map_leaves(contents["ranks"], bind)

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracker._checkpoints.codec import pack
+from tracker._checkpoints.codec import pack, unsupported_sharding
+from tracker._shared.models import is_dtensor
 
 #: A buffer's size and type, and whether it is pinned.
 _Shape = tuple[torch.Size, torch.dtype, bool]
@@ -60,6 +61,8 @@ class Snapshot:
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.detach()
+            if is_dtensor(tensor):
+                raise unsupported_sharding("a tensor that is saved")
             if not _is_plain(tensor):
                 return tensor.to("cpu", copy=True)
             if (identity := _identity(tensor)) not in copies:

@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracker._checkpoints.contents import SHARDED_FORMAT, Contents
+from tracker._checkpoints.contents import Contents, check_format
 from tracker._remote.fetching import fetch_checkpoint_file
 from tracker._shared.files import PARTIAL, inside, replacing
 from tracker._shared.text import describe
@@ -101,6 +101,8 @@ def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Co
     """Loads the ``.pt`` file to the CPU, from disk or from its ``data``."""
     import torch
 
+    from tracker._checkpoints.upgrade import upgraded
+
     path = inside(run_dir, checkpoint.path)
     try:
         source = path if data is None else io.BytesIO(data)
@@ -108,12 +110,8 @@ def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Co
         version = contents["format"]
     except Exception as error:
         raise CheckpointError(f"{path} is not a checkpoint: {describe(error)}") from error
-    if version > SHARDED_FORMAT:
-        raise CheckpointError(
-            f"{path} has checkpoint format {version} and this release reads up to format "
-            f"{SHARDED_FORMAT}; upgrade tracker to open it"
-        )
-    return contents
+    check_format(path, version)
+    return upgraded(contents)
 
 
 def delete(run_dir: Path, path: str) -> None:

@@ -48,8 +48,8 @@ def rows_of(runs: Sequence[Path]) -> "list[Row]":
 def one_run(path: Path | None) -> Path:
     """Returns the run at the path. Of many, it picks the newest live one, or else the newest."""
     from tracker._log.liveness import is_open
+    from tracker._log.readable import readable_history
     from tracker._log.reader import attempt_files
-    from tracker._record.readable import readable_history
     from tracker._view.discover import require_runs
 
     def freshness(run: Path) -> tuple[bool, float]:

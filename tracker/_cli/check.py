@@ -22,7 +22,7 @@ def command(runs: tuple[Path, ...]) -> None:
 
 def _check(run: Path) -> None:
     from tracker._delivery.inspection import inspect_run
-    from tracker._record.readable import readable_history
+    from tracker._log.readable import readable_history
 
     readable_history(run)
     findings = inspect_run(run)

@@ -24,7 +24,7 @@ def command(
     runs: tuple[Path, ...], names: tuple[str, ...], flags: tuple[str, ...], timeout: float
 ) -> None:
     """Feed whole runs to sinks. Safe to repeat."""
-    from tracker._record.readable import readable_history
+    from tracker._log.readable import readable_history
 
     sinks = list(dict.fromkeys(name.strip() for given in names for name in given.split(",")))
     options = parse_options(flags, sinks)

@@ -20,8 +20,8 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._checkpoints.index import read_index
     from tracker._log.columns import Columns, stat_of
     from tracker._log.liveness import is_open
+    from tracker._log.readable import readable_history
     from tracker._record.goodput import measure
-    from tracker._record.readable import readable_history
     from tracker._record.resumes import resumes_of
     from tracker._record.summary import summary_of
     from tracker._view.fields import chosen_metrics, for_samples, matches

@@ -24,7 +24,7 @@ def command(runs: tuple[Path, ...], flags: tuple[str, ...], timeout: float) -> N
     Addresses come from -o or the environment, never from the folder.
     """
     from tracker._delivery.cursor import sinks_of
-    from tracker._record.readable import readable_history
+    from tracker._log.readable import readable_history
 
     failures = Failures()
     recorded: dict[Path, list[SinkInfo]] = {}

@@ -27,7 +27,7 @@ from tracker._log.reader import (
 )
 from tracker._shared.files import inside
 from tracker.errors import LogError
-from tracker.events import Checkpoint, End, Event, Metrics, Position, Start, Supersede
+from tracker.events import Checkpoint, End, Event, Evidence, Metrics, Position, Start, Supersede
 
 BEGINNING = Position(0, 0)
 #: The offset or step that stands for "no limit". It is also the largest step that columns can hold.
@@ -72,7 +72,9 @@ class Rule:
             return event
         if isinstance(event, Checkpoint):
             return event if self.keeps_checkpoint(event) else None
-        if not self.keeps(offset, event.step, self.last_step) or isinstance(event, Supersede):
+        if not self.keeps(offset, event.step, self.last_step) or isinstance(
+            event, Supersede | Evidence
+        ):
             return None
         if not self.superseded:
             return event
@@ -118,7 +120,7 @@ class Attempt:
     def missing_end(self) -> End | None:
         """Makes up the ``End`` of a process that died without writing one, from its last lines."""
         tail = read_events(self.path, max(0, self.size - CHUNK), self.size, Damage(quiet=True))
-        events = [event for _, _, event in tail]
+        events = [event for _, _, event in tail if not isinstance(event, Evidence)]
         if self.is_edit or any(isinstance(event, End) for event in events):
             return None
         step = max((event.step for event in events), default=0)

@@ -17,6 +17,7 @@ from tracker._log.reader import read_events
 from tracker._shared.files import inside, read_small, write_atomically
 from tracker.errors import LogError
 from tracker.events import (
+    Alert,
     Config,
     End,
     Event,
@@ -57,6 +58,10 @@ class RunMetadata(BaseModel):
     parameters: Parameters | None = None
     #: Whether any attempt has made a training pass.
     used_loops: bool = False
+    #: Whether the run has made one since it was forked.
+    has_trained: bool = True
+    #: The latest resume that was not exact: its attempt, and what was wrong.
+    inexact: tuple[int, str] | None = None
     #: Where the latest attempt that finished came to its end.
     finished_at: Position | None = None
 
@@ -66,9 +71,11 @@ class RunMetadata(BaseModel):
                 self.start, self.end = event, None
                 self.parent = event.parent or self.parent
                 if self.started is None or event.parent:
-                    self.started = event.time
+                    self.started, self.has_trained = event.time, False
                 if self.finished_at and (event.from_position or after) < self.finished_at:
                     self.finished_at = None  # rewound to before it
+                if not event.deferred:
+                    self._forget_abandoned_resume()
             case End():
                 self.end = event
                 if event.status == "finished":
@@ -83,10 +90,23 @@ class RunMetadata(BaseModel):
             case Goal():
                 self.goal = event
             case Horizon():
-                self.used_loops = True
+                self.used_loops = self.has_trained = True
+                self._forget_abandoned_resume()
+            case Alert(kind="inexact_resume"):
+                self.inexact = after.attempt, event.message
             case Parameters():
                 self.parameters = event
         self.position = after
+
+    def _forget_abandoned_resume(self) -> None:
+        origin = self.start and self.start.from_position
+        if (
+            origin
+            and self.start
+            and self.inexact
+            and origin.attempt < self.inexact[0] < self.start.attempt
+        ):
+            self.inexact = None
 
     def status(self, alive: bool) -> Status:
         """Find out ``alive`` before reading the log, or a run that ends in between seems killed."""
@@ -108,6 +128,17 @@ def read_metadata(history: History) -> RunMetadata:
             for _, end, event in lines:
                 metadata.apply(event, Position(attempt.number, end))
     return metadata
+
+
+def config_at(history: History, position: Position) -> Config | None:
+    """Returns the config as it stood at that place. Each attempt begins by recording its own."""
+    attempt = history.attempts.get(position.attempt)
+    lines = (
+        read_events(attempt.path, 0, position.offset, history.damage, metrics=False)
+        if attempt
+        else ()
+    )
+    return next((event for _, _, event in reversed(list(lines)) if isinstance(event, Config)), None)
 
 
 def has_cached_metadata(history: History) -> bool:

@@ -215,7 +215,9 @@ class Record:
         best = best_of(self._history.surviving(read_index(self._history)))
         if best is None or best.score is None:
             return self._trainers_best()
-        return Best(best.score.name, best.step, best.score.value, inside(self.dir, best.path))
+        return Best(
+            best.score.name, best.scored_step, best.score.value, inside(self.dir, best.path)
+        )
 
     def _trainers_best(self) -> Best | None:
         named = [e for e in self._history.events(metrics=False) if isinstance(e, BestCheckpoint)]

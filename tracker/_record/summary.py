@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from tracker._log.digest import Digest, Stat, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
 from tracker._log.liveness import is_open
+from tracker._log.readable import readable_history
 from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
-from tracker._record.readable import readable_history
+from tracker._shared.direction import is_validation, validation_goals
 from tracker._shared.files import inside, write_atomically
 from tracker._shared.text import encodable
 from tracker.errors import TrackerError
@@ -22,7 +23,7 @@ from tracker.events import Goal, Mode, Model, Parent, Status
 
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
-_VERSION = 3
+_VERSION = 5
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
@@ -77,6 +78,8 @@ class Summary(Model):
     step: int = 0
     epoch: int = 0
     attempts: int = 0
+    #: Why the latest resume that was not exact differs from an uninterrupted run.
+    inexact_resume: str = ""
     config: dict[str, Any] = Field(default_factory=dict)
     tags: dict[str, str] = Field(default_factory=dict)
     notes: list[str] = Field(default_factory=list)
@@ -133,11 +136,17 @@ def leave_summary(run_dir: Path) -> None:
             _from_log(run_dir)
 
 
-def goal_of(goal: Goal | None, names: Container[str]) -> Target:
-    """Returns the run's own goal, or else the first of the usual losses that it has logged."""
-    if goal:
-        return Target(name=goal.name, mode=goal.mode)
-    return Target(name=next((name for name in _USUAL_GOALS if name in names), _USUAL_GOALS[0]))
+def goal_of(goal: Goal | None, names: Collection[str]) -> Target:
+    """Returns the run's own goal, or else a validation score, or else its training loss."""
+    goals = [goal] if goal else validation_goals(n for n in names if is_validation(n, clear=True))
+    usual = [
+        name
+        for name in _USUAL_GOALS
+        if name in names and (not goals or name in {g.name for g in goals})
+    ]
+    if goals and (goal or not usual):
+        return Target(name=goals[0].name, mode=goals[0].mode)
+    return Target(name=next(iter(usual), _USUAL_GOALS[0]))
 
 
 def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
@@ -161,6 +170,7 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         step=digest.step,
         epoch=digest.last_end.epoch if digest.last_end else 0,
         attempts=len(history.attempts) - len(history.edits),
+        inexact_resume=metadata.inexact[1] if metadata.inexact else "",
         config=metadata.config,
         tags=metadata.tags,
         notes=metadata.notes,

@@ -120,6 +120,7 @@ def _row(name: str, summary: Summary, metrics: Mapping[str, str]) -> dict[str, A
         "step": summary.step,
         "epoch": summary.epoch,
         "attempts": summary.attempts,
+        "inexact": line(summary.inexact_resume, 500),
         "diverged": diverged(summary),
         "tags": {line(k, _CELL): line(v, _CELL) for k, v in islice(summary.tags.items(), _TAGS)},
         "best": best and best.model_dump() | {"name": line(best.name)},

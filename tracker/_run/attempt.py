@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tracker._run.loop.boundaries import Preempted
+from tracker._run.loop.evidence import Preempted
 from tracker._run.parts import Parts
 from tracker._run.plan import Plan
 from tracker._run.process import open_runs
@@ -43,7 +43,7 @@ class Attempt:
     def begin(self, config: dict[str, Any] | None, *, handle_signals: bool) -> None:
         parts, recorder = self.parts, self.parts.recorder
         try:
-            opening_config = parts.config.begin(config)
+            opening_config = parts.config.begin(config, self.plan.rewound_config)
             open_runs.add(self.plan.dir, self)
             if handle_signals:
                 parts.signals.listen(self._can_wait_for_checkpoint)
@@ -62,8 +62,9 @@ class Attempt:
         return self.parts.state.running
 
     def _can_wait_for_checkpoint(self) -> bool:
-        saves = self.parts.saving.has_objects or self.parts.ranks.size > 1
-        return self._ending or (self.parts.state.running and saves)
+        saves = bool(self.parts.script.objects) or self.parts.ranks.size > 1
+        stopping = self.parts.evidence.stopped_at is not None
+        return self._ending or stopping or (self.parts.state.running and saves)
 
     def _watch_other_ranks(self) -> None:
         """Names a dead rank in the log, since this one may hang in a collective until it is killed."""
@@ -105,6 +106,8 @@ class Attempt:
             return
         if isinstance(error, Exception) and self.parts.steps.only_skipped:
             self.parts.hints.failed_after_empty_pass()
+        if isinstance(error, Exception) and self.parts.evidence.stopped_at is not None:
+            error = None  # these steps were only for evidence, and another rank may have left
         self._end(error)
         if error is None and (number := self.parts.signals.received):
             raise self.parts.signals.exception_for(number)
@@ -131,6 +134,7 @@ class Attempt:
         if self._ending:
             return
         self._ending = True
+        self.parts.signals.cancel_interrupt()
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         if error is not None or self.parts.signals.received:
@@ -165,7 +169,7 @@ class Attempt:
         if self.plan.edit:
             return self.plan.earlier_end
         recorder = self.parts.recorder
-        trained_without_loops = recorder.has_metrics or self.parts.saving.has_objects
+        trained_without_loops = recorder.has_metrics or bool(self.parts.script.objects)
         if recorder.filter.in_loops or (trained_without_loops and not self.plan.used_loops):
             return None
         return self.plan.earlier_end
@@ -182,15 +186,20 @@ class Attempt:
             afterwards.callback(parts.ranks.close, outcome.status, outcome.reason)
             afterwards.callback(self._write_end, end)
             self.resources.stop_thread()
-            untrained = earlier or (self.plan.checkpoint and not parts.steps.has_stepped)
-            changed = parts.config.changed and not self.plan.just_forked
-            if outcome.status == "failed" and untrained and changed:
-                parts.config.revert()  # the weights still belong to the earlier config
+            if (stopped_at := parts.evidence.stopped_at) is not None:
+                parts.counter.move_to(stopped_at)
+            if (
+                earlier
+                and not self.plan.edit
+                and (earlier.step or self.plan.used_loops or self.plan.checkpoint)
+            ):
+                parts.config.end_untrained(keep_updates=outcome.status == "finished")
             if not parts.signals.forced:
                 try:
                     parts.manager.wait()
                 except CheckpointError as error:
                     warn(str(error))  # another exception is ending the run, and must stay as it is
+                parts.evidence.check_verdict(ending=True)
                 parts.recorder.drain()
                 parts.recorder.report_losses()
                 parts.skipped.report()
@@ -215,6 +224,8 @@ class Attempt:
         end = writer.position
         writer.close()
         self.parts.manager.release_memory()
+        self.parts.script.close()
+        self.parts.stages.forget_end()
         open_runs.remove(self.plan.dir)
         self.resources.unlock()
         signals.stop()

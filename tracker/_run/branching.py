@@ -7,12 +7,12 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._checkpoints import index, storage
+from tracker._checkpoints import index, retention, storage
 from tracker._delivery import takeover
 from tracker._log.format import encode, file_of
 from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
-from tracker._log.metadata import read_metadata
+from tracker._log.metadata import config_at, read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
 from tracker._remote.fetching import with_file
@@ -114,10 +114,14 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
             ).is_file():
                 _copy_file(history.dir, path, draft)
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
-    best = index.best_of([*inherited.surviving(earlier), checkpoint])
-    kept = [checkpoint] if best is None or best == checkpoint else [best, checkpoint]
-    if url_of(history.dir):
-        storage.require_intact(history.dir, kept[0])  # which fetches the best one
+    earlier = inherited.surviving(earlier)
+    best = index.best_of([*earlier, checkpoint])
+    kept = [
+        *(each for each in earlier if each == best or retention.serves_a_resume(each)),
+        checkpoint,
+    ]
+    for each in kept[:-1] if url_of(history.dir) else ():
+        storage.require_intact(history.dir, each)  # which fetches it
     for stored in (stored for each in kept for stored in storage.files_of(each)):
         _copy_file(history.dir, stored.path, draft)
     index.write_index(draft, kept)
@@ -148,8 +152,10 @@ def _write_rewind(
         from_position=checkpoint.position,
     )
     writer = LogWriter(history.dir, first, metadata)
-    if parent:
-        write_config_file(history.dir, metadata)
+    config = config_at(history, checkpoint.position)
+    if config and config.values != metadata.config:
+        writer.write(config.model_copy(update={"step": checkpoint.step, "time": now}))
+    write_config_file(history.dir, metadata)
     reason = f"{'forked at' if parent else 'rewound to'} step {checkpoint.step}"
     writer.write(End(step=checkpoint.step, time=now, status="killed", reason=reason))
     writer.close()

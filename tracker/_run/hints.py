@@ -5,8 +5,6 @@ from typing import Any
 
 from tracker._shared.text import warn
 
-_LIKELY_MEANT = {"training": "train", "Train": "train", "val": "valid", "validation": "valid"}
-
 
 class Hints:
     """Owns the set of warnings that were given. Only rank 0 prints them."""
@@ -24,14 +22,9 @@ class Hints:
             warn(message)
         return True
 
-    def phase(self, phase: str, goal: str) -> None:
-        if _LIKELY_MEANT.get(phase) == "train":
+    def phase(self, phase: str) -> None:
+        if phase in ("training", "Train"):
             self.once(f"the phase {phase!r} does not advance the step; only 'train' does")
-        elif phase in _LIKELY_MEANT and goal == "valid/loss":
-            self.once(
-                f"checkpoints and early stop watch valid/loss, which the phase {phase!r} does not "
-                f"record; call it 'valid', or use run.set_goal('{phase}/loss')"
-            )
 
     def names(self, values: Mapping[str, Any]) -> None:
         if "commit" in values:
@@ -49,14 +42,14 @@ class Hints:
             "to use it all, make the stream's files about equally long"
         )
 
-    def own_counter(self) -> None:
+    def too_large(self, name: str) -> None:
         self.once(
-            "step= is behind the step that the run resumed at; a counter of your own starts again "
-            "unless it is attached, so leave step= out or use run.step"
+            f"{name!r} is not saved, since checkpoints hold at most 1 GiB of variables; attach it, "
+            "or name it in tracker.start(transient=[...]) if a resume does not need it"
         )
 
     def failed_after_empty_pass(self) -> None:
         self.once(
-            "the resume skipped a training pass that was done, so lists and variables that its body "
-            "fills were empty; take its means from run.last_pass, or attach what must be kept"
+            "the resume skipped a training pass that was done, so the variables that its body sets "
+            "were not as it had left them; loop with run.epochs, or use run.last_pass for its means"
         )

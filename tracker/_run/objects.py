@@ -4,37 +4,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from tracker._run.attempt import Attempt
-from tracker._run.loop.attached import check_attachable, restore_objects
-from tracker._run.loop.gradients import is_optimizer
 from tracker.errors import UsageError
 
 
 def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
-    parts, plan = attempt.parts, attempt.plan
-    if plan.lost_checkpoints:
-        raise plan.lost_checkpoints
-    if check_attachable(objects):
+    parts, stages, script = attempt.parts, attempt.parts.stages, attempt.parts.script.state
+    if attempt.plan.lost_checkpoints:
+        raise attempt.plan.lost_checkpoints
+    if any([script.attached.check(name, item) for name, item in objects.items()]):  # noqa: C419
         _require_all_ranks(parts.ranks.size)
         parts.manager.use_shards()
-    for name, item in objects.items():
-        if is_optimizer(item) and parts.attached.objects.get(name) is not item:
-            parts.attached.rates.note_built(name, item)
-    for name, item in objects.items():
-        parts.resume.restore_object(name, item)
-        parts.attached.add(name, item, parts.state.epoch if parts.state.open_epoch else 0)
-    parts.attached.rates.note_attached(parts.attached.optimizers)
+    stages.hold_before_replacing(list(objects))
+    place = stages.begun, parts.state.epoch if parts.state.running else 0
+    restore = bool(parts.state.target) and not stages.replaying
+    script.attach(objects, place, restore=restore, staged=bool(stages.done))
     parts.saving.reserve_memory()
-    parts.config.set_parameters(parts.attached.parameters())
+    parts.config.set_parameters(script.attached.parameters())
 
 
 def load_best(attempt: Attempt) -> None:
     parts = attempt.parts
     if after_training := not parts.state.running:
         attempt.end_training()  # the last evaluation may not have reached the checkpointer yet
-    best, contents = parts.manager.read_best()
+    best = parts.manager.best(parts.counter.value if parts.stages.replaying else None)
     if after_training:
-        parts.state.record_best_loaded(best)
-    restore_objects(contents["objects"], parts.attached.objects)
+        parts.state.loaded_best = parts.stages.loaded = best
+    if attempt.plan.edit:
+        parts.counter.move_to(best.scored_step)
+        parts.recorder.filter.go_back_to(best.scored_step)
+        parts.state.epoch = best.epoch
+    parts.saving.restore(best, list(parts.script.objects))
 
 
 def _require_all_ranks(tracking: int) -> None:

@@ -16,7 +16,7 @@ from tracker._checkpoints.manager import CheckpointManager
 from tracker._delivery.takeover import give_up, take_over, writable_folder
 from tracker._log.liveness import RunLock, hostname
 from tracker._log.writer import LogWriter
-from tracker._run.arguments import integer
+from tracker._run.arguments import integer, text
 from tracker._run.attempt import Attempt
 from tracker._run.distributed import connect
 from tracker._run.distributed.ranks import Ranks
@@ -39,6 +39,7 @@ from tracker._shared.resume_policy import (
 from tracker._shared.secrets import SECRET_KEYS, mask_command
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import url_of
+from tracker._state import frames
 from tracker.errors import LogError, UsageError
 from tracker.events import Start
 
@@ -57,6 +58,7 @@ class Options:
     deadline: float = 30.0
     signals: bool = True
     secret_keys: Sequence[str] = SECRET_KEYS
+    transient: frozenset[str] = frozenset()
     decide_every: int | None = None
     rank_timeout: float = 1800.0
     cuda: Cuda = field(default_factory=Cuda)
@@ -80,6 +82,7 @@ def start(
     deadline: float = 30.0,
     signals: bool = True,
     secret_keys: Iterable[str] = (),
+    transient: Iterable[str] = (),
     decide_every: int | None = None,
     rank_timeout: float = 1800.0,
 ) -> Run:
@@ -100,8 +103,9 @@ def start(
         step: Go on after this step, if you keep your own checkpoints.
         distributed: False where only this rank tracks. By default torchrun is detected.
         deadline: Seconds that the end of the run waits for sinks, and for the URL.
-        signals: Whether SIGTERM, SIGUSR1 and Ctrl-C save a checkpoint before they end the run.
+        signals: Whether SIGTERM, SIGUSR1, SIGUSR2 and Ctrl-C save a checkpoint before they end it.
         secret_keys: More config keys and flags whose text is masked.
+        transient: Variables that checkpoints leave out, such as ``cache`` or ``self.cache``.
         decide_every: Steps between routine decision points: 100, or 20 across ranks.
         rank_timeout: Seconds to wait for another rank.
     """
@@ -124,8 +128,10 @@ def start(
         deadline=deadline,
         signals=signals,
         secret_keys=secrets,
+        transient=frozenset(text("transient", name) for name in registry.as_list(transient)),
         rank_timeout=rank_timeout,
     )
+    frames.claim(sys._getframe(1))
     return open_run(options)
 
 
@@ -176,6 +182,7 @@ def open_run(options: Options) -> Run:
             dispatcher,
             ranks,
             secret_keys=options.secret_keys,
+            transient=options.transient,
             decide_every=options.decide_every or (100 if ranks.size == 1 else 20),
             cuda=options.cuda,
         )

@@ -1,21 +1,24 @@
 """The parts of a live run, and how they are connected. Each part knows only those built before it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tracker._bus import Dispatcher
-from tracker._checkpoints.contents import Contents
+from tracker._checkpoints.contents import Contents, state_for
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._log.writer import LogWriter
 from tracker._run.config import RunConfig
 from tracker._run.distributed.ranks import Ranks
 from tracker._run.hints import Hints
-from tracker._run.loop.attached import Attached
 from tracker._run.loop.boundaries import Boundaries
 from tracker._run.loop.epochs import EpochLoop
-from tracker._run.loop.exactness import Exactness
+from tracker._run.loop.evidence import Evidence
+from tracker._run.loop.passes import with_merged_sums
 from tracker._run.loop.resume import Resume
-from tracker._run.loop.saving import Saving
-from tracker._run.loop.state import LoopState, SavedLoop
+from tracker._run.loop.saving import Callbacks, Part, Saving
+from tracker._run.loop.script import LazyScript
+from tracker._run.loop.stages import Stages
+from tracker._run.loop.state import LoopState
 from tracker._run.loop.steps import StepLoop
 from tracker._run.plan import Plan
 from tracker._run.process.signals import SignalListener
@@ -24,6 +27,9 @@ from tracker._run.recording.device import Cuda
 from tracker._run.recording.recorder import Recorder
 from tracker._run.recording.rerun import Rerun
 from tracker._run.recording.skipped import SkippedValues
+
+if TYPE_CHECKING:
+    from tracker._state.script import Script
 
 
 class Parts:
@@ -40,46 +46,58 @@ class Parts:
         ranks: Ranks,
         *,
         secret_keys: Sequence[str],
+        transient: Container[str],
         decide_every: int,
         cuda: Cuda,
     ) -> None:
-        saved = None
-        if contents:
-            from tracker._checkpoints.codec import unpack
+        def build_script(objects: dict[str, Any]) -> "Script":
+            from tracker._state.script import Script
 
-            saved = SavedLoop.for_rank(unpack(contents["ranks"]), ranks.rank, ranks.size)
-            dispatcher.load_states(unpack(contents["plugins"]))
+            plugins, changes = dispatcher.stateful, config.changes_since
+            return Script(
+                objects, transient, plugins, changes, may_set_by_hand=plan.may_change_rates
+            )
+
         source = StepSource.ARGUMENT if plan.edit else StepSource.CALLS
-        source = StepSource(tuple(saved.counting)) if saved else source
-
         self.ranks, self.manager, self.signals = ranks, manager, SignalListener()
         self.hints = hints = Hints(ranks.rank)
         self.counter = counter = StepCounter(plan.step, plan.loops_start, source)
         self.recorder = recorder = Recorder(writer, counter, dispatcher, hints, rerun, cuda)
         self.skipped = SkippedValues(recorder, counter, hints, plan.reopened, plan.edit)
-        self.config = RunConfig(recorder, counter, secret_keys, plan.may_change_config)
-        self.attached = attached = Attached(counter, plan.may_change_rates)
-        self.state = state = LoopState.before_resuming(saved) if saved else LoopState()
-        self.resume = resume = Resume(saved, contents, state, attached, counter, recorder, hints)
-        exactness = Exactness(attached, resume.generators, counter, recorder, dispatcher, hints)
-        self.saving = saving = Saving(
-            state, resume, attached, counter, recorder, dispatcher, manager, exactness
+        self.config = config = RunConfig(
+            recorder, secret_keys, plan.may_change_config, plan.used_loops
         )
-        self.boundaries = boundaries = Boundaries(
-            decide_every, state, recorder, ranks, manager, saving, self.signals
+        self.script = script = LazyScript(dispatcher, build_script)
+        self.state = state = LoopState()
+        self._callbacks = Callbacks(dispatcher)
+        self.saving = saving = Saving(self._saved_parts, script, state, recorder, manager, ranks)
+        self.stages = stages = Stages(saving)
+        self.evidence = evidence = Evidence(script, recorder, ranks, self.signals)
+        saved_ranks = len(contents["ranks"]) if contents else 0
+        self.resume = resume = Resume(
+            state, script, stages, evidence, recorder, plan.step, saved_ranks
         )
-        self.steps = steps = StepLoop(
-            state,
-            resume,
-            boundaries,
-            saving,
-            exactness,
-            counter,
-            recorder,
-            ranks,
-            self.signals,
-            hints,
-        )
-        self.epochs = EpochLoop(
-            state, resume, boundaries, steps, exactness, counter, recorder, ranks, hints
-        )
+        self.boundaries = boundaries = Boundaries(decide_every, stages, evidence)
+        self.steps = steps = StepLoop(state, resume, boundaries, recorder, ranks, config.commit)
+        self.epochs = EpochLoop(state, resume, boundaries, steps, recorder, ranks)
+        if contents:
+            own = state_for(contents, ranks.rank, ranks.size)
+            loops = [each["loop"] for each in contents["ranks"]]
+            saving.load(own | {"loop": with_merged_sums(loops, ranks.rank, ranks.size)})
+
+    def _saved_parts(self) -> Mapping[str, Part]:
+        """These are what a checkpoint holds for each rank, beside the attached objects' states."""
+        script = self.script.state
+        return {
+            "loop": self.state,
+            "counter": self.counter,
+            "stages": self.stages,
+            "attached": script.attached,
+            "variables": script.variables,
+            "settings": script.settings,
+            "config": self.config,
+            "names": self.recorder.filter,
+            "means": self.recorder.means,
+            "watched": self.recorder.watched,
+            "plugins": self._callbacks,
+        }

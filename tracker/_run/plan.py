@@ -12,7 +12,7 @@ from tracker._checkpoints.contents import Contents
 from tracker._checkpoints.index import at_step, read_index, recorded
 from tracker._log.history import History
 from tracker._log.liveness import DIED
-from tracker._log.metadata import RunMetadata, read_metadata
+from tracker._log.metadata import RunMetadata, config_at, read_metadata
 from tracker._log.reader import attempt_numbers, read_events
 from tracker._record.summary import summarise
 from tracker._run.recording.earlier import EarlierAttempts
@@ -26,7 +26,7 @@ from tracker._shared.resume_policy import (
 )
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint, End, Position
+from tracker.events import Checkpoint, Config, End, Position
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,6 @@ class Plan:
     reopened: bool = False
     used_loops: bool = False
     may_change_config: bool = True
-    #: This is a fork's first start, whose config is the fork's own.
-    just_forked: bool = False
     #: The step that the attempt begins at, and the one that training passes count on from.
     step: int = 0
     loops_start: int = 0
@@ -62,8 +60,10 @@ class Plan:
     lost_checkpoints: CheckpointError | None = None
     #: What the user should know about the checkpoint that was chosen.
     warning: str = ""
-    #: A learning rate that the script has changed since the checkpoint takes effect.
+    #: A rate that the script sets by hand after ``attach`` takes effect.
     may_change_rates: bool = False
+    #: After a rewind, this is the config that trained the checkpoint.
+    rewound_config: Config | None = None
     #: The attempt only adds to a run that has ended.
     edit: bool = False
 
@@ -95,9 +95,8 @@ def make_plan(
         run_id=metadata.start.run_id if metadata.start else plan.run_id,
         reopened=metadata.start is not None,
         used_loops=metadata.used_loops,
-        just_forked=_is_just_forked(metadata),
-        may_change_config=_check_reopening(run_dir, metadata, config, resume, rewind_to),
     )
+    _check_reopening(run_dir, metadata, resume, rewind_to)
     listed = read_index(history)
     if rewind_to == 0 and not any(each.step == 0 and each.path not in damaged for each in listed):
         step = 0  # the beginning needs no checkpoint
@@ -118,9 +117,19 @@ def make_plan(
             _unless_from_nothing(plan, resume)
     if origin and origin.step and origin.run_id in (None, plan.run_id) and not plan.checkpoint:
         plan = replace(plan, from_position=_end_of_branch(history, origin))
-    if plan.checkpoint:
-        inherited = bool(metadata.parent) and plan.checkpoint.time < (metadata.started or 0)
-        plan = replace(plan, may_change_rates=resume is True or inherited)
+    if rewind_to is not None and plan.checkpoint:
+        plan = replace(plan, rewound_config=config_at(history, plan.checkpoint.position))
+    # A fork's config is free until the fork has trained.
+    forked = bool(metadata.parent) and not metadata.has_trained
+    may_change = resume in (True, "restart") or forked or not metadata.has_config
+    if config is not None and not may_change:
+        _check_config(plan, config)
+    inherited = bool(
+        metadata.parent and plan.checkpoint and plan.checkpoint.time < (metadata.started or 0)
+    )
+    plan = replace(plan, may_change_config=may_change, may_change_rates=resume is True or inherited)
+    if origin or plan.from_step is not None:
+        plan = replace(plan, used_loops=False)  # the script has said where its training goes on
     listed = [each for each in listed if each not in plan.stale]
     kept = history.surviving(listed, at=plan.from_position, last_step=plan.from_step)
     return replace(plan, kept=kept, abandoned=[each for each in listed if each not in kept])
@@ -158,30 +167,23 @@ def nothing_to_rewind(run_dir: Path) -> CheckpointError:
     )
 
 
-def _is_just_forked(metadata: RunMetadata) -> bool:
-    return bool(metadata.start and metadata.start.parent)
-
-
 def _check_reopening(
-    run_dir: Path,
-    metadata: RunMetadata,
-    config: dict[str, Any] | None,
-    resume: ResumeOption,
-    rewind_to: int | None,
-) -> bool:
-    """Raises if the run may not be opened. Returns whether its config may change."""
+    run_dir: Path, metadata: RunMetadata, resume: ResumeOption, rewind_to: int | None
+) -> None:
     if resume is False:
         raise refusal(run_dir, "exists")
     if resume == "auto" and rewind_to is None and metadata.status(alive=False) == "finished":
         raise refusal(run_dir, "finished")
-    may_change = resume in (True, "restart") or _is_just_forked(metadata) or not metadata.has_config
-    if config is not None and not may_change:
-        old, new = (
-            {key: value for key, value in each.items() if key not in metadata.later_config}
-            for each in (metadata.config, config)
-        )
-        refuse_changes(run_dir, config_changes(old, new))
-    return may_change
+
+
+def _check_config(plan: Plan, config: dict[str, Any]) -> None:
+    """After a rewind, the config that trained the checkpoint is as good as the latest."""
+    metadata, rewound = plan.metadata, plan.rewound_config
+    latest, earlier, new = (
+        {key: value for key, value in each.items() if key not in metadata.later_config}
+        for each in (metadata.config, rewound.values if rewound else metadata.config, config)
+    )
+    refuse_changes(plan.dir, config_changes(earlier, new) and config_changes(latest, new))
 
 
 def _going_on(
@@ -270,9 +272,6 @@ def plan_rerun(plan: Plan, contents: Contents | None, rank: int) -> Rerun:
     if checkpoint is None or contents is None:
         finished_step = end.step if end and end.status == "finished" else None
         return Rerun(supersedes=plan.reopened, finished_step=finished_step, history=history)
-    saved = contents["repeats"]
-    setup = {kind: set(names) for kind, names in saved["prelude"].items()}
     if plan.from_position != checkpoint.position or "final" in checkpoint.roles:
-        return Rerun(supersedes=True, setup=setup, finished_step=plan.step, history=history)
-    seen = {kind: set(names) for kind, names in saved["seen"].items()}
-    return Rerun(saved["supersedes"], may_add, seen, setup, history=history)
+        return Rerun(supersedes=True, finished_step=plan.step, history=history)
+    return Rerun(contents["ranks"][0]["names"]["supersedes"], may_add, history=history)

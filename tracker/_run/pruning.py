@@ -4,7 +4,7 @@ from collections.abc import Container
 from pathlib import Path
 from typing import NamedTuple
 
-from tracker._checkpoints import index, storage
+from tracker._checkpoints import index, retention, storage
 from tracker._log.format import MEDIA_DIR, file_of
 from tracker._log.history import History
 from tracker._log.metadata import read_metadata
@@ -22,13 +22,22 @@ class Unneeded(NamedTuple):
 
 
 def unneeded_files(run_dir: Path) -> list[Unneeded]:
-    """Lists all checkpoints but the best and the one to go on from, and abandoned media."""
+    """Lists all checkpoints but the best and those that a resume needs, and abandoned media."""
     history = History(run_dir)
     listed = index.read_index(history)
     surviving = history.surviving(listed)
-    needed = [index.best_of(surviving), *surviving[-1:]]
+    needed = [
+        index.best_of(surviving),
+        *surviving[-1:],
+        *filter(retention.serves_a_resume, surviving),
+    ]
     if read_metadata(history).status(alive=False) != "finished":
         needed += [each for each in surviving if "final" not in each.roles][-1:]
+        needed += [
+            each for each in surviving if {*each.roles} - {"last", "best", "periodic", "final"}
+        ]
+    if needed[0] is None:
+        needed += [each for each in surviving if "candidate" in each.roles]
     found = [
         Unneeded(
             each.path, _size(each), ", ".join(each.roles) if each in surviving else "abandoned"

@@ -64,7 +64,7 @@ class Run:
 
     @property
     def batch(self) -> int:
-        """The batch's index in the training pass, from 0. Unlike ``enumerate``, it resumes too."""
+        """The batch's index in the training pass, from 0."""
         main = self._parts.state.main_pass
         return main.source.done - 1 if main else -1
 
@@ -93,7 +93,7 @@ class Run:
 
     @property
     def attached(self) -> Mapping[str, Any]:
-        return MappingProxyType(self._parts.attached.objects)
+        return MappingProxyType(self._parts.script.objects)
 
     @property
     def goal(self) -> Goal:
@@ -138,7 +138,7 @@ class Run:
         )
         if phase == "train":
             self._require_training()
-        self._parts.hints.phase(phase, self.goal.name)
+        self._parts.hints.phase(phase)
         source = Source(iterable, alone=not sync)
         return self._attempt.guard(self._parts.steps.run(source, options))
 
@@ -199,6 +199,7 @@ class Run:
             raise UsageError(f"{event.type!r} events are written by the run itself")
         if isinstance(event, Goal):
             self._recorder.watched.watch([event.name])
+            self._parts.manager.choose(event)
         if isinstance(event, FileEvent):
             self._recorder.emit_with_file(
                 partial(media.with_stored_file, self._folder, event), None
@@ -220,7 +221,7 @@ class Run:
                 self._emit_at(step, media.histogram(name, values, bins))
 
     def log_image(self, name: str, image: Any, *, step: int | None = None) -> None:
-        """Records a tensor or array (floats from 0 to 1, or bytes), a PIL image or a figure."""
+        """Records a tensor or array (floats from 0 to 1, or bytes), a PIL image, a figure or a batch."""
         self._log_media(media.image, name, step, image)
 
     def log_table(self, name: str, rows: Any, *, step: int | None = None) -> None:
@@ -291,11 +292,15 @@ class Run:
     # Checkpoints and decisions
 
     def attach(self, **objects: Any) -> None:
-        """Saves these in checkpoints, and restores them now if the run is resuming from one."""
+        """Saves these in checkpoints, and restores them in place now if the run is resuming.
+
+        Each may be anything with ``state_dict``, or a container, an array, a random generator or an
+        object made of those. Each rank gets its own state back.
+        """
         loading.attach(self._attempt, objects)
 
     def set_goal(self, name: str, mode: Mode | None = None) -> None:
-        """Has the checkpointer and early stop watch ``name`` in place of ``valid/loss``."""
+        """Has the checkpointer and early stop watch ``name`` in place of the validation loss."""
         name = checked_text("name", name)
         self.emit(Goal(name=name, mode=direction(name, mode)))
 

@@ -69,12 +69,6 @@ def block_of(key: str, modules: Mapping[str, nn.Module], depth: int) -> str:
     return ".".join(parts[: min(end, max(1, len(parts) - 1))])
 
 
-def is_data(item: object) -> bool:
-    """Whether an attached object gives batches, so that its state is a position in the data."""
-    iterates = hasattr(item, "__iter__") or hasattr(item, "__next__")
-    return iterates and not isinstance(item, nn.Module | Mapping)
-
-
 def tensors_in(value: object) -> Iterator[Tensor]:
     """Yields the tensors in a batch, an output or a state."""
     if isinstance(value, Tensor):

@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+#: A resume sets this attribute on a loader whose persistent workers had been started.
+WAS_STARTED = "_tracker_was_started"
+
 _epoch = ContextVar("epoch", default=0)
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 from tracker._log.history import History
-from tracker._record.differences import ROUNDING, compare, describe
 from tracker._record.record import Record
 from tracker._shared.config import flatten
 from tracker._shared.files import inside, read_small
 from tracker._view.configs import config_differences, setting, without_own_folder
+from tracker._view.differences import ROUNDING, compare, describe
 from tracker.errors import TrackerError
 from tracker.events import Alert, Config, Fingerprint
 

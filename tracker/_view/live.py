@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tracker._log.columns import Columns
 from tracker._log.history import UNLIMITED
 from tracker._log.liveness import is_open
-from tracker._record.readable import readable_history
+from tracker._log.readable import readable_history
 from tracker._record.summary import Target, goal_of, summary_of
 from tracker._remote.views import Refresher
 from tracker._shared.text import warn

@@ -76,7 +76,9 @@ def listing(rows: Sequence[Row], asked: Sequence[str]) -> list[str]:
     widths = {field: None if field in needed else _WIDEST_EXTRA for field in fields}
     body = [[fit(_cell(row, field), width) for field, width in widths.items()] for row in rows]
     right = {index for index, field in enumerate(fields) if field.partition(".")[0] in _NUMERIC}
-    return table([header, *body], right=right, status=1, optional=len(fields) - len(needed))
+    lines = table([header, *body], right=right, status=1, optional=len(fields) - len(needed))
+    inexact = [f"{row.label}: {text}" for row in rows if (text := row.summary.inexact_resume)]
+    return lines + (["", *(fit(line, None) for line in inexact)] if inexact else [])
 
 
 def _best(summary: Summary) -> str:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tracker._log.columns import read_blocks
 from tracker._log.columns.table import Floats, Integers, Table
 from tracker._log.history import UNLIMITED, History
-from tracker._record.readable import readable_history
+from tracker._log.readable import readable_history
 from tracker._record.summary import summarise
 from tracker._view.fields import SYSTEM, chosen_metrics, for_samples, matches
 from tracker.errors import LogError

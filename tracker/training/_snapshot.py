@@ -12,7 +12,9 @@ from tracker.errors import CheckpointError
 
 @contextmanager
 def restoring(objects: Iterable[Any]) -> Iterator[None]:
-    states = [(each, _on_host(each.state_dict())) for each in objects]
+    states = [
+        (each, _on_host(each.state_dict())) for each in objects if hasattr(each, "state_dict")
+    ]
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ from tracker_plugins.console._terminal import Terminal
 _TERMINAL_INTERVAL = 0.2
 _NOTEBOOK_INTERVAL = 0.5
 #: The run gives these alerts as warnings itself.
-_WARNED_OF = ("inexact_resume", "unsaved_state", "skipped_values")
+_WARNED_OF = ("inexact_resume", "skipped_values")
 
 
 class Console:

@@ -24,4 +24,6 @@ class ResumeCheck:
         if step < latest.last_repeated_step and not ending:
             self._due = latest.last_repeated_step - 1
             return None
-        return latest.message if latest.last_repeated_step > latest.step else None
+        # The run itself warns of a resume that has gone wrong.
+        checked = latest.last_repeated_step > latest.step and not latest.is_unintended
+        return latest.message if checked else None

@@ -86,13 +86,13 @@ class Fingerprinter:
                     self._record(run, step, {0: digests})
 
     def _record(self, run: Run, step: int, by_rank: Mapping[int, Mapping[str, Any]]) -> None:
-        from tracker_plugins.fingerprint._digests import combined
-
         ranks = [by_rank[rank] for rank in sorted(by_rank)]
         with_state = [each for each in ranks if each["rng"]]
         state = {name: dict(blocks) for name, blocks in ranks[0]["state"].items()}
         for name, block in ranks[0]["sharded"]:
-            state[name][block] = combined([each["state"][name][block] for each in with_state])
+            state[name][block] = plugin.Digest(
+                [each["state"][name][block] for each in with_state]
+            ).hex()
         batches = [each["batch"] for each in ranks if each["batch"]]
         rng = [each["rng"] for each in with_state]
         run.emit(Fingerprint(step=step, batches=batches, rng=rng, state=state))

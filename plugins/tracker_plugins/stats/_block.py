@@ -59,7 +59,8 @@ class Block:
     def add_pass(self, event: PassEnd) -> None:
         training = event.phase == "train"
         for name, value in event.means.items():
-            key = f"{event.phase}/{name}"
+            key = f"{event.phase}/" + name.removeprefix(f"{event.phase}/")
+            key += "_mean" if f"{key}_mean" in self.logged else ""
             self.logged.pop(key, None)
             if training:
                 self.logged.pop(name, None)

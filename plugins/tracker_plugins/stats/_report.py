@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 
 from tracker import events
-from tracker.plugin import printable
+from tracker.plugin import printable, validation_goals
 from tracker_plugins.stats._block import Block
 
 _FALLBACK_GOAL = "train/loss"
@@ -42,10 +42,16 @@ class Report:
     total_seconds: float = 0.0
     clock: float | None = None
     status: str = "running"
+    inexact_resume: str = ""
     goal: str = "valid/loss"
     mode: events.Mode = "min"
+    #: The validation scores that could be the goal, until the run sets one.
+    scores: list[str] | None = field(default_factory=list)
     best_logged: Result | None = None
     best_saved: Result | None = None
+
+    def __post_init__(self) -> None:
+        self._seen: set[str] = set()
 
     def state(self) -> Any:
         return json.loads(_ADAPTER.dump_json(self))
@@ -86,12 +92,15 @@ class Report:
                 return text
             case events.Checkpoint(score=events.Score() as score) if "best" in event.roles:
                 if score.beats(self.best_saved.score if self.best_saved else None):
-                    self.best_saved = Result(score, event.step, event.epoch, event.path)
-            case events.Goal() if (event.name, event.mode) != (self.goal, self.mode):
-                self.goal, self.mode, self.best_logged = event.name, event.mode, None
+                    self.best_saved = Result(score, event.scored_step, event.epoch, event.path)
+            case events.Goal():
+                self.scores = None
+                self._set_goal(event)
             case events.Parameters():
                 of_total = f" of {event.total:,}" if event.total != event.trainable else ""
                 self.parameters = f"{event.trainable:,}{of_total}"
+            case events.Alert(kind="inexact_resume"):
+                self.inexact_resume = event.message
             case events.Start():
                 self.status, self.clock = "running", event.time
             case events.End():
@@ -104,6 +113,7 @@ class Report:
         if self.block.passes or self.block.logged or self.block.failures:
             text += self.block.text(self._open_title(), self.total_seconds)
         best = self.best_saved or self.best_logged or f"none ({self.goal} has no value)"
+        text += f"Warning: {printable(self.inexact_resume)}\n" if self.inexact_resume else ""
         return f"{text}Status: {printable(self.status)}\nBest: {printable(str(best))}\n"
 
     def _advance(self, event: events.Event) -> str:
@@ -136,11 +146,32 @@ class Report:
         self.parameters_written, self.block = self.parameters, Block()
         return text
 
+    def _set_goal(self, goal: events.Goal) -> None:
+        if (goal.name, goal.mode) != (self.goal, self.mode):
+            self.goal, self.mode, self.best_logged = goal.name, goal.mode, None
+            self.best_saved = (
+                self.best_saved
+                if self.best_saved and self.best_saved.score.name == goal.name
+                else None
+            )
+
     def _update_best(self, event: events.Metrics) -> None:
+        if self.scores is not None and not self._seen.issuperset(event.values):
+            self._seen.update(event.values)
+            goals = validation_goals(dict.fromkeys([*self.scores, *event.values]))
+            self.scores = [goal.name for goal in goals]
+            if goals:
+                self._set_goal(
+                    goals[0] if len(goals) == 1 else events.Goal(name="the goal", mode="min")
+                )
         best = self.best_logged.score if self.best_logged else None
         if self.goal in event.values:
             score = events.Score(name=self.goal, mode=self.mode, value=event.values[self.goal])
-        elif _FALLBACK_GOAL in event.values and (best is None or best.name == _FALLBACK_GOAL):
+        elif (
+            _FALLBACK_GOAL in event.values
+            and not self.scores
+            and (best is None or best.name == _FALLBACK_GOAL)
+        ):
             score = events.Score(
                 name=_FALLBACK_GOAL, mode="min", value=event.values[_FALLBACK_GOAL]
             )

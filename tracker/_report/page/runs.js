@@ -175,7 +175,8 @@ function fieldColumn(field, overview, settings) {
   const plain = { key, kind, title, number: field.measured || kind === "config", value: (row) => valueIn(field, row), cell: (row) => wordsIn(field, row, word) };
   if (key === "status") {
     return { ...plain, cell: ({ runs }) => [...Map.groupBy(runs, (run) => run.status)].map(([status, { length }]) =>
-      badge(length < runs.length ? `${length} ${status}` : status, status)) };
+      badge(length < runs.length ? `${length} ${status}` : status, status)).concat(runs.filter((run) => run.inexact).slice(0, 1)
+      .map((run) => el("span", { class: "badge warning", title: run.inexact }, "inexact resume"))) };
   }
   if (key === "tags") {
     return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap((run) =>

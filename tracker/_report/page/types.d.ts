@@ -45,6 +45,8 @@ interface Run {
   step: number;
   epoch: number;
   attempts: number;
+  /** Why a resume was not exact, or empty. */
+  inexact: string;
   tags: Record<string, string>;
   config: Record<string, string>;
   best: { name: string; mode: "min" | "max"; value: Float; step: number } | null;

@@ -1,19 +1,18 @@
 """Boundaries: where the loop waits for pending values, and all ranks stop or save together."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-from tracker._checkpoints.manager import CheckpointManager
-from tracker._run.distributed.ranks import Ranks
 from tracker._run.loop import policy
+from tracker._run.loop.evidence import Evidence
 from tracker._run.loop.policy import Decision, Requests, Verdict
-from tracker._run.loop.saving import Saving
-from tracker._run.loop.state import BoundaryKind, LoopState
-from tracker._run.process.signals import SignalListener
-from tracker._run.recording.recorder import Recorder
+from tracker._run.loop.scored import Scored
+from tracker._run.loop.stages import Stages
+from tracker._run.loop.state import BoundaryKind
 from tracker.errors import CheckpointError
 from tracker.plugin import Boundary
 
@@ -24,34 +23,30 @@ _LABELS = {
 }
 
 
-class Preempted(BaseException):
-    """Leaves the loops after the checkpoint that a signal asked for. ``Attempt`` catches it."""
-
-    def __init__(self, signal: int) -> None:
-        self.signal = signal
-
-
 class Boundaries:
     """Owns the requests to stop or save, this rank's unsent reports, and when boundaries are due."""
 
-    def __init__(
-        self,
-        every: int,
-        state: LoopState,
-        recorder: Recorder,
-        ranks: Ranks,
-        manager: CheckpointManager,
-        saving: Saving,
-        signals: SignalListener,
-    ) -> None:
+    def __init__(self, every: int, stages: Stages, evidence: Evidence) -> None:
         self.stop_requested = False
         self._save_requested = self._urgent = False
         self._at_start = False
         self._reports: list[dict[str, Any]] = []
         self._intervals = [every]
         self._poll_serial = self._poll_at = 0
-        self._state, self._recorder, self._ranks = state, recorder, ranks
-        self._manager, self._saving, self._signals = manager, saving, signals
+        self.saving = saving = stages.saving
+        self._state, self._recorder, self._ranks = saving.state, saving.recorder, saving.ranks
+        self._manager, self._signals = saving.manager, evidence.signals
+        self._stages, self._evidence, self._scored = stages, evidence, Scored(saving)
+        self._recorder.on_watched = self._on_watched
+
+    def _on_watched(self) -> None:
+        """A score may be on a device, and the weights must be held before they change."""
+        if self.saving.script.is_saved and self._recorder.has_listener("on_score"):
+            self._recorder.drain()
+            if self._scored.score and self._scored.score.name in self._recorder.watched.withdrawn:
+                self._scored.clear()
+            if values := self._recorder.watched.take_new():
+                self._scored.offer(values)
 
     def add_interval(self, steps: int) -> None:
         self._intervals.append(steps)
@@ -100,7 +95,12 @@ class Boundaries:
 
     def run(self, kind: BoundaryKind, within: tuple[int, int] | None = None) -> None:
         """Decides and acts. In the middle of a pass, ``within`` is its serial and the step."""
+        if self._evidence.stopped_at is not None:
+            self._state.pass_closed = False
+            return
         self._recorder.drain()
+        self._recorder.write_means()
+        self._evidence.check_verdict()
         began, self._at_start = perf_counter(), False
         report: dict[str, Any] = {}
         self._recorder.notify("on_report", kind, report)
@@ -113,13 +113,36 @@ class Boundaries:
         self._recorder.watched.clear()
         self._reports = []
         if decision.restore:
-            self._saving.restore(*decision.restore)
-        if decision.keep:
-            self._saving.save(kind, decision.keep, decision.score, began)
+            self.saving.restore(*decision.restore)
+            for item in map(self.saving.script.objects.get, decision.restore[1]):
+                getattr(item, "zero_grad", lambda: None)()
+            self._evidence.steps_left = 0  # the steps after a signal would not have been undone
+        self._stages.save_if_due()
+        for keep, score, held in self._scored.files(decision):
+            self.saving.save(keep, score, began, decision.candidates, held=held)
+            self._evidence.begin()
+            self._warn_of_unsaved()
+        self._scored.clear()
         if decision.signal:
             # torchrun ends the job as soon as one rank exits, so they all wait for the file.
             self._manager.wait_on_all_ranks("the last checkpoint")
-            raise Preempted(decision.signal)
+            if decision.signal == signal.SIGINT or decision.stop or not decision.keep:
+                self._evidence.steps_left = 0
+            main = self._state.main_pass
+            seconds, in_epoch = (
+                main.progress.step_seconds if main else 0.0,
+                bool(self._state.open_epoch),
+            )
+            self._evidence.train_on(decision.signal, seconds, in_epoch=in_epoch)
+
+    def save_stage(self, kind: BoundaryKind) -> None:
+        self._state.boundary = kind
+        if self._stages.save_if_due():
+            self._evidence.begin()
+
+    def _warn_of_unsaved(self) -> None:
+        for name in self.saving.script.state.variables.over_the_limit():
+            self._recorder.hints.too_large(name)
 
     def _agree(
         self, kind: BoundaryKind, within: tuple[int, int] | None
@@ -129,13 +152,20 @@ class Boundaries:
         def ask_callbacks(requests: Sequence[Requests], requested: bool) -> Verdict:
             values, kept = self._recorder.watched.latest, self._manager.kept
             reports = [report for each in requests for report in each.reports]
-            boundary = Boundary(kind, values, requested, kept, reports)
+            boundary = Boundary(kind, values, requested, kept, reports, self._scored.score)
+            boundary.candidates = self._recorder.watched.candidates_in(values)
             self._recorder.notify("on_boundary", boundary)
-            return Verdict(self.stop_requested, boundary._keep, boundary._score, boundary._restore)
+            return Verdict(
+                self.stop_requested,
+                boundary._keep,
+                boundary._score,
+                boundary._restore,
+                boundary._candidates,
+            )
 
         def decide(requests: Sequence[Requests]) -> Decision | CheckpointError:
             ask = partial(ask_callbacks, requests)
-            decision = policy.decide(kind, requests, ask, self._saving.has_objects)
+            decision = policy.decide(kind, requests, ask, bool(self.saving.script.objects))
             try:
                 if decision.keep or self._manager.error:
                     self._manager.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from tracker._run.loop.source import Source
 from tracker._run.recording.recorder import PassScope
@@ -62,6 +62,15 @@ class Pass:
 def restore_progress(progress: Progress, saved: SavedPass) -> None:
     progress.steps = progress.skipped = saved["steps"]
     progress.seconds, progress.data_seconds = saved["seconds"], saved["data_seconds"]
+
+
+def with_merged_sums(loops: Sequence[dict[str, Any]], rank: int, size: int) -> dict[str, Any]:
+    """On another number of ranks, ranks borrow a saved loop, but no sum is lost or repeated."""
+    own = loops[rank % len(loops)]
+    if len(loops) == size or own["open_pass"] is None:
+        return own
+    sums = Sums.merged(each["open_pass"]["sums"] for each in loops[rank::size] if each["open_pass"])
+    return own | {"open_pass": own["open_pass"] | {"sums": sums.saved()}}
 
 
 def combine(phase: str, epoch: int, reports: Sequence[tuple[int, SavedPass]]) -> PassEnd:

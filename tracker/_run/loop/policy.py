@@ -27,6 +27,7 @@ class Verdict(NamedTuple):
     keep: Mapping[Role, int | None]
     score: Score | None
     restore: Restore | None = None
+    candidates: Sequence[Score] = ()
 
 
 class Decision(NamedTuple):
@@ -37,6 +38,7 @@ class Decision(NamedTuple):
     score: Score | None
     signal: int
     restore: Restore | None = None
+    candidates: Sequence[Score] = ()
 
 
 def is_routine(step: int, intervals: Sequence[int]) -> bool:
@@ -63,5 +65,10 @@ def decide(
     verdict = ask_callbacks(bool(signal) or any(each.save for each in requests))
     stop = verdict.stop or any(each.stop for each in requests)
     return Decision(
-        stop, verdict.keep if has_objects else {}, verdict.score, signal, verdict.restore
+        stop,
+        verdict.keep if has_objects else {},
+        verdict.score,
+        signal,
+        verdict.restore,
+        verdict.candidates,
     )

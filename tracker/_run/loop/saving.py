@@ -1,127 +1,95 @@
-"""Collecting what a checkpoint holds from the parts that own it, and putting objects back."""
+"""A checkpoint as a mapping of parts, each of which saves and loads its own state."""
 
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from tracker._bus import Dispatcher
-from tracker._checkpoints.contents import GRADIENTS
+from tracker._checkpoints.contents import RankState, objects_as_held, state_for
 from tracker._checkpoints.manager import CheckpointManager, SaveRequest
-from tracker._run.loop import rng
-from tracker._run.loop.attached import Attached, restore_objects
-from tracker._run.loop.exactness import Exactness
-from tracker._run.loop.resume import Resume
-from tracker._run.loop.state import BoundaryKind, LoopPosition, LoopState, SavedLoop
-from tracker._run.recording.counter import StepCounter
+from tracker._run.distributed.ranks import Ranks
+from tracker._run.loop.script import LazyScript
+from tracker._run.loop.state import LoopState
 from tracker._run.recording.recorder import Recorder
 from tracker.events import Checkpoint, Role, Score
 
 
+class Part(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """The callbacks as one part. Each state is packed apart, so that a bad one harms no other."""
+
+    dispatcher: Dispatcher
+
+    def state_dict(self) -> dict[str, Any]:
+        from tracker._checkpoints.codec import pack_copy
+
+        return self.dispatcher.states(pack_copy)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dispatcher.load_states(state)
+
+
 @dataclass(frozen=True)
 class Saving:
-    """It owns no state. It reads the other parts, and hands the result to the manager."""
+    """Hands the parts' states to the manager, and back. It owns no state."""
 
+    parts: Callable[[], Mapping[str, Part]]
+    script: LazyScript
     state: LoopState
-    resume: Resume
-    attached: Attached
-    counter: StepCounter
     recorder: Recorder
-    dispatcher: Dispatcher
     manager: CheckpointManager
-    exactness: Exactness
+    ranks: Ranks
 
-    @property
-    def has_objects(self) -> bool:
-        return bool(self.attached.objects)
+    def load(self, saved: RankState) -> None:
+        from tracker._checkpoints.codec import unpack
+
+        self.script.state.saved = dict(saved["objects"])
+        self.script.state.saved_config = unpack(saved.get("config"))
+        for name, part in self.parts().items():
+            if name in saved:
+                part.load_state_dict(unpack(saved[name]))
 
     def reserve_memory(self) -> None:
         """Runs at ``attach``, and again after the first step, when the optimizer has its state."""
-        if self.has_objects and self.dispatcher.saves_checkpoints:
-            self.manager.reserve(self._object_states)
+        if self.script.is_saved:
+            self.manager.reserve(self._objects)
+
+    def _objects(self) -> dict[str, Any]:
+        main = self.state.main_pass
+        return self.script.state.attached.states(main.source.data if main else None)
 
     def save(
-        self, kind: BoundaryKind, keep: Mapping[Role, int | None], score: Score | None, began: float
+        self,
+        keep: Mapping[Role, int | None],
+        score: Score | None,
+        began: float,
+        candidates: Sequence[Score] = (),
+        **more: Any,
     ) -> None:
         """Takes a snapshot, which is then written in the background. Every rank calls it."""
-        from tracker._checkpoints.codec import pack_copy
-
-        loop = pack_copy(self._saved_loop(kind).to_dict(), "the loop")
-        self.manager.wait()  # one snapshot at a time bounds the memory
+        self.manager.wait_on_all_ranks(
+            "the save before"
+        )  # one snapshot at a time bounds the memory
         with self.recorder.lock:
             self.recorder.drain()
-            request = SaveRequest(
-                step=self.counter.value,
-                epoch=self.state.epoch,
-                keep=keep,
-                score=score,
-                position=self.recorder.writer.position,
-                loop=loop,
-                repeats=self.recorder.filter.saved(),
-                plugins=self.dispatcher.states(pack_copy),
-                began=began,
-            )
-        self.manager.save(
-            request,
-            partial(self._object_states, kind),
-            self.recorder.writer,
-            self.recorder.announce,
-        )
+            step, position = self.recorder.counter.value, self.recorder.writer.position
+            state = {"objects": self._objects(), **more}
+            state |= {name: part.state_dict() for name, part in self.parts().items()}
+        scores = [each.model_copy(update={"step": score and score.step}) for each in candidates]
+        ranked = (None, scores if "candidate" in keep else []) if candidates else (score, [])
+        request = SaveRequest(step, self.state.epoch, keep, *ranked, position, began)
+        self.manager.save(request, state, self.recorder.writer, self.recorder.announce)
+
+    def read(self, checkpoint: Checkpoint) -> tuple[Mapping[str, Any], RankState]:
+        """Returns this rank's objects and all of its state. Every rank calls it."""
+        where = self.manager.read(checkpoint), self.ranks.rank, self.ranks.size
+        return objects_as_held(*where), state_for(*where)
 
     def restore(self, checkpoint: Checkpoint, names: Sequence[str]) -> None:
-        """Serves ``boundary.restore``. Every rank calls it."""
-        objects = {name: self.attached.objects[name] for name in names}
-        restore_objects(self.manager.read(checkpoint)["objects"], objects)
-        for item in objects.values():
-            if hasattr(item, "zero_grad"):
-                item.zero_grad()
-
-    def _object_states(self, kind: BoundaryKind = "end") -> dict[str, object]:
-        main = self.state.main_pass
-        states = self.attached.states(training_data=main.source.data if main else None)
-        if self.manager.sharded and kind != "end":
-            states[GRADIENTS] = self.attached.gradients.pending(sharded=True)
-        return states
-
-    def _saved_loop(self, kind: BoundaryKind) -> SavedLoop:
-        if target := self.resume.target:  # nothing was trained, so this is still the position
-            return replace(target, kind="end") if target.kind == "epoch" else target
-        state, main = self.state, self.state.main_pass
-        epoch = state.open_epoch if kind == "step" else None
-        place = LoopPosition(state.epochs_done, epoch is not None, state.passes_done)
-        open_pass = main.saved() if main and not main.closed else None
-        if main and kind == "end" and not (main.complete or state.main_pass_over):
-            # `until`, a stop or a break ended it, so a longer run goes on within this same pass.
-            place = place._replace(passes_done=place.passes_done - 1)
-            open_pass = main.saved(sums=False)
-        source = main.source.saved(mid_pass=bool(open_pass)) if main else self.resume.saved_source
-        risks = []
-        if kind != "end":  # by then the script may have undone its settings, as `fit` does
-            risks = self.exactness.at_checkpoint(
-                main.source if main else None, state.epochs_done + 1
-            )
-        generators, carried = self.resume.generators.saved()
-        return SavedLoop(
-            kind=kind,
-            place=place,
-            step=self.counter.value,
-            counting=self.counter.source.value,
-            epoch=state.epoch,
-            stopped=state.stopped and kind != "end",
-            uneven=state.uneven,
-            open_pass=open_pass,
-            last_pass=state.last_pass,
-            source=source,
-            gradients={} if kind == "end" else self.attached.gradients.pending(sharded=False),
-            rng=rng.capture(),
-            generators=generators,
-            carried=carried,
-            settings=self.attached.saved_settings(),
-            stages=self.attached.saved_stages(),
-            rates=dict(self.attached.rates.given),
-            risks=risks,
-            epoch_rng=epoch.rng if epoch else None,
-            epoch_seconds=time.perf_counter() - epoch.began if epoch else 0.0,
-            total_seconds=state.total_seconds,
-            pass_numbers=self.resume.pass_numbers.saved(),
-        )
+        self.script.state.load(*self.read(checkpoint), names)

@@ -6,16 +6,15 @@ already done: exact for any map-style dataset, at the price of loading them. An 
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext
 from time import monotonic
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
-from tracker._run.loop import rng
-from tracker._run.loop.digest import digest
-from tracker._run.loop.generators import generators_of
 from tracker._run.process import signals
-from tracker._shared.resumable import PlannedPass, Resumable
+from tracker._shared.resumable import WAS_STARTED, PlannedPass, Resumable
+from tracker._state import rng
 from tracker.errors import UsageError
 
 END: Any = object()
@@ -32,28 +31,6 @@ class SavedSource(TypedDict):
     start: dict[str, Any] | None
     #: The result of the data's own ``state_dict``, or a ``Resumable``'s position.
     own: Any
-    #: A digest of the pass's first batch.
-    first: NotRequired[int | None]
-
-
-class PassNumbers:
-    """Owns the count of passes over each ``Resumable``, by its phase and its identity.
-
-    The run counts, because the loader's own count would end with the process or with the loader.
-    """
-
-    def __init__(self, saved: Mapping[str, int]) -> None:
-        self.restore(saved)
-
-    def restore(self, saved: Mapping[str, int]) -> None:
-        self._counts = dict(saved)
-
-    def take(self, name: str) -> int:
-        self._counts[name] = self._counts.get(name, 0) + 1
-        return self._counts[name]
-
-    def saved(self) -> dict[str, int]:
-        return dict(self._counts)
 
 
 class Source:
@@ -81,21 +58,44 @@ class Source:
         self._planned: PlannedPass | None = None
         self._all_have: Callable[[bool], bool] | None = None
         self.length = None if self.is_resumable else _length(iterable)
-        self.generators = generators_of(self.data) if self.is_loader else []
         self.done = 0
         self.exhausted = False
-        self._first: int | None = None
         self._iterator: Iterator[Any] | None = None
         self._ahead: list[Any] = []
         self._start: dict[str, Any] = {}
 
-    def mark_start(self) -> None:
-        self._start = {"rng": rng.capture(), "own": [g.get_state() for g in self.generators]}
+    def replace(self, data: Any) -> None:
+        """Takes the data as a checkpoint had it, if repeated code has made it differently."""
+        if data is not None and data is not self.data:
+            if self._iterable is self.data:
+                self._iterable = data
+            else:
+                self._iterable.iterable = data  # type: ignore[attr-defined]
+            self.data = data
+        self.length = None if self.is_resumable else _length(self.data) or self.length
 
-    def begin(self, numbers: PassNumbers, phase: str) -> None:
+    def mark_start(self) -> None:
+        self._start = {"rng": rng.capture(), "own": [g.get_state() for g in self._generators()]}
+
+    def _generators(self) -> list[Any]:
+        batch_sampler = getattr(self.data, "batch_sampler", None)
+        owners = [
+            self.data,
+            *(getattr(each, "sampler", None) for each in (self.data, batch_sampler)),
+        ]
+        found = [getattr(owner, "generator", None) for owner in owners] if self.is_loader else []
+        return list({id(each): each for each in found if hasattr(each, "get_state")}.values())
+
+    def _go_back_to(self, start: dict[str, Any]) -> None:
+        rng.restore(start["rng"])
+        for generator, state in zip(self._generators(), start["own"], strict=False):
+            generator.set_state(state)
+
+    def begin(self, numbers: Counter[str], phase: str) -> None:
         """Has a ``Resumable`` plan a new pass, unless ``seek`` has gone back into an old one."""
         if self.is_resumable and self._planned is None:
-            self._plan(numbers.take(f"{phase}/{self.data._identity()}"))
+            numbers[name := f"{phase}/{self.data._identity()}"] += 1
+            self._plan(numbers[name])
 
     def _plan(self, number: int, done: int = 0, position: Any = None) -> PlannedPass:
         planned: PlannedPass = self.data._plan(number, self._alone, done, position)
@@ -116,6 +116,11 @@ class Source:
         if self._iterator is not None:
             return next(self._iterator, END)
         with self._shield():
+            if self._workers and not self.is_resumable and vars(self.data).pop(WAS_STARTED, False):
+                # Starting persistent workers draws a seed, which the first run had drawn already.
+                now = {"rng": rng.capture(), "own": [g.get_state() for g in self._generators()]}
+                iter(self.data)
+                self._go_back_to(now)
             self._iterator = iter(self._iterable)
             lazy = self._iterable is not self.data  # a progress bar starts the workers only now
             if lazy:
@@ -138,8 +143,6 @@ class Source:
             self.exhausted = True
         else:
             self.done += 1
-            if self.done == 1:
-                self._first = digest(batch)
         return batch
 
     def has_more(self) -> bool:
@@ -165,32 +168,21 @@ class Source:
             "length": self.length,
             "done": self.done if mid_pass else 0,
             "exhausted": self.exhausted,
-            "first": self._first,
             "start": self._start if mid_pass else None,
             "own": own,
         }
 
-    def seek(self, saved: SavedSource, say: Callable[[str], object]) -> str | None:
-        """Goes to the saved batch. If the batches that follow may differ, it returns the reason.
-
-        ``say`` is told of the progress if that takes long.
-        """
+    def seek(self, saved: SavedSource, say: Callable[[str], object]) -> None:
+        """Goes to the saved batch. ``say`` is told of the progress if that takes long."""
         if saved["start"]:
             self._start = saved["start"]
-            rng.restore(self._start["rng"])
-            for generator, state in zip(self.generators, self._start["own"], strict=False):
-                generator.set_state(state)
+            self._go_back_to(self._start)
         own = saved["own"] if saved["kind"] == type(self.data).__name__ else None
         if self.is_resumable:
-            if not saved["start"]:
-                return None  # between passes it has no place to go back to
-            planned = self._plan(1, saved["done"], own)
-            self._discard(planned.replayed, say)
-            self.done = saved["done"]
-            # A pass that keeps no position is found by the count of its batches alone.
-            counted = planned.position(self.done) is None
-            return self._why_inexact(saved) if counted else planned.inexact
-        reason = self._why_inexact(saved)
+            if saved["start"]:  # between passes it has no place to go back to
+                self._discard(self._plan(1, saved["done"], own).replayed, say)
+                self.done = saved["done"]
+            return
         if self._stateful and own is not None:
             self.data.load_state_dict(own)
             self.done = saved["done"]
@@ -200,22 +192,17 @@ class Source:
                 if self.is_loader and not self.is_stream and self.done == self.length:
                     self._ahead.append(END)  # a finished stateful loader would begin again
         self._discard(saved["done"] - self.done, say)
-        return reason or self._check_replay(saved)
 
-    def _check_replay(self, saved: SavedSource) -> str | None:
-        """The first batch is made under the saved random state, so it must come out the same."""
-        before = saved.get("first") if saved["done"] else None
-        if None not in (before, self._first) and before != self._first:
-            return "the data's first batch is not the one that this pass began with"
-        self._first = before if self._first is None else self._first
+    def mismatch(self, saved: SavedSource) -> str | None:
+        """After ``seek``, this says why the batches that follow are certain to be others."""
+        if self._planned and self._planned.position(self.done) is not None:
+            return self._planned.inexact
+        if saved["done"] and saved["length"] != self.length:
+            return f"the data had {saved['length']} batches and now has {self.length}"
         return None
 
-    @property
-    def keeps_its_state(self) -> bool:
-        return self._stateful or self.is_resumable
-
     def risk(self) -> str | None:
-        """Says why a resume in the middle of such a pass may not be exact, and what to do."""
+        """Says why the batches after a resume may differ, and what to do."""
         if self._planned and self._planned.position(self.done) is not None:
             return None
         if self._workers and self.data.persistent_workers:
@@ -245,18 +232,6 @@ class Source:
                     f"with about {left:,.0f} s to go{cure}"
                 )
                 due, cure = now + _REPORT_SECONDS, ""
-
-    def _why_inexact(self, saved: SavedSource) -> str | None:
-        goes_on = saved["done"] > 0
-        if self._workers and self.data.persistent_workers:
-            return "persistent workers keep a random state that cannot be saved"
-        if goes_on and saved["length"] != self.length:
-            return f"the data had {saved['length']} batches and now has {self.length}"
-        if self.is_stream and not self._stateful and (goes_on or not saved["exhausted"]):
-            return "the data is an iterator or an iterable dataset with no state_dict"
-        if self.is_stream and goes_on and self._workers:
-            return "a stateful loader does not keep its workers' random state"
-        return None
 
 
 def _unwrapped(iterable: Any) -> Any:

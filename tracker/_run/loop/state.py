@@ -1,16 +1,15 @@
 """Where the loops are: the live value, and the form that a checkpoint stores for each rank."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from time import perf_counter
 from typing import Any, Literal, NamedTuple, Self
 
 from tracker._run.loop.passes import Pass, SavedPass
-from tracker._run.loop.rates import Given
-from tracker._run.loop.rng import RandomState
-from tracker._run.loop.settings import Settings
 from tracker._run.loop.source import SavedSource
-from tracker._run.loop.stages import SavedStage
-from tracker._run.recording.sums import Sums
+from tracker._state import rng
+from tracker._state.rng import RandomState
 from tracker.events import Checkpoint, PassEnd
 
 BoundaryKind = Literal["step", "epoch", "end"]
@@ -31,52 +30,25 @@ class SavedLoop:
 
     kind: BoundaryKind
     place: LoopPosition
-    step: int
-    #: The value of the counter's ``StepSource``.
-    counting: tuple[bool, bool]
     epoch: int
     stopped: bool
-    uneven: bool
-    #: The training pass that was under way. It is stored as ``pass``.
+    #: The training pass that was under way.
     open_pass: SavedPass | None
     last_pass: PassEnd | None
     source: SavedSource | None
-    gradients: dict[str, list[Any]]
     rng: RandomState
-    generators: list[tuple[int, Any]]
     #: The random state at the top of the epoch, where a script may draw the order of its data.
     epoch_rng: RandomState | None
     epoch_seconds: float
     total_seconds: float
-    pass_numbers: dict[str, int] = field(default_factory=dict)
-    #: For each of ``generators``, whether it was seen to go on from one pass to the next.
-    carried: list[bool] = field(default_factory=list)
-    settings: Settings = field(default_factory=dict)
-    stages: dict[str, SavedStage] = field(default_factory=dict)
-    rates: dict[str, Given] = field(default_factory=dict)
-    #: The known reasons why a resume from here may not be exact.
-    risks: list[str] = field(default_factory=list)
-
-    def to_dict(self) -> dict[str, Any]:
-        stored = {each.name: getattr(self, each.name) for each in fields(self)}
-        stored["pass"] = stored.pop("open_pass")
-        return stored | {"last_pass": self.last_pass and self.last_pass.model_dump()}
+    pass_numbers: dict[str, int]
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> Self:
-        values = {each.name: stored[each.name] for each in fields(cls) if each.name in stored}
-        values["place"], values["open_pass"] = LoopPosition(*stored["place"]), stored["pass"]
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        values = {each.name: stored[each.name] for each in fields(cls)}
         values["last_pass"] = stored["last_pass"] and PassEnd.model_validate(stored["last_pass"])
+        values["place"] = LoopPosition(*stored["place"])
         return cls(**values)
-
-    @classmethod
-    def for_rank(cls, stored: list[dict[str, Any]], rank: int, size: int) -> Self:
-        """On another number of ranks, ranks borrow a saved loop, but no sum is lost or repeated."""
-        own = cls.from_dict(stored[rank % len(stored)])
-        if len(stored) == size or own.open_pass is None:
-            return own
-        sums = Sums.merged(each["pass"]["sums"] for each in stored[rank::size] if each["pass"])
-        return replace(own, open_pass={**own.open_pass, "sums": sums.saved()})
 
 
 @dataclass
@@ -91,7 +63,7 @@ class OpenEpoch:
 
 @dataclass
 class LoopState:
-    """Owns the position in the loops and what is open there. Only its methods change it."""
+    """Owns the position in the loops and what is open there."""
 
     epochs_done: int = 0
     passes_done: int = 0
@@ -108,8 +80,6 @@ class LoopState:
     total_seconds: float = 0.0
     #: A boundary has decided that training ends.
     stopped: bool = False
-    #: Ranks have made different numbers of training steps, so their states may differ.
-    uneven: bool = False
     #: A pass that all ranks made has closed since the last boundary.
     pass_closed: bool = False
     #: There is progress that no final checkpoint holds yet.
@@ -117,17 +87,52 @@ class LoopState:
     #: The checkpoint whose weights ``load_best`` has put in place of the last step's.
     loaded_best: Checkpoint | None = None
 
-    @classmethod
-    def before_resuming(cls, saved: SavedLoop) -> Self:
-        """The position starts at zero, because the script runs from its top again."""
-        return cls(
-            epoch=saved.epoch,
-            last_pass=saved.last_pass,
-            total_seconds=saved.total_seconds,
-            stopped=saved.stopped,
-            uneven=saved.uneven,
-            unsaved_progress=saved.kind != "end",
+    #: The kind of the latest boundary.
+    boundary: BoundaryKind = "end"
+    #: The random state as the latest loop ended, until another begins.
+    rng_at_end: RandomState | None = None
+    #: The count of passes over each ``Resumable``. The loader's own would end with the process.
+    pass_numbers: Counter[str] = field(default_factory=Counter)
+    #: The loop as a checkpoint has it, until the resume is live.
+    target: SavedLoop | None = None
+    #: The saved position in the data, until the first training pass has taken it.
+    saved_source: SavedSource | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = self.target or self._as_saved(self.boundary)
+        if self.target and saved.kind == "epoch":  # nothing was trained, and the run has ended
+            saved = replace(saved, kind="end")
+        return vars(saved) | {"last_pass": saved.last_pass and saved.last_pass.model_dump()}
+
+    def _as_saved(self, kind: BoundaryKind) -> SavedLoop:
+        main, epoch = self.main_pass, self.open_epoch if kind == "step" else None
+        place = LoopPosition(self.epochs_done, epoch is not None, self.passes_done)
+        open_pass = main.saved() if main and not main.closed else None
+        if main and kind == "end" and not (main.complete or self.main_pass_over):
+            # `until`, a stop or a break ended it, so a longer run goes on within this same pass.
+            place = place._replace(passes_done=place.passes_done - 1)
+            open_pass = main.saved(sums=False)
+        return SavedLoop(
+            kind=kind,
+            place=place,
+            epoch=self.epoch,
+            stopped=self.stopped and kind != "end",
+            open_pass=open_pass,
+            last_pass=self.last_pass,
+            source=main.source.saved(mid_pass=bool(open_pass)) if main else self.saved_source,
+            rng=self.rng_at_end or rng.capture(),
+            epoch_rng=epoch.rng if epoch else None,
+            epoch_seconds=perf_counter() - epoch.began if epoch else 0.0,
+            total_seconds=self.total_seconds,
+            pass_numbers=dict(self.pass_numbers),
         )
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The position stays at zero, because the script runs from its top again."""
+        self.target = saved = SavedLoop.from_dict(state)
+        self.epoch, self.last_pass, self.stopped = saved.epoch, saved.last_pass, saved.stopped
+        self.total_seconds, self.unsaved_progress = saved.total_seconds, saved.kind != "end"
+        self.saved_source, self.pass_numbers = saved.source, Counter(saved.pass_numbers)
 
     @property
     def position(self) -> LoopPosition:
@@ -160,14 +165,13 @@ class LoopState:
         self.main_pass_over = self.unsaved_progress = True
         return seconds
 
-    def close_epoch(self) -> None:
-        self.open_epoch = None
-
-    def skip_pass(self) -> None:
-        self.passes_done += 1
-
-    def move_past_main_pass(self) -> None:
-        self.main_pass_over = True
+    def skip_stage(self, epochs_done: int | None) -> None:
+        """Moves past a loop of epochs, or with None past a training pass."""
+        if epochs_done is None:
+            self.passes_done += 1
+        else:
+            self.skip_epochs_to(epochs_done)
+            self.epoch = epochs_done
 
     def open_pass(self, new: Pass, *, main: bool) -> None:
         self.passes.append(new)
@@ -181,19 +185,14 @@ class LoopState:
         self.passes_done += closed is self.main_pass
         return closed
 
-    def record_pass_end(self, end: PassEnd, *, training: bool, needs_boundary: bool) -> None:
-        self.last_pass = end
-        self.uneven |= training and any(rank.steps != end.steps for rank in end.ranks)
-        self.pass_closed |= needs_boundary
-
-    def reach_checkpoint(self, saved: SavedLoop) -> None:
+    def reach_checkpoint(self) -> None:
         """Forgets the passes that ran again on the way to the checkpoint."""
-        self.last_pass, self.pass_closed = saved.last_pass, False
+        assert self.target is not None
+        saved, self.target, self.pass_closed = self.target, None, False
+        self.last_pass, self.pass_numbers = saved.last_pass, Counter(saved.pass_numbers)
+        self.epoch = self.epoch if self.open_epoch else saved.epoch
 
     def record_boundary(self, kind: BoundaryKind, *, stop: bool) -> None:
-        self.pass_closed = False
+        self.boundary, self.pass_closed = kind, False
         self.stopped |= stop
         self.unsaved_progress &= kind != "end"
-
-    def record_best_loaded(self, best: Checkpoint) -> None:
-        self.loaded_best = best

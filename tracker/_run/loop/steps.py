@@ -1,26 +1,21 @@
 """``run.steps``: iterating over one pass, and recording its means when it closes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from tracker._run.distributed.ranks import Ranks
-from tracker._run.hints import Hints
 from tracker._run.loop.boundaries import Boundaries
-from tracker._run.loop.exactness import Exactness
 from tracker._run.loop.passes import Pass, combine, restore_progress
 from tracker._run.loop.resume import Resume
-from tracker._run.loop.saving import Saving
 from tracker._run.loop.source import END, Source
 from tracker._run.loop.state import LoopState
-from tracker._run.process.signals import SignalListener
-from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.recorder import Recorder
 from tracker._run.recording.sums import Sums
 from tracker.errors import UsageError
-from tracker.events import Horizon, Metrics
+from tracker.events import Horizon
 from tracker.plugin import Progress
 
 
@@ -42,13 +37,9 @@ class StepLoop:
     state: LoopState
     resume: Resume
     boundaries: Boundaries
-    saving: Saving
-    exactness: Exactness
-    counter: StepCounter
     recorder: Recorder
     ranks: Ranks
-    signals: SignalListener
-    hints: Hints
+    before_first_step: Callable[[], None]
 
     #: Whether the current training batch is the last of its step.
     update_due: bool = False
@@ -61,7 +52,7 @@ class StepLoop:
     def only_skipped(self) -> bool:
         """Whether training passes have gone by since a resume, with no step in any of them."""
         skipped = self.state.passes_done > 0 and not self.state.passes
-        return self.resume.from_checkpoint and skipped and not self.has_stepped
+        return bool(self.resume.saved_ranks) and skipped and not self.has_stepped
 
     def run(self, source: Source, options: PassOptions) -> Iterator[Any]:
         state, training = self.state, options.phase == "train"
@@ -69,28 +60,51 @@ class StepLoop:
             i for i, each in enumerate(state.passes) if each.left or (training and each.training)
         ]
         self.close_passes(keep=over[0] if over else len(state.passes))
-        main = training and not state.passes
-        if training or state.open_epoch:
-            self.resume.enter_loops()
+        main, resume = training and not state.passes, self.resume
         with self.recorder.lock:
-            self.counter.begin_pass(training)
-        self.resume.generators.see(source.generators)
-        if main and self.resume.skip_training_pass(options.until):
+            self.recorder.counter.begin_pass(training)
+        is_stage = main and not state.open_epoch and (options.sync or self.ranks.size == 1)
+        if main and self._is_skipped(source, options, is_stage):
             return
-        if main and options.sync and not self.resume.target and self.boundaries.is_due(None):
-            state.move_past_main_pass()
-            self.boundaries.run("step")
+        if training or state.open_epoch:
+            resume.enter_loops()
+        variables = resume.script.state.variables if resume.script.objects else None
         current = self._open(source, options, main)
+        if variables:
+            variables.enter_pass()
         try:
             yield from self._iterate(current, options, current.serial if main else None)
         finally:
             self._leave(current)
             source.release()
-        if main:
-            self.exactness.end_pass(source, in_epoch=state.open_epoch is not None)
+            if variables:
+                variables.leave_pass(drop_data=current.complete)
+            if is_stage:
+                resume.stages.end()
+        if is_stage:
+            resume.evidence.end_if_stopping()
         # Other ranks may need this one in DDP's join before they can get here.
         if not (training and self.ranks.size > 1):
             self.close_passes(keep=state.passes.index(current))
+
+    def _is_skipped(self, source: Source, options: PassOptions, is_stage: bool) -> bool:
+        """Comes before a training pass. Returns True if that was done before the checkpoint."""
+        state, resume = self.state, self.resume
+        self.recorder.write_means()
+        if is_stage:
+            resume.evidence.end_if_stopping()
+        else:
+            resume.stages.forget_break()
+        if (is_stage and resume.begin_loop(None)) or resume.skip_training_pass(options.until):
+            return True
+        if resume.script.objects:
+            resume.script.state.variables.note_start("pass", source.data)
+        if options.sync and not state.target:
+            state.main_pass_over = True
+            self.boundaries.save_stage("step")
+            if self.boundaries.is_due(None):
+                self.boundaries.run("step")
+        return False
 
     def _open(self, source: Source, options: PassOptions, main: bool) -> Pass:
         training, epoch = options.phase == "train", self.state.open_epoch
@@ -98,7 +112,7 @@ class StepLoop:
         saved = self.resume.begin_training_pass(source) if main else None
         if saved:
             restore_progress(progress, saved)
-        source.begin(self.resume.pass_numbers, options.phase)
+        source.begin(self.state.pass_numbers, options.phase)
         streamed = source.is_resumable and source.is_stream
         if streamed and training and options.sync and self.ranks.size > 1:
             source.end_with_others(self._all_have_a_batch)
@@ -106,7 +120,7 @@ class StepLoop:
         if source.length is not None:
             bounds.append(-(-source.length // options.accumulate))
         if options.until is not None and training:
-            bounds.append(max(0, options.until - self.counter.value) + progress.steps)
+            bounds.append(max(0, options.until - self.recorder.counter.value) + progress.steps)
         progress.total = min((bound for bound in bounds if bound is not None), default=None)
 
         shared = options.sync or self.ranks.size == 1
@@ -117,23 +131,20 @@ class StepLoop:
         self.state.open_pass(current, main=main)
         if main:
             self._record_horizon(progress, options.until)
-            self.exactness.begin_pass(source, in_epoch=epoch is not None)
-        elif not training:
-            self.exactness.begin_evaluation(options.phase, source)
         return current
 
     def _all_have_a_batch(self, own: bool) -> bool:
         """A rank that trained on after another's stream had ended would wait for it for ever."""
         answers = self.ranks.agree("the next batch of a stream", own, set)
         if len(answers) > 1:
-            self.hints.uneven_streams()
+            self.recorder.hints.uneven_streams()
         return False not in answers
 
     def _record_horizon(self, progress: Progress, until: int | None) -> None:
         ends = [] if until is None else [until]
         if progress.total is not None:
             passes = 1 if progress.epochs is None else progress.epochs - self.state.epoch + 1
-            ends.append(self.counter.value - progress.steps + progress.total * passes)
+            ends.append(self.recorder.counter.value - progress.steps + progress.total * passes)
         horizon = Horizon(epochs=progress.epochs, last_step=min(ends, default=None))
         if horizon != self._horizon:
             self._horizon = horizon
@@ -141,29 +152,32 @@ class StepLoop:
 
     def _iterate(self, current: Pass, options: PassOptions, serial: int | None) -> Iterator[Any]:
         """``serial`` is given if there are boundaries between the steps of this pass."""
-        state, counter, recorder, boundaries = (
-            self.state,
-            self.counter,
-            self.recorder,
-            self.boundaries,
+        state, recorder, boundaries = self.state, self.recorder, self.boundaries
+        counter, evidence, live = (
+            recorder.counter,
+            self.resume.evidence,
+            not self.resume.catching_up,
         )
         source, progress, training = current.source, current.progress, current.training
         limit, until, several = options.limit, options.until, self.ranks.size > 1
-        announces = recorder.has_listener("on_batch")
+        announces = live and recorder.has_listener("on_batch")
         while not (training and state.stopped) and (until is None or counter.value < until):
             began = perf_counter()
             try:
                 batch = source.next() if limit is None or progress.steps < limit else END
             except RuntimeError:
                 # A signal has killed workers that could not be shielded. The last step is intact.
-                if serial and self.signals.received and self.ranks.size == 1:
+                if serial and evidence.signals.received and self.ranks.size == 1:
                     boundaries.run("step", (serial, counter.value))
+                evidence.end_if_stopping()
                 raise
             if batch is END:
                 current.complete = serial is not None
                 return
             current.step_began, progress.step_data_seconds = began, 0.0
             if training:
+                if not self.has_stepped:
+                    self.before_first_step()
                 counter.advance()
             batches_left = options.accumulate
             while batch is not END:
@@ -173,7 +187,9 @@ class StepLoop:
                 progress.batch = batch
                 if training:
                     self.update_due = last
-                if announces and not recorder.filter.muted:
+                if serial and evidence.steps_left:
+                    evidence.add_batch(batch, serial)
+                if announces:
                     recorder.notify("on_batch", progress)
                 yield batch
                 if current.closed:
@@ -187,11 +203,13 @@ class StepLoop:
             if state.passes[-1] is not current:
                 self.close_passes(keep=state.passes.index(current) + 1)
             current.end_step()
-            if not recorder.filter.muted:
+            if live:
                 recorder.notify("on_step", progress)
             if training and not self.has_stepped:
                 self.has_stepped = True
-                self.saving.reserve_memory()
+                boundaries.saving.reserve_memory()
+            if serial and evidence.steps_left:
+                evidence.end_step(serial)
             if serial and (
                 boundaries.is_due(counter.value)
                 or (several and boundaries.poll(serial, counter.value, progress.step_seconds))
@@ -222,17 +240,13 @@ class StepLoop:
         recorder, phase = self.recorder, closed.progress.phase
         with recorder.lock:
             recorder.drain()
-            report = (self.counter.value, closed.saved())
+            report = (self.recorder.counter.value, closed.saved())
         ranks = self.ranks if closed.serial else Ranks()
         label = f"the end of a {phase!r} pass"
         end = ranks.agree(label, report, partial(combine, phase, self.state.epoch))
-        self.counter.move_to(end.step)
+        self.recorder.counter.move_to(end.step)
         if (best := self.state.loaded_best) and phase == "test" and recorder.filter.in_loops:
-            end = end.model_copy(update={"step": best.step, "epoch": best.epoch})
-        needs_boundary = closed.serial is not None and not recorder.filter.muted
-        self.state.record_pass_end(end, training=closed.training, needs_boundary=needs_boundary)
-        if end.means:
-            means = {f"{phase}/{name}": mean for name, mean in end.means.items()}
-            recorder.emit(Metrics(step=end.step, values=means))
-        if end.steps:
-            recorder.emit(end)
+            end = end.model_copy(update={"step": best.scored_step, "epoch": best.epoch})
+        self.state.last_pass = end
+        self.state.pass_closed |= closed.serial is not None and not recorder.filter.muted
+        recorder.emit_pass_end(end)

@@ -1,4 +1,4 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a flag that the loop looks at between steps."""
+"""Turning a scheduler's signals and Ctrl-C into a flag that the loop looks at between steps."""
 
 import os
 import signal
@@ -27,11 +27,32 @@ class SignalListener:
         self.can_wait: Callable[[], bool] = lambda: False
         #: What the user's own handler raised. It is raised again after the checkpoint.
         self.handler_exit: BaseException | None = None
+        #: The time for the steps after a checkpoint is up, so the next signal ends the script.
+        self.overdue = False
+        self._timer: threading.Timer | None = None
 
     def exception_for(self, number: int) -> BaseException:
         """Returns what ends the script for this signal, which another rank may have received."""
         self.received = self.received or number
         return self.handler_exit or _exit_for(number)
+
+    def interrupt_in(self, seconds: float) -> None:
+        """Has the signal that was received end the script then, wherever it is."""
+
+        def interrupt() -> None:
+            if self in _listeners and signal.getsignal(self.received) is _handle:
+                self.overdue = True
+                signal.pthread_kill(threading.main_thread().ident or 0, self.received)
+
+        self._timer = threading.Timer(seconds, interrupt)
+        self._timer.daemon = True
+        self._timer.start()
+
+    def cancel_interrupt(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer.join()
+        self.overdue = False
 
     def listen(self, can_wait: Callable[[], bool]) -> None:
         self.can_wait = can_wait
@@ -63,6 +84,8 @@ def _exit_for(number: int) -> BaseException:
 def _handle(number: int, frame: FrameType | None) -> None:
     if number in _chaining:
         return  # a handler that wrapped ours during an earlier run is calling back
+    if overdue := [each for each in _listeners if each.overdue]:
+        raise overdue[0].exception_for(overdue[0].received)
     if number == signal.SIGINT and (
         again := [each for each in _listeners if each.received == number]
     ):

@@ -38,9 +38,11 @@ class StepCounter:
             self.source = StepSource.ARGUMENT
         return given
 
-    def is_before_resume(self, step: int) -> bool:
-        """Whether passes count the steps and this attempt began after ``step``."""
-        return self.source is StepSource.PASSES and 0 <= step < self._start
+    def state_dict(self) -> tuple[bool, bool]:
+        return self.source.value
+
+    def load_state_dict(self, state: tuple[bool, bool]) -> None:
+        self.source = StepSource(tuple(state))
 
     def begin_epochs(self) -> None:
         if self.source is StepSource.CALLS and self.value == self._start:

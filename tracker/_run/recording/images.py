@@ -1,4 +1,4 @@
-"""Turning whatever holds one picture into 8-bit pixels."""
+"""Turning whatever holds a picture, or a batch of them, into 8-bit pixels."""
 
 import io
 from collections.abc import Callable
@@ -16,6 +16,8 @@ _FLOAT_RANGES = ((0, 1), (-1, 1), (0, 255))
 
 def to_pil(name: str, picture: Any, warn: Callable[[str], object]) -> PIL.Image.Image:
     """``warn`` is told if the values had to be scaled by a guess."""
+    if batch := _pictures_in(picture):
+        return _grid([to_pil(name, each, warn) for each in batch])
     if not hasattr(picture, "savefig") and hasattr(getattr(picture, "figure", None), "savefig"):
         picture = picture.figure  # seaborn and pandas return the axes that they drew on
     if hasattr(picture, "savefig"):
@@ -27,6 +29,27 @@ def to_pil(name: str, picture: Any, warn: Callable[[str], object]) -> PIL.Image.
         picture = picture.convert("RGBA" if picture.has_transparency_data else "RGB")
     result: PIL.Image.Image = picture
     return result
+
+
+def _pictures_in(value: Any) -> list[Any]:
+    """Returns the pictures of a batch or a list, and nothing for a single picture."""
+    if isinstance(value, list | tuple):
+        whole = all(isinstance(v, PIL.Image.Image) or getattr(v, "ndim", 0) > 1 for v in value)
+        return list(value) if whole else []
+    shape = tuple(getattr(value, "shape", ()))
+    grey = len(shape) == 3 and not {shape[0], shape[2]} & {1, 3, 4}
+    return list(value) if grey or (len(shape) == 4 and shape[0] > 1) else []
+
+
+def _grid(pictures: list[PIL.Image.Image]) -> PIL.Image.Image:
+    """Lays the pictures out in rows of eight, with two pixels between them."""
+    columns, gap = min(len(pictures), 8), 2
+    width, height = (max(each.size[axis] for each in pictures) + gap for axis in (0, 1))
+    size = columns * width - gap, -(-len(pictures) // columns) * height - gap
+    grid = PIL.Image.new(max((each.mode for each in pictures), key=len), size)
+    for index, each in enumerate(pictures):
+        grid.paste(each, (index % columns * width, index // columns * height))
+    return grid
 
 
 def pixels(name: str, picture: Any) -> Any:

@@ -13,12 +13,13 @@ from tracker._log.writer import LogWriter
 from tracker._run.hints import Hints
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.device import Cuda
+from tracker._run.recording.means import MeanCurves
 from tracker._run.recording.pending import PendingQueue
 from tracker._run.recording.rerun import Rerun, RerunFilter
 from tracker._run.recording.sums import Sums
 from tracker._run.recording.watched import FALLBACK, WatchedValues
 from tracker.errors import UsageError
-from tracker.events import Event, FileEvent, Metrics, _MediaFile
+from tracker.events import Event, FileEvent, Metrics, PassEnd, _MediaFile
 
 _IDLE_SECONDS = 0.2
 _METADATA_EVERY_BYTES = 2**20
@@ -64,15 +65,18 @@ class Recorder:
     ) -> None:
         self.lock = threading.RLock()
         self.writer = writer
-        self.filter = RerunFilter(rerun, writer.write)
-        self.watched = WatchedValues()
+        self.means = MeanCurves(writer.write, hints.once)
+        self.filter = RerunFilter(rerun, self.means.write)
+        self.watched = WatchedValues(lambda: writer.metadata.goal is not None)
         self.scope: PassScope | None = None
         self.closed = False
         #: Whether any ``run.log`` call or ``Metrics`` event has come in.
         self.has_metrics = False
         #: Callbacks are getting events at a moment that depended on the device or on a thread.
         self.delivering_late = False
-        self._counter, self._dispatcher, self._hints, self._cuda = counter, dispatcher, hints, cuda
+        #: This is called once a watched name has been logged.
+        self.on_watched: Callable[[], None] = lambda: None
+        self.counter, self.hints, self._dispatcher, self._cuda = counter, hints, dispatcher, cuda
         self._pending: PendingQueue[_Call | tuple[Event, bool]] = PendingQueue(cuda)
         self._validate = Metrics.__pydantic_validator__.validate_python  # skips a Python __init__
         self._due_hooks: deque[tuple[Any, ...]] = deque()
@@ -88,19 +92,22 @@ class Recorder:
             if self.closed:
                 raise self._closed_error()
             if not known:
-                self._hints.names(values)
+                self.hints.names(values)
                 self.has_metrics = True
             scope = self.scope
             own_step = step is not None
-            step = self._counter.for_call(step, scope is not None)
+            step = self.counter.for_call(step, scope is not None)
             if scope is not None and not scope.training and scope.thread != threading.get_ident():
                 scope = None  # a monitoring thread's values must not vanish into a mean
+            watched = False
             if scope is None or scope.training:
+                if not known:
+                    values, taken = self.means.of_script(values)
+                    self.watched.withdrawn |= taken
+                    self.watched.see(values, in_pass=scope is not None)
                 for name in self.watched.names:
                     if name in values:
-                        self.watched.request_boundary()
-                if own_step and scope and self._counter.is_before_resume(step):
-                    self._hints.own_counter()
+                        watched = self.watched.boundary_due = True
             if not values:
                 return
             if on_device or self._pending.items:
@@ -108,21 +115,24 @@ class Recorder:
             else:
                 fields = {"step": step, "time": time.time(), "values": values, "n": n}
                 self._write_call(self._validate(fields), scope, own_step, known)
+            if watched:
+                self.on_watched()
 
     def emit(self, event: Event) -> None:
         """Records an event, with the current step and time unless it has its own."""
         with self.lock:
             if self.closed:
                 raise self._closed_error()
-            given, step = event.model_fields_set, self._counter.value
+            given, step, watched = event.model_fields_set, self.counter.value, False
             if isinstance(event, Metrics):
                 self.has_metrics = True
                 if "time" in given:  # it is history, and so not an evaluation of these weights
                     self._flush(wait=True)
                     self._write_event(event, own_step=True, evaluates=False)
                     return
-                if not self.watched.names.isdisjoint(event.values):
-                    self.watched.request_boundary()
+                self.watched.see(event.values, in_pass=False)
+                watched = not self.watched.names.isdisjoint(event.values)
+                self.watched.boundary_due |= watched
             own_step = "step" in given and event.step != step
             stamps = {"step": step, "time": time.time()}
             event = event.model_copy(update={k: v for k, v in stamps.items() if k not in given})
@@ -132,6 +142,30 @@ class Recorder:
                 self._flush(wait=False)
             else:
                 self._write_event(event, own_step)
+            if watched:
+                self.on_watched()
+
+    def emit_pass_end(self, end: PassEnd) -> None:
+        with self.lock, self.means.of_pass(end.phase, end.means) as means:
+            if means:
+                self.emit(Metrics(step=end.step, values=means))
+            if end.steps:
+                self.emit(end)
+
+    def write_means(self) -> None:
+        with self.lock:
+            self.means.flush()
+
+    def write_reserved(self, event: Event) -> None:
+        """Writes an event that is not a part of the history, so that no callback hears of it."""
+        with self.lock:
+            self.writer.write(event.model_copy(update={"time": time.time()}))
+
+    def mute(self) -> None:
+        """From now on, only persistent events are recorded."""
+        with self.lock:
+            self.drain()
+            self.filter.mute()
 
     def notify(self, hook: str, *arguments: object) -> None:
         """Calls a hook that is not about a recorded event."""
@@ -160,7 +194,10 @@ class Recorder:
     def enter_loops(self, *, muted: bool) -> None:
         with self.lock:
             self.drain()
-            self.filter.enter_loops(muted=muted, step=self._counter.value, time=time.time())
+            if not self.filter.in_loops:
+                self.means.flush()
+                self.means.begin_loops()
+            self.filter.enter_loops(muted=muted, step=self.counter.value, time=time.time())
 
     def add_held_events(self) -> None:
         with self.lock:
@@ -177,14 +214,14 @@ class Recorder:
             message = (
                 f"could not keep a file in {self.writer.dir}: {error}. Training goes on without it."
             )
-            self._hints.once(message, topic="files")
+            self.hints.once(message, topic="files")
         else:
             self.writer.sync_later(event.path)
             self.emit(event if step is None else event.model_copy(update={"step": step}))
 
     def report_losses(self) -> None:
         with self.lock:
-            if alert := self.writer.report_losses(self._counter.value):
+            if alert := self.writer.report_losses(self.counter.value):
                 self._call_hook("on_record", alert)
 
     def enter_pass(self, phase: str, training: bool, sums: Sums) -> PassScope:
@@ -199,6 +236,7 @@ class Recorder:
         with self.lock:
             if drain:
                 self.drain()
+            self.means.flush()
             self.closed = True
             self.writer.write(last_event())
 
@@ -250,6 +288,7 @@ class Recorder:
                 self.writer.write(event)
             elif isinstance(kept := self.filter.write(event, own_step=own_step), Metrics):
                 event = kept
+                self.filter.note_known(kept)
             else:
                 return
             if self.watched.boundary_due or (scope is None and FALLBACK in values):
@@ -300,8 +339,9 @@ class Recorder:
     def reset_after_fork(self) -> None:
         """In a forked process events go straight to the file. The rest is left to the parent."""
         self.lock = threading.RLock()
+        self.means = MeanCurves(self.writer.write, self.hints.once)
         self.filter = RerunFilter(Rerun(), self.writer.write)
-        self.scope = None
+        self.scope, self.on_watched = None, lambda: None
         self.delivering_late = self._in_background = False
         self._dispatcher = Dispatcher([])
         self._pending = PendingQueue(self._cuda)

@@ -1,0 +1,1 @@
+"""The values of a running script: finding, comparing, saving and restoring them."""
