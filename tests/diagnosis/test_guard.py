@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import tracker
+from benchmarks.guard import spikes_found
 from support import diagnosis
 from support.diagnosis import SAVING, crash, poison, train
 from support.fitting import Crash, CrashAt, assert_identical, blobs, events, mlp, points, trained
 from support.manual import ROOT
+from support.processes import cli
 from support.torchrun import torchrun
 from tracker.errors import UsageError
 from tracker_plugins.guard._detector import SpikeDetector
@@ -130,10 +132,33 @@ def test_noise_is_no_spike(seed):
 @pytest.mark.parametrize("early", [2, 12])
 def test_an_early_spike_hides_no_later_one(early):
     draw, detector, bad = random.Random(0), SpikeDetector(4.0), [early, 62, 300, 480]
-    found = [
-        s for s in range(500) if detector.is_spike(600 if s in bad else draw.uniform(0.1, 0.2))
-    ]
-    assert found == bad[early < 5 :]
+    found = [s for s in range(500) if detector.is_spike(60 if s in bad else draw.uniform(0.1, 0.2))]
+    assert found == bad[:3]  # what has come three times is how the data is
+
+
+@pytest.mark.parametrize("kind", ["language model", "restarts of the rate", "crossing zero"])
+def test_spikes_are_found_on_curves_of_several_kinds(kind):
+    assert spikes_found(kind, 0) == []
+    assert spikes_found(kind, 0, (250, 900)) == [250, 900]
+
+
+def test_a_rise_that_comes_back_on_fresh_data_is_the_new_level(run_dir):
+    with tracker.start(run_dir, plugins=["guard"]) as run:
+        run.attach(model=torch.nn.Linear(1, 1))
+        for _ in run.steps(range(200)):
+            run.log(loss=(0.8**run.step if run.step < 100 else 5) * (1 + run.step % 3 / 10))
+    assert ([each.spike_step for each in events(run_dir, "recovery")], run.step) == ([100], 200)
+
+
+@pytest.mark.parametrize("then", ["prune", "fork"])
+def test_it_has_a_way_back_after_a_prune_and_in_a_fork(run_dir, then):
+    train(run_dir, "guard", SAVING, at={30: crash})
+    if then == "fork":
+        run_dir = tracker.fork(run_dir, run_dir.with_name("fork"))
+    else:
+        assert cli("prune", run_dir, "--yes").returncode == 0
+    train(run_dir, "guard", SAVING, at={36: poison})
+    assert (len(events(run_dir, "recovery")), tracker.load(run_dir).step) == (1, 60)
 
 
 def test_a_mean_that_holds_a_spike_ranks_nothing(run_dir):

@@ -75,7 +75,7 @@ class Guard:
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
-        run.decide_at(every=self._options.check_every_steps, start=run.step == 0)
+        run.decide_at(every=self._options.check_every_steps, start=True)
 
     @hookimpl
     def on_log(self, run: Run, event: Metrics, phase: str | None) -> None:
@@ -94,17 +94,23 @@ class Guard:
         if state.spike or (state.spoilt_mean and means):
             spoilt = boundary.values if state.spike else means
             boundary.values = {k: v for k, v in boundary.values.items() if k not in spoilt}
-            state.spoilt_mean = not means
+            state.spoilt_mean = not means and boundary.kind != "epoch"
         if run.step >= _PATIENT_STEPS or boundary.kind == "end":
             self._warn_if_idle(run)
         # Timers and signals make boundaries too. Acting there would not be the same in every run.
         routine = boundary.kind != "step" or run.step % self._options.check_every_steps == 0
+        kept = {each.step for each in boundary.kept if "guard" in each.roles}
+        # A fork and a run that was pruned have none, as a new run has.
+        if run.attached and not (state.spike or kept or boundary.kind == "end"):
+            state.saved = {}
+            self._save(run, boundary, certain=True)
+            return
         if not routine or not run.attached:
             return
         if state.spike:
             self._recover(run, boundary, *state.spike)
         elif boundary.kind != "end" and run.step >= self._next_save():
-            self._save(run, boundary, certain=run.step == 0)
+            self._save(run, boundary, certain=False)
 
     def _look_for_spike(self, boundary: Boundary) -> None:
         """Each step counts with its worst loss, since a bad batch may be on any rank."""

@@ -1,4 +1,4 @@
-"""Tells a spike in the training loss from noise."""
+"""Tells a spike in the training loss from noise, and from a move to a new level."""
 
 import heapq
 import math
@@ -6,51 +6,64 @@ from collections import deque
 from statistics import median
 from typing import Any
 
-#: The usual loss is the median of this many, and the noise comes from the rises of so many.
+#: The level is the median of this many losses, and the noise comes from so many of their changes.
 _WINDOW, _NOISE_WINDOW = 30, 500
-#: With fewer values than this the noise is not known, and a spike must be many times any loss so far.
-_LEAST, _EARLY_FACTOR = 15, 50
+#: The noise is the change of this rank from the top, so a size that has come this often is noise.
+_RANK = 3
+#: A curve with no noise at all still moves by about this share of its level.
+_LEAST_NOISE = 0.025
+#: Data on which good weights do this many times worse than they ever have is broken, and not hard.
+_BROKEN = 1000
 
 
 class SpikeDetector:
-    """Owns the recent losses, their rises above the usual one, and the level at the start."""
+    """Owns the recent losses, their changes from step to step, and the latest spike."""
 
     def __init__(self, factor: float) -> None:
         self._factor = factor
         self._recent: deque[float] = deque(maxlen=_WINDOW)
-        self._rises: deque[float] = deque(maxlen=_NOISE_WINDOW)
-        self._start: float | None = None
+        self._changes: deque[float] = deque(maxlen=_NOISE_WINDOW)
+        #: How far the latest spike rose, and for how many more steps it may come back.
+        self._spike = (0.0, 0)
+        self._highest = 0.0
 
     def state(self) -> list[Any]:
-        return [list(self._recent), list(self._rises), self._start]
+        return [list(self._recent), list(self._changes), self._spike, self._highest]
 
     def restore(self, state: list[Any]) -> None:
         self._recent.extend(state[0])
-        self._rises.extend(state[1])
-        self._start = state[2]
+        self._changes.extend(state[1])
+        self._spike, self._highest = (
+            state[2:] if state[3:] else (self._spike, max(state[0], default=0))
+        )
 
     @property
     def usual(self) -> float:
         return median(self._recent) if self._recent else math.inf
 
     def is_spike(self, loss: float) -> bool:
-        """A spike is left out of the recent values, so that it does not hide the next."""
-        if not math.isfinite(loss) or loss > self._limit():
+        """After a spike, give it only the losses from after the recovery."""
+        if not math.isfinite(loss):
             return True
+        rise, (earlier, steps_left) = loss - self.usual, self._spike
+        self._spike = earlier, max(0, steps_left - 1)
+        is_high = rise > self._factor * self._noise()
+        is_broken = rise > _BROKEN * self._highest > 0
+        if is_high and (is_broken or not steps_left or rise > self._factor * earlier):
+            self._changes.extend([] if is_broken else [rise])
+            self._spike = rise, _WINDOW
+            return True
+        # A rise that comes back on good weights and fresh data is how the data is from now on.
+        self._changes.extend(
+            [rise] * _RANK if is_high else [abs(loss - p) for p in [*self._recent][-1:]]
+        )
         self._recent.append(loss)
-        self._rises.append(loss - self.usual)
-        if self._start is None and len(self._recent) >= _LEAST:
-            self._start = median(self._recent)
+        self._highest = max(self._highest, abs(loss))
         return False
 
-    def _limit(self) -> float:
-        """It must stand out from the noise, undo half of the progress, and add half to the loss."""
-        if self._start is None:
-            known = len(self._recent) >= _LEAST // 3
-            return _EARLY_FACTOR * (max(map(abs, self._recent)) or math.inf) if known else math.inf
-        usual, start = self.usual, self._start
-        # The very largest rises are left out, or one spike that was missed would hide the later ones.
-        rise = heapq.nlargest(2 + len(self._rises) // 250, self._rises)[-1]
-        # A few values show only a part of the noise.
-        noise = self._factor * rise * (1 + 3 * _LEAST / len(self._rises))
-        return usual + max(noise, (start - usual) / 2, abs(usual) / 2)
+    def _noise(self) -> float:
+        """A few values show only a part of the noise, so it counts for more while there are few."""
+        if len(self._changes) < 2 * _RANK:
+            return _WINDOW * max(map(abs, self._recent), default=0) or math.inf
+        largest = heapq.nlargest(_RANK, self._changes)[-1]
+        return largest * (1 + _WINDOW / len(self._changes)) + _LEAST_NOISE * abs(self.usual)
