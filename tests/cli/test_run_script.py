@@ -27,6 +27,7 @@ def without_sinks(monkeypatch):
         ("1 / 0", "failed"),
         ("signal.raise_signal(signal.SIGINT)", "killed"),
         ("signal.raise_signal(signal.SIGTERM)", "killed"),
+        ("signal.signal(10, lambda *_: sys.exit(0)), signal.raise_signal(10)", "killed"),
         ("signal.signal(15, lambda *_: sys.exit(0)), signal.raise_signal(15)", "killed"),
     ],
 )
@@ -34,6 +35,7 @@ def test_a_script_runs_as_under_python(tmp_path, ending, status):
     script = f"""
         import signal, sys
         print(sys.argv, __name__, __file__, sys.path[0], sys.modules["__main__"].__dict__ is globals())
+        print(signal.getsignal(signal.SIGUSR1), signal.signal(signal.SIGTERM, signal.SIG_DFL))
         sys.stdout.flush()
         {ending}
     """
@@ -45,6 +47,17 @@ def test_a_script_runs_as_under_python(tmp_path, ending, status):
     assert (ours.returncode, ours.stdout, errors) == (plain.returncode, plain.stdout, plain.stderr)
     record = tracker.load(tmp_path / "run")
     assert (record.status, record.output) == (status, plain.stdout + plain.stderr)
+
+
+def test_a_module_runs_as_under_python(tmp_path):
+    (tmp_path / "project").mkdir()
+    source = "import sys\nprint(sys.argv, sys.path[0], __name__, __spec__.name, flush=True)\n1 / 0"
+    (tmp_path / "project/train.py").write_text(source)
+    words = ["-m", "project.train", "-m", "--dir"]
+    ours = cli("run", "--dir", "run", *words, cwd=tmp_path)
+    plain = subprocess.run([sys.executable, *words], cwd=tmp_path, capture_output=True, text=True)
+    assert (ours.returncode, ours.stdout) == (1, plain.stdout)
+    assert tracker.load(tmp_path / "run").output == plain.stdout + plain.stderr
 
 
 @pytest.mark.parametrize(
@@ -140,6 +153,49 @@ def test_several_runs_and_a_finished_one_is_left_alone(tmp_path):
         assert record.metric("score").values == [lr]
     tracker_run(tmp_path, script, 4, options=["--dir", "run", "--resume"])
     assert curves(tmp_path / "run") == {"loss": [(0, 1), (1, 4)], "score": [(0, 1), (1, 4)]}
+
+
+def test_jobs_with_their_own_writers_keep_their_own_runs_through_a_rerun(tmp_path):
+    script = """
+        import signal, sys
+        from tracker_integrations.tensorboard import SummaryWriter
+        step = int(sys.argv[1])
+        for job in range(2):
+            writer = SummaryWriter(f"logs/{job}/train")
+            writer.add_scalar("loss", job, step)
+            if (job, step) == (1, 0):
+                signal.raise_signal(signal.SIGTERM)
+            del writer
+            with SummaryWriter(f"logs/{job}/test") as test:
+                test.add_scalar("loss", job, step)
+    """
+    for step in range(2):
+        tracker_run(tmp_path, script, step)
+    assert [curves(run) for run in sorted(tmp_path.glob("run*"))] == [
+        {"loss": [(0, 0)], "test/loss": [(0, 0)]},
+        {"loss": [(0, 1), (1, 1)], "test/loss": [(1, 1)]},
+        {"loss": [(1, 0)], "test/loss": [(1, 0)]},
+    ]
+
+
+def test_the_jobs_of_a_multirun_end_their_runs_and_find_them_again(tmp_path):
+    script = """
+        import sys, wandb
+        from tracker_integrations._adapters.runs import script
+        for lr in map(int, sys.argv[1:]):
+            end = script().begin_job(f"lr={lr}")  # as the hook in Hydra's run_job does
+            wandb.init().config.lr = lr
+            wandb.log({"loss": lr})
+            end(ValueError() if lr == 1 else None)
+    """
+    tracker_run(tmp_path, script, 1, 2)
+    tracker_run(tmp_path, script, 3, 1)
+    records = map(tracker.load, sorted(tmp_path.glob("run*")))
+    assert [(r.status, r.config["lr"], r.metric("loss").values) for r in records] == [
+        ("failed", 1, [1, 1]),
+        ("finished", 2, [2]),
+        ("finished", 3, [3]),
+    ]
 
 
 def test_spawned_and_forked_workers_log_to_the_one_run(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 import socket
 from collections import defaultdict
 from pathlib import Path
@@ -165,7 +166,7 @@ def test_resuming_by_id_and_several_runs(folder):
     assert tracker.load(folder.with_name("a-2")).status == "failed"
 
 
-def test_the_summary_covers_a_resume_and_values_on_a_device(folder):
+def test_a_resumed_run_has_its_files_and_a_summary_of_values_on_any_device(folder):
     class OnDevice(torch.Tensor):
         is_cpu = False
 
@@ -174,13 +175,33 @@ def test_the_summary_covers_a_resume_and_values_on_a_device(folder):
         for epoch, loss in enumerate([2.0, 1.0]):
             run.log({"epoch": epoch, "loss": loss})
         run.summary["verdict"] = "good"
+        Path("state.txt").write_text("kept")
+        run.save("state.txt")
     with wandb.init(id="a", resume="must") as run:
+        with wandb.restore("state.txt") as file:
+            assert file.read() == "kept"
         assert range(run.summary["epoch"]) == range(1)
         assert run.summary["loss"] == {"min": 1, "mean": 1.5}
         run.log(dict.fromkeys(["loss", "last"], torch.tensor(4.5).as_subclass(OnDevice)))
         found = json.loads(json.dumps(dict(run.summary)))
     loss = {"min": 1, "mean": 2.5}
     assert found == {"epoch": 1, "loss": loss, "last": 4.5, "verdict": "good", "_step": 2}
+
+
+def test_a_stand_in_never_steers_the_script():
+    class Callback(wandb.EvalCallback):
+        pass
+
+    uses = {
+        "wandb.Api().runs()": lambda: list(wandb.Api().runs("project")),
+        "wandb.Api().run().state": lambda: bool(wandb.Api().run("a").state),
+        "wandb.agent": lambda: wandb.agent("sweep", print),
+        "wandb.integration.keras.Logger": lambda: wandb.integration.keras.Logger(),
+        "wandb.EvalCallback": Callback,
+    }
+    for name, use in uses.items():
+        with pytest.raises(UsageError, match=re.escape(f"depends on {name},")):
+            use()
 
 
 def test_what_is_not_supported_is_named_once_and_counted(folder, caplog):

@@ -15,9 +15,12 @@ _RUNNER = "tracker_integrations._script"
     help="The run's folder or URL. An unfinished run there goes on. Default: a new one in runs/.",
 )
 @click.option("--resume", is_flag=True, help="Go on with the run in DIR even if it is finished.")
-@click.argument("script", type=click.Path(exists=True, dir_okay=False))
+@click.option("-m", "module", is_flag=True, help="SCRIPT is a module's name, as for 'python -m'.")
+@click.argument("script", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
-def command(dir: str | None, resume: bool, script: str, arguments: tuple[str, ...]) -> None:
+def command(
+    dir: str | None, resume: bool, module: bool, script: str, arguments: tuple[str, ...]
+) -> None:
     """Run an unedited script, and record what it sends to W&B, a SummaryWriter or MLflow.
 
     Everything after SCRIPT goes to the script, and the exit code is the script's. Under torchrun,
@@ -28,6 +31,8 @@ def command(dir: str | None, resume: bool, script: str, arguments: tuple[str, ..
     from tracker._shared.plugins import resolve
     from tracker._shared.resume_policy import refusal
 
+    if not module and not os.path.isfile(script):
+        raise click.UsageError(f"there is no file {script}; give a script, or a module with -m")
     if resume and not dir:
         raise click.UsageError("--resume needs the run's folder; give it with --dir")
     # The run opens at the script's first logging call, which is too late to learn of these.
@@ -41,5 +46,5 @@ def command(dir: str | None, resume: bool, script: str, arguments: tuple[str, ..
             raise refusal(folder, "in_use")
     # A new interpreter takes this one's place, so the script gets its pid, signals and exit code.
     flags = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word not in ("-m", "-c")]
-    words = [dir or "", "resume" * resume, script, *arguments]
+    words = [dir or "", "resume" * resume, *["-m"] * module, script, *arguments]
     os.execv(sys.executable, [sys.executable, *flags, "-P", "-m", _RUNNER, *words])

@@ -28,6 +28,8 @@ class Request:
     name: str = ""
     #: The library's id of a run that is to go on, if there is one.
     resumes: str = ""
+    #: What the script calls this job, if that is not the run's name.
+    job: str = ""
     config: dict[str, Any] = field(default_factory=dict)
     #: Options for the ``mlflow`` sink, if the user has turned that on.
     sink: dict[str, str] = field(default_factory=dict)

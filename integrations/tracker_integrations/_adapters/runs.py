@@ -1,10 +1,12 @@
 """Gives each adapter its run. Under ``tracker run``, the libraries share one."""
 
 import hashlib
+import itertools
 import json
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,12 +16,14 @@ from tracker._shared.files import write_atomically
 from tracker._shared.resume_policy import list_changes
 from tracker._shared.urls import location_of
 from tracker.errors import ResumeError
-from tracker.plugin import printable, warn
-from tracker_integrations._adapters import inbox
+from tracker.plugin import mask_text, printable, warn
+from tracker_integrations._adapters import inbox, jobs
 from tracker_integrations._adapters.launch import Launch
 from tracker_integrations._adapters.request import Request, numbered
 from tracker_integrations._adapters.session import INBOX, Session, load, rank
 from tracker_plugins.output import printing
+
+_HAS_JOBS = "jobs"
 
 
 def begin(request: Request) -> Session:
@@ -91,8 +95,18 @@ class Script:
         self._libraries: dict[Session, set[str]] = {}
         self._holders: dict[Session, int] = {}
         self._errors: dict[Session, BaseException] = {}
+        #: The overrides of the job of a multirun that this process is in.
+        self._job: str | None = None
 
-    def current(self) -> Session:
+    @property
+    def _holds_runs(self) -> bool:
+        return self._is_root or self._job is not None
+
+    @property
+    def had_jobs(self) -> bool:
+        return (self.launch.scratch / _HAS_JOBS).exists()
+
+    def current(self, job: str = "") -> Session:
         """The run that a ``SummaryWriter`` writes to."""
         if self._sessions:
             return self._sessions[-1]
@@ -100,15 +114,46 @@ class Script:
             if not self._sessions and rank() != 0:
                 self._add(silent())
             elif not self._sessions:
-                request = Request("tensorboard", self.launch.parent)
-                self._add(self._open(request) if self._is_root else self._through_root(request))
+                request = Request("tensorboard", self.launch.parent, job=job)
+                self._add(self._open(request) if self._holds_runs else self._through_root(request))
             return self._sessions[-1]
+
+    def move_on(self, job: str, resumes: str) -> None:
+        """Gives a writer's job another run, unless something else says what the job is."""
+        with self._lock:
+            latest = self.current(job)
+            if latest.run and self._job is None and not self._holders[latest]:
+                self._end(latest)
+                self._add(self._open(Request("tensorboard", self.launch.parent, "", resumes, job)))
+
+    def begin_job(self, overrides: str) -> Callable[[BaseException | None], None]:
+        """Serves a job of a multirun. Returns the function that ends the job's runs."""
+        with self._lock:
+            for session in [each for each in self._sessions if not self._holders[each]]:
+                self._end(session)
+            with suppress(OSError):
+                (self.launch.scratch / _HAS_JOBS).touch()
+            self._job = os.environ[jobs.VARIABLE] = overrides
+            earlier = set(self._libraries)
+
+        def end(error: BaseException | None) -> None:
+            with self._lock:
+                if earlier.issuperset(self._libraries):
+                    self.current()  # a job that logged nothing still leaves its output and status
+                for session in [each for each in reversed(self._sessions) if each not in earlier]:
+                    if error:
+                        self._errors[session] = error
+                    self._end(session)
+                self._job = None
+                os.environ.pop(jobs.VARIABLE, None)
+
+        return end
 
     def begin(self, request: Request) -> Session:
         with self._lock:
             # The first run of a library in the whole job is the job's own.
             first = self._claim(f"library {request.library}")
-            if first and not self._is_root:
+            if first and not self._holds_runs:
                 session = self._add(self._through_root(request))
             else:
                 session = self._join(request, first)
@@ -126,7 +171,7 @@ class Script:
         unused = latest and latest.run and request.library not in self._libraries[latest]
         unused = unused and not request.find()
         # A worker may have taken the first run for this library.
-        if latest and unused and (first or len(self._libraries) > 1):
+        if latest and unused and (first or len(self._libraries) > 1 or self._job is not None):
             if request.sink:
                 latest.use_plugins(request.plugins())
             return latest
@@ -142,7 +187,7 @@ class Script:
             self._holders[session] -= 1
             if error:
                 self._errors[session] = error
-            if self._holders[session] <= 0 and (len(self._sessions) > 1 or not self._is_root):
+            if self._holders[session] <= 0 and (len(self._sessions) > 1 or not self._holds_runs):
                 self._end(session)
 
     def end_failed(self) -> None:
@@ -162,27 +207,36 @@ class Script:
         return session
 
     def _open(self, request: Request) -> Session:
-        folder = self._given_folder(request) or request.find() or request.new_folder()
-        return announced(open_or_join(folder, request))
+        number = next(n for n in itertools.count(1) if self._claim(f"run {n} of {self._job}"))
+        job = jobs.Job(number, mask_text(request.job or request.name).strip(), self._job)
+        folder = self._given_folder(request, job) or request.find() or request.new_folder()
+        session = announced(open_or_join(folder, request))
+        session.tag(job.tags(in_dir=self.launch.dir is not None))
+        return session
 
-    def _given_folder(self, request: Request) -> Path | None:
+    def _given_folder(self, request: Request, job: jobs.Job) -> Path | None:
         """Chooses from ``--dir`` and the numbered folders beside it. None of them is overwritten."""
         if (first := self.launch.dir) is None:
             return None
-        for folder in numbered(first) if request.resumes else ():
+        records = {}
+        for folder in numbered(first):
             if (record := load(folder)) is None:
                 break
             if request.is_for(record):
                 self._claim(str(folder))
                 return folder
+            records[folder] = record
+        of_others = job.of_others(request, records)
         for folder in numbered(first):
-            record = load(folder)
+            record = records.get(folder) or load(folder)
             changes = request.changes(record) if record else {}
             if record and not self.launch.resume:
                 if record.status == "finished" and folder == first and self._claim(str(folder)):
                     warn(f"{location_of(first)} is finished and stays so; --resume goes on with it")
                 if record.status in ("finished", "running") or (changes and folder != first):
                     continue
+            if record and (folder in of_others or not job.may_have(record)):
+                continue
             if self._claim(str(folder)):
                 if changes:
                     warn(f"the run goes on with a changed config: {list_changes(changes)}")

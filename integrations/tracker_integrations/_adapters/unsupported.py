@@ -1,16 +1,26 @@
-"""Calls that cannot be recorded. They never raise and never vanish: they are named and counted."""
+"""Calls that cannot be recorded. They never vanish: they are named and counted.
+
+Their results are stand-ins, which raise where they would decide what the script does next.
+"""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any, NoReturn, ParamSpec
 
 from tracker._shared.text import describe, encodable
+from tracker.errors import UsageError
 from tracker.plugin import mask_text, warn
 
 _Arguments = ParamSpec("_Arguments")
 _MOST_NAMES = 100
+#: These run the script's own code or hook into its training, so skipping them would change it.
+_NEEDED = re.compile(
+    r"wandb\.(wandb_agent\.)?(agent|controller)"
+    r"|wandb\.(integration\.(?!sklearn|gym)|keras|xgboost|lightgbm|catboost|fastai|sacred).*"
+)
 
 _counts: Counter[str] = Counter()
 _named: set[str] = set()
@@ -49,12 +59,19 @@ def tolerant(owner: str) -> Callable[[Callable[_Arguments, Any]], Callable[_Argu
     return decorate
 
 
+def refuse(name: str) -> NoReturn:
+    advice = "use 'tracker sweep'" if name.endswith(".agent") else "take it out of the script"
+    raise UsageError(f"the script depends on {name}, which tracker does not support; {advice}")
+
+
 class _Absent(type):
     """Stands in for any function, class or object. It is a class, so ``isinstance`` accepts it."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls.__bases__ != (object,):
-            return cls.__bases__[0]()  # a script's own subclass
+            refuse(cls.__mro__[-2].__name__)  # the methods of the script's subclass would never run
+        if _NEEDED.fullmatch(cls.__name__):
+            refuse(cls.__name__)
         if cls.__name__.endswith("()"):
             return args[0] if len(args) == 1 and callable(args[0]) else cls  # it may be a decorator
         skip(cls.__name__.partition("()")[0] if "()." in cls.__name__ else cls.__name__)
@@ -71,11 +88,10 @@ class _Absent(type):
     def __setitem__(cls, key: object, value: object) -> None:
         pass
 
-    def __iter__(cls) -> Any:
-        return iter(())
+    def __bool__(cls) -> NoReturn:
+        refuse(cls.__name__)
 
-    def __len__(cls) -> int:
-        return 0
+    __iter__ = __len__ = __index__ = __float__ = __fspath__ = __bool__
 
     def __enter__(cls) -> Any:
         return cls

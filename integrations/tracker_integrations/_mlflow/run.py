@@ -71,7 +71,7 @@ class MlflowRun:
         if self._session is None or self._session.ended:
             sink = destination.sink_options(self._uri, self.experiment_id)
             session = runs.begin(
-                Request("mlflow", self.dir.parent, self.dir.name, self.id, {}, sink)
+                Request("mlflow", self.dir.parent, self.dir.name, self.id, sink=sink)
             )
             self._session, self.dir, self._pid = session, session.dir, os.getpid()
             if session.id != self.id:  # it is a run of the script's server

@@ -1,4 +1,4 @@
-"""Makes imports of W&B, ``SummaryWriter`` and MLflow lead to the adapters. It imports none of them."""
+"""Leads W&B, ``SummaryWriter``, MLflow and Hydra's jobs to the adapters. It imports none of them."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,14 @@ def _use_our_store(module: ModuleType, execute: Callable[[ModuleType], None]) ->
     import_module(f"{_ADAPTERS}._mlflow").take_over()
 
 
+def _separate_jobs(module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+    execute(module)
+    if run_job := vars(module).get("run_job"):
+        vars(module)["run_job"] = import_module(f"{_ADAPTERS}._script.hydra").with_own_runs(run_job)
+
+
 _AMENDED = {
+    "hydra.core.utils": _separate_jobs,
     "torch.utils.tensorboard": _use_our_writer,
     "torch.utils.tensorboard.writer": _use_our_writer,
     "tensorboardX.writer": _use_our_writer,

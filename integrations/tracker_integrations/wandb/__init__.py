@@ -1,6 +1,7 @@
 """W&B's logging calls, recorded in a run: ``import tracker_integrations.wandb as wandb``.
 
-Nothing leaves the machine. Any other name of W&B's exists too, and warns when it is called.
+Nothing leaves the machine. Any other name of W&B's exists too. It warns when it is called, and
+raises if the script depends on it.
 """
 
 import os
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,8 +19,8 @@ from tracker.errors import UsageError
 from tracker_integrations._adapters import runs
 from tracker_integrations._adapters.request import Request
 from tracker_integrations._adapters.session import load, rank
-from tracker_integrations._adapters.unsupported import absent_attribute, skip
-from tracker_integrations.wandb import plot, util
+from tracker_integrations._adapters.unsupported import absent_attribute, refuse, skip
+from tracker_integrations.wandb import _tensorboard, plot, util
 from tracker_integrations.wandb._artifact import Artifact
 from tracker_integrations.wandb._config import Config, as_dict, defaults
 from tracker_integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
@@ -97,7 +99,7 @@ def init(
     values = as_dict(config, options.get("config_include_keys"), options.get("config_exclude_keys"))
     values = defaults(options.get("config_paths") or os.getenv("WANDB_CONFIG_PATHS")) | values
     parent = Path(dir or os.getenv("WANDB_DIR") or ".", "runs").expanduser().absolute()
-    request = Request("wandb", script.launch.parent if script else parent, name, id, values)
+    request = Request("wandb", script.launch.parent if script else parent, name, id, config=values)
     if script and script.launch.dir:
         request = replace(request, parent=script.launch.dir.parent)
     if resume in (True, "auto") and not id:
@@ -158,6 +160,19 @@ def finish(exit_code: int | None = None, quiet: bool | None = None) -> None:
         active[-1].finish(exit_code)
 
 
+def require(*args: Any, **kwargs: Any) -> None:
+    """This chooses among W&B's back ends, of which none is used."""
+
+
+def restore(name: str, *args: Any, **kwargs: Any) -> Any:
+    if not active:
+        refuse("wandb.restore outside a run")
+    return active[-1].restore(name, *args, **kwargs)
+
+
+join, tensorboard = finish, _tensorboard
+
+
 def _of_the_run(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if not active:
@@ -211,6 +226,8 @@ def __getattr__(name: str) -> Any:
         return active[-1] if active else None
     if name in ("sdk", "wandb_run", "data_types"):
         return sys.modules[__name__]  # for `wandb.sdk.wandb_run.Run` and its like
+    if name == "integration" and runs.script():
+        return import_module("wandb.integration")
     if name in ("config", "summary"):
         if active:
             return getattr(active[-1], name)

@@ -9,6 +9,13 @@ from typing import Any
 from tracker_integrations._adapters.unsupported import absent_attribute
 
 _wandb = import_module(__name__.rpartition(".")[0])
+#: The names of ``wandb.integration`` that are implemented, by the last module that W&B has them in.
+_INTEGRATIONS = {
+    "wandb.integration.sb3.sb3.": ("sb3", ["WandbCallback"]),
+    "wandb.integration.lightning.fabric.logger.": ("_fabric", ["WandbLogger"]),
+    "wandb.integration.tensorboard.": ("_tensorboard", ["patch", "unpatch"]),
+    "wandb.tensorboard.": ("_tensorboard", ["patch", "unpatch"]),
+}
 
 
 def standing_in_for(module: ModuleType) -> ModuleType:
@@ -20,6 +27,11 @@ def standing_in_for(module: ModuleType) -> ModuleType:
     def find(name: str) -> Any:
         if name in _wandb.__all__ or name in ("Config", "wandb_run") or name.endswith("Error"):
             return getattr(_wandb, name)
+        for path, (ours, names) in _INTEGRATIONS.items():
+            if name in names and path.startswith(f"{module.__name__}."):
+                return getattr(import_module(f"{_wandb.__name__}.{ours}"), name)
+            if path.startswith(f"{module.__name__}.{name}."):
+                return import_module(f"{module.__name__}.{name}")
         if name == "generate_id":
             return _wandb.util.generate_id
         return absent_attribute(module.__name__, name)

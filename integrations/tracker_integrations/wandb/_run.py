@@ -3,18 +3,22 @@
 import enum
 import glob
 import os
+import shutil
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import IO, Any, Literal, Self
 
+from tracker._shared.files import inside
 from tracker._shared.text import encodable
 from tracker.events import Alert
+from tracker.events import Artifact as Saved
 from tracker.plugin import mask_text, warn
 from tracker_integrations._adapters import runs
 from tracker_integrations._adapters.session import Session, end_with_worker
-from tracker_integrations._adapters.unsupported import absent_attribute, skip, tolerant
+from tracker_integrations._adapters.unsupported import absent_attribute, refuse, skip, tolerant
 from tracker_integrations.wandb import _watch
 from tracker_integrations.wandb._artifact import Artifact
 from tracker_integrations.wandb._config import Config
@@ -40,7 +44,7 @@ class AlertLevel(enum.Enum):
 class Run:
     """Owns W&B's view of one run: its labels, its hooks and the files to keep at the end."""
 
-    url = project_url = sweep_id = None
+    url = project_url = sweep_id = sweep_url = None
     offline = True
 
     def __init__(
@@ -55,7 +59,7 @@ class Run:
         self.summary = Summary(session, resumed)
         self._session, self._pid = session, os.getpid()
         self._history = History(session, resumed, self.summary._committed)
-        self.starting_step = self._history.step
+        self.starting_step, self.start_time = self._history.step, time.time()
         self._name = (before and before.tags.get("wandb.name")) or session.dir.name
         self._tags: tuple[str, ...] = ()
         self._notes: str | None = None
@@ -189,6 +193,22 @@ class Run:
             self._saved[pattern] = base
         return [] if policy == "end" else self._keep(pattern, base)
 
+    def restore(
+        self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None
+    ) -> IO[str]:
+        """Opens a file that an earlier attempt saved. Like W&B, it raises ValueError without one."""
+        if run_path and run_path.rpartition("/")[2] != self.id:
+            refuse("wandb.restore from another run")
+        target, record = inside(Path(root or self.dir), name), self._session.history
+        events = record.events() if record else ()
+        saved = [event for event in events if isinstance(event, Saved) and event.name == name]
+        if saved and (replace or not target.exists()):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(inside(self._session.dir, saved[-1].path), target)
+        if not target.exists():
+            raise ValueError(f"the run has no file {name!r}")
+        return target.open()
+
     def _keep(self, pattern: str, base: Path) -> list[str]:
         files = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
         for file in map(Path, files):
@@ -274,6 +294,14 @@ class Run:
         vars(self).update(state)
         self.config._session = self._session
         self._leave_to_parent()
+
+    def get_url(self) -> None:
+        """An offline run of W&B's has no address either."""
+
+    get_project_url = get_sweep_url = get_url
+
+    def project_name(self) -> str:
+        return str(self.project)
 
     def _label(self, *args: Any, **kwargs: Any) -> None:
         """Transformers names itself here, for W&B's telemetry."""

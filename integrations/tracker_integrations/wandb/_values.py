@@ -25,12 +25,16 @@ def sorted_out(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             continue  # the call that made it has warned
         elif isinstance(value, Mapping) and prefix.count("/") < _DEEPEST:
             yield from sorted_out(value, f"{name}/")
-        elif isinstance(value, list | tuple) and value and isinstance(value[0], Media | str):
+        elif isinstance(value, list | tuple) and value and _is_media(value[0]):
             yield from sorted_out(dict(enumerate(value)), f"{name}/")
         elif (converted := _converted(value)) is not None:
             yield name, converted
         else:
             skip(f"the {type(value).__name__} logged as {name!r}")
+
+
+def _is_media(value: Any) -> bool:
+    return isinstance(value, Media | str) or is_absent(value)
 
 
 def _converted(value: Any) -> Any:
