@@ -107,13 +107,15 @@ def test_a_rerun_keeps_what_was_logged_without_a_step(tmp_path):
 def test_a_run_is_resumed_in_the_process_that_finished_it(tmp_path):
     script = """
         import wandb
+        from tracker_integrations.tensorboard import SummaryWriter
         for score in (1, 2):
             with wandb.init(id="x", resume="allow") as run:
                 assert run.resumed == (score == 2)
                 run.log({"score": score})
+                SummaryWriter("logs").add_scalar("far", 0, 100 * score)
     """
     assert tracker_run(tmp_path, script).returncode == 0
-    assert curves(tmp_path / "run") == {"score": [(0, 1), (1, 2)]}
+    assert curves(tmp_path / "run") == {"score": [(0, 1), (1, 2)], "far": [(100, 0), (200, 0)]}
 
 
 def test_a_value_that_two_libraries_log_is_one_curve(tmp_path):

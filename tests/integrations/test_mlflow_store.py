@@ -36,7 +36,7 @@ with mlflow.start_run(run_name="more") as run:
         name="model", python_model=Twice(), pip_requirements=[], registered_model_name="twice"
     )
     assert mlflow.pyfunc.load_model(model.model_uri).predict([1]) == [1, 1]
-    assert mlflow.search_runs(output_format="list") == []
+    assert mlflow.search_experiments() == []
 with mlflow.start_run(run.info.run_id):
     mlflow.log_metric("loss", 3)
 with mlflow.start_run(run_name="crash"):
@@ -71,7 +71,7 @@ def test_the_same_script_reads_back_what_a_server_gives(tmp_path, mlflow_uri):
     assert [(e.name, e.step) for e in of_type(more, "image")] == [("a/b", 4)]
     assert "model/MLmodel" in [e.name for e in of_type(more, "artifact")]
     (alert,) = of_type(more, "alert")
-    assert alert.message.endswith("1 of mlflow.register_model, 1 of mlflow.search_runs")
+    assert alert.message.endswith("1 of mlflow.register_model, 1 of mlflow.search_experiments")
     assert "ZeroDivisionError" in of_type(crash, "end")[0].traceback
 
 
@@ -114,10 +114,11 @@ def test_a_rerun_replaces_only_the_curves_that_have_steps(tmp_path, monkeypatch)
         for step in range(2):
             mlflow.log_metric("plain", int(sys.argv[1]))
             mlflow.log_metric("counted", int(sys.argv[1]), step=step)
+        print([len(mlflow.search_runs(filter_string=f"metrics.plain = {n}")) for n in (1, 2)])
         sys.exit(1)
     """
-    for mark in (1, 2):
-        tracker_run(tmp_path, script, mark)
+    for mark, found in ((1, "[1, 0]\n"), (2, "[0, 1]\n")):
+        assert tracker_run(tmp_path, script, mark).stdout == found
     plain = [(0, 1), (0, 1), (1, 2), (1, 2)]
     assert curves(tmp_path / "run") == {"plain": plain, "counted": [(0, 2), (1, 2)]}
 

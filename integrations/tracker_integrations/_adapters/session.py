@@ -44,6 +44,8 @@ class Session:
         self._inbox: inbox.Inbox | None = None
         self._options: dict[str, Any] = {}
         self._names = Names(self._write)
+        #: The highest step at which each library has logged, in any process.
+        self.last_steps: dict[str, int] = {}
         self._restarting = False
 
     @classmethod
@@ -113,6 +115,8 @@ class Session:
         try:
             if self.run:
                 self.run.log(self._names.own(library, values, step), step=step)
+                if type(step) is int and step > self.last_steps.get(library, -1):
+                    self.last_steps[library] = step
             elif self._send_to:
                 inbox.send(self._send_to, "log", library, _on_host(values), step)
         except Exception as error:

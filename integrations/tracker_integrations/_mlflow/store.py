@@ -3,7 +3,7 @@
 import inspect
 import re
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
 from mlflow.store.entities.paged_list import PagedList
 from mlflow.store.tracking.abstract_store import AbstractStore
 from mlflow.utils.async_logging.run_operations import RunOperations
+from mlflow.utils.search_utils import SearchUtils
 
 from tracker._shared.files import run_path
 from tracker.plugin import mask_text, warn
@@ -21,7 +22,7 @@ from tracker_integrations._adapters import destination, runs
 from tracker_integrations._adapters.request import Request
 from tracker_integrations._adapters.session import load
 from tracker_integrations._adapters.unsupported import skip
-from tracker_integrations._mlflow.run import NAME, MlflowRun, known, now
+from tracker_integrations._mlflow.run import EXPERIMENT, ID, NAME, MlflowRun, known, now
 
 #: These methods of the base class only call others, or manage its queue.
 _INHERITED = re.compile(r"log_metric|log_param|set_tag|.*async.*|.*trace_store.*|supports_.*|close")
@@ -123,6 +124,30 @@ class Store(AbstractStore):
             return self._original().get_metric_history(run_id, metric_key, max_results, page_token)
         return PagedList(self._run(run_id).history(metric_key), None)
 
+    def search_runs(
+        self,
+        experiment_ids: Sequence[str],
+        filter_string: str | None,
+        run_view_type: Any,
+        max_results: int = 1000,
+        order_by: Any = None,
+        page_token: Any = None,
+    ) -> Any:
+        """A script may look here for the run to resume, or for the best one."""
+        if self._original and self._uri:
+            _say_where_search_looks(str(self._parent))
+        deleted = run_view_type == entities.ViewType.DELETED_ONLY
+        found = [] if deleted else [r for r in self._runs() if r.experiment_id in experiment_ids]
+        chosen = SearchUtils.filter([run.entity() for run in found], filter_string)
+        ordered = SearchUtils.sort(chosen, order_by)
+        return PagedList(*SearchUtils.paginate(ordered, page_token, max_results))
+
+    def _runs(self) -> Iterator[MlflowRun]:
+        for log in self._parent.glob("*/log"):
+            if (record := load(log.parent)) and EXPERIMENT in record.tags:
+                id = record.tags.get(ID, record.id)
+                yield known.get(id) or MlflowRun.of_record(id, record, log.parent, self._uri)
+
     def log_inputs(self, run_id: str, datasets: Any = None, models: Any = None) -> None:
         used = [each.dataset for each in datasets or ()]
         if tags := {f"dataset.{each.name}": f"{each.digest} {each.source}" for each in used}:
@@ -184,6 +209,11 @@ class Store(AbstractStore):
 def _say_how_to_deliver(uri: str) -> None:
     if not any(isinstance(each, dict) for each in Request("mlflow").plugins()):
         warn(f"nothing is sent to {mask_text(uri)} unless you set TRACKER_PLUGINS=+mlflow")
+
+
+@cache
+def _say_where_search_looks(parent: str) -> None:
+    warn(f"mlflow.search_runs finds the runs in {parent}, and not those of the script's server")
 
 
 def _unsupported(name: str) -> Callable[..., Any]:

@@ -17,6 +17,9 @@ from tracker_integrations.wandb import _values
 
 _FLOAT = frozenset({float})
 _STR = frozenset({str})
+#: This tag has the step to go on at, which other libraries' steps would hide. It is empty after
+#: SIGKILL, and then the run goes on after everything in it.
+_NEXT_STEP = "wandb.next_step"
 
 
 class History:
@@ -31,8 +34,11 @@ class History:
         self._spare = _SpareRow(session.dir / ".wandb-row") if session.run else None
         self._lost = self._spare.read() if self._spare and session.earlier else None
         self.step = 0
-        if session.before:
-            self.step = max(session.before.end(), self._lost[0] + 1 if self._lost else 0)
+        if session.before and session.history:
+            known = session.history.tags.get(_NEXT_STEP, "")
+            self.step = int(known) if known.isdecimal() else session.before.end()
+            self.step = max(self.step, self._lost[0] + 1 if self._lost else 0)
+            session.tag({_NEXT_STEP: ""})
         #: A script that was cut short goes back to its checkpoint with its first ``step=``, and its
         #: new points replace the old. Until then its rows go after the run's end, which is here.
         is_rerun = session.before and not (resumed and session.earlier == "finished")
@@ -127,6 +133,8 @@ class History:
             self._session.log("wandb", self._lost[1], self._lost[0])
         if self._spare:
             self._spare.remove()
+            after = self._session.last_steps.get("wandb", -1) + 1
+            self._session.tag({_NEXT_STEP: max(self.step, after)})
         self._spare = self._lost = None
 
     def leave_to_parent(self) -> None:

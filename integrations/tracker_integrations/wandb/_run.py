@@ -59,6 +59,7 @@ class Run:
         self.summary = Summary(session, resumed)
         self._session, self._pid = session, os.getpid()
         self._history = History(session, resumed, self.summary._committed)
+        self.summary._go_on_at(self._history.step)
         self.starting_step, self.start_time = self._history.step, time.time()
         self._name = (before and before.tags.get("wandb.name")) or session.dir.name
         self._tags: tuple[str, ...] = ()

@@ -54,8 +54,11 @@ class Summary(Settable):
         #: The summaries that ``define_metric`` asked for, by name or pattern.
         self._wanted: dict[str, list[str]] = {}
         self._aggregates: dict[str, _Aggregate] = {}
-        self._step = (session.before.end() - 1) if session.before else None
-        if resumed:
+        self._step: int | None = None
+
+    def _go_on_at(self, step: int) -> None:
+        self._step = step - 1 if step else None
+        if self._resumed:
             self._restore()
 
     def _restore(self) -> None:
@@ -73,7 +76,8 @@ class Summary(Settable):
                 self._set.add(tag.removeprefix(_PREFIX))
             elif tag.startswith(_DEFINED):
                 self._wanted[tag.removeprefix(_DEFINED)] = text.split(",")
-        self._values["_step"] = self._step
+        if self._step is not None:
+            self._values["_step"] = self._step
 
     def __getitem__(self, key: str) -> Any:
         value = self._values[key]
@@ -130,7 +134,7 @@ class Summary(Settable):
         """Values go at the last step that was committed before they were set."""
         row, self._unwritten = self._unwritten, {}
         if row:
-            _values.record(self._session, "wandb", row, max(self._step or 0, 0))
+            _values.record(self._session, "wandb", row, self._step or 0)
 
 
 def _plain(value: float) -> float:
