@@ -12,7 +12,7 @@ from support.torchrun import torchrun
 pytestmark = pytest.mark.xdist_group("data ranks")
 SCENARIOS = (
     *("begun", "uneven_streams", "same_weights", "same_weights_copied", "resumed", "transfer"),
-    *("own_sharding", "refused"),
+    *("own_sharding", "single_samples", "refused"),
 )
 
 
@@ -86,3 +86,7 @@ def test_one_process_goes_on_with_the_samples_that_two_had_not_used(job, name):
     used = [rank[name][1, batch] for rank in results(job, "begun") for batch in range(3)]
     rest = record(job / "begun" / name, ranked_data.LOADERS[name], epochs=1)
     assert sorted(indices([*used, *rest.values()])) == list(range(29))
+
+
+def test_a_training_pass_ends_at_the_same_batch_on_all_ranks(job):
+    assert [indices(rank.values()) for rank in results(job, "single_samples")] == [[0, 2], [1, 3]]

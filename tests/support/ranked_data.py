@@ -154,6 +154,10 @@ def uneven_streams(folder):
     return record(folder / "whole", make), interrupted(folder / "cut", make, [2, 3, 5])
 
 
+def single_samples(folder):
+    return record(folder, lambda: DataLoader(Noisy(5)), epochs=1)
+
+
 LOADERS = {
     "map": lambda: DataLoader(Noisy(29), 2, shuffle=True),
     "stream": lambda: DataLoader(Stream(29), 2, num_workers=1),

@@ -16,6 +16,8 @@ class PlannedPass:
 
     #: This rank's batches in the whole pass, if that is known.
     length: int | None = None
+    #: If some ranks have a batch more than others, this is the number that all of them have.
+    common_length: int | None = None
     #: How many finished batches it gives again, which the caller must discard.
     replayed = 0
     #: Why the batches may differ from those of an uninterrupted pass.

@@ -130,7 +130,8 @@ class IndexedPass(JobPass):
             ends = sizes.cumsum()
             sizes = evened(np.diff(ends[ends > self._sample], prepend=self._sample), share.size)
         self._bounds = np.concatenate([[0], sizes.cumsum()]) + self._sample
-        self.uneven = len(sizes) % share.size > 0 and not pad
+        if len(sizes) % share.size and not pad:
+            self.common_length = self._round + len(sizes) // share.size
         self._rounds = len(sizes[0 if pad else share.rank :: share.size])
         self.length = self._round + self._rounds
 

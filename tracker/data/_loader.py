@@ -119,11 +119,11 @@ class DataLoader(data.DataLoader[_Sample], Resumable):
         if not self._split:
             keys, share = (*keys, share.rank), Share()
         planned = IndexedPass(self._sampling, keys, numbers[0], share, done, saved, pad=self._pad)
-        if planned.uneven and not self._has_warned and share.rank == 0:
+        if planned.common_length is not None and not self._has_warned and share.rank == 0:
             self._has_warned = True
             warn(
                 f"there are too few samples to give all {share.size} ranks as many batches, and "
-                "DDP and FSDP wait for a rank that has none; to train on this loader, raise "
+                "so a training pass in run.steps leaves out the last ones; to avoid this, raise "
                 "batch_size or set drop_last"
             )
         return planned

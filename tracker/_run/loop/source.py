@@ -105,8 +105,14 @@ class Source:
         return planned
 
     def end_with_others(self, all_have: Callable[[bool], bool]) -> None:
-        """From now on a batch counts only if ``all_have``, told whether there is one, agrees."""
-        self._all_have = all_have
+        """Ends a ``Resumable``'s pass at the same batch on all ranks, which else wait for each other.
+
+        A stream's length is not known, so there ``all_have`` is asked about each batch.
+        """
+        if self._planned and self.is_stream:
+            self._all_have = all_have
+        elif self._planned and (common := self._planned.common_length) is not None:
+            self.length, self._all_have = common, lambda own: own and self.done < common
 
     def _fetch(self) -> Any:
         batch = self._fetch_own()

@@ -113,8 +113,7 @@ class StepLoop:
         if saved:
             restore_progress(progress, saved)
         source.begin(self.state.pass_numbers, options.phase)
-        streamed = source.is_resumable and source.is_stream
-        if streamed and training and options.sync and self.ranks.size > 1:
+        if training and options.sync and self.ranks.size > 1:
             source.end_with_others(self._all_have_a_batch)
         bounds = [options.limit]
         if source.length is not None:
