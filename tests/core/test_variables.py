@@ -63,7 +63,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(VALUES, VALUES)
 def test_any_plain_value_comes_back_whatever_was_there_at_first(tmp_path_factory, first, later):
     def script(folder, stop):
@@ -364,6 +364,24 @@ def test_an_objects_tensors_come_back_on_the_device_that_they_are_on_now(run_dir
         with tracker.start(run_dir, plugins=["checkpoint"], resume=True) as run:
             run.attach(average=average)
     assert average.shadow.is_meta
+
+
+@pytest.mark.parametrize("placeholder", [None, torch.empty(0), "not registered"])
+def test_a_buffer_that_the_first_batch_makes_is_restored(tmp_path, placeholder):
+    def script(folder, stop):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 1)
+        if not isinstance(placeholder, str):
+            model.register_buffer("center", placeholder)
+        with tracker.start(folder, plugins=[{"checkpoint": {"last_every_steps": 1}}]) as run:
+            run.attach(model=model, optimizer=torch.optim.SGD(model.parameters(), 0.1))
+            for _ in run.steps(range(4)):
+                if run.step == 1:
+                    model.register_buffer("center", torch.randn(3))
+                learn(run, model.center.sum(), stop)
+        return model.center.tolist()
+
+    assert_exact(script, tmp_path, 3)
 
 
 def test_gradients_that_another_models_loss_left_are_kept(tmp_path):

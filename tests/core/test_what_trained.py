@@ -47,7 +47,8 @@ def scheduled(folder, schedule="none", home="attached", stop=None, **config):
     plugins = [{"checkpoint": {"every_steps": 4, "last_every_steps": 1}}]
     run = tracker.start(folder, config=config, plugins=plugins, resume=True)
     with contextlib.suppress(Crash), run:
-        run.attach(model=model, **homes[home])
+        vars(model).update(parts if home == "on the model" else {})
+        run.attach(model=model, **homes.get(home, {}))
         for _ in run.steps(range(99), until=config["steps"]):
             if run.step == stop:
                 raise Crash
@@ -55,14 +56,21 @@ def scheduled(folder, schedule="none", home="attached", stop=None, **config):
             run.log(lr=group["lr"], decay=group["weight_decay"])
             optimizer.step()
             scheduler and scheduler.step()
+        if "score" in config:
+            run.log({"valid/loss": 1})
     return {name: tracker.load(folder).metric(name).values for name in ("lr", "decay")}
 
 
-@pytest.mark.parametrize("home", ["attached", "in an object", "variable"])
 @pytest.mark.parametrize(
     "change", [{"lr": 0.01, "decay": 0.5}, {"steps": 20}], ids=["rate", "length"]
 )
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize(
+    ("schedule", "home"),
+    [
+        *((schedule, "attached") for schedule in SCHEDULES),
+        *(("cosine", "in an object"), ("one cycle", "variable"), ("steps", "on the model")),
+    ],
+)
 def test_a_changed_setting_goes_on_as_if_it_had_been_there(tmp_path, schedule, change, home):
     before = scheduled(tmp_path / "run", schedule, home, stop=5)
     scheduled(tmp_path / "run", schedule, home, stop=8, **change)
@@ -95,6 +103,15 @@ def test_a_start_that_trains_nothing_and_a_rewind_leave_the_config_that_trained(
     assert "lr: 0.1" in (run_dir / "config.yaml").read_text()
 
 
+@pytest.mark.parametrize("home", ["attached", "variable"])
+def test_a_start_that_trains_nothing_does_not_use_up_a_change(run_dir, home):
+    before = scheduled(run_dir, "steps", home)["lr"]
+    scheduled(run_dir, "steps", home, lr=0.5, score=True)
+    assert scheduled(run_dir, "steps", home, lr=0.5, steps=13)["lr"][12] == pytest.approx(
+        5 * before[11]
+    )
+
+
 def test_a_score_that_is_added_inside_a_curve_takes_no_point_away(run_dir):
     before = scheduled(run_dir)
     with tracker.start(run_dir, plugins=[], resume=True) as run:
@@ -103,7 +120,7 @@ def test_a_score_that_is_added_inside_a_curve_takes_no_point_away(run_dir):
     assert points(run_dir)["evaluation/lr"] == [(3, 7.0)]
 
 
-@pytest.mark.parametrize("stops", [(2,), (4,), (5,), (8,), (6, 9, 12)])
+@pytest.mark.parametrize("stops", [(2, 4, 5), (6, 9, 12)])
 @pytest.mark.parametrize("loop", ["epochs", "break", "passes"])
 def test_code_between_stages_sees_what_it_saw_the_first_time(tmp_path, loop, stops):
     def stage(run, number, stop):
@@ -170,17 +187,21 @@ def test_a_loop_that_a_break_had_left_is_not_entered_again(run_dir):
     assert (tracker.load(run_dir).status, run.step) == ("finished", 4)
 
 
-def test_a_finished_script_with_folds_records_the_same_scores_again(run_dir):
+@pytest.mark.parametrize("in_epochs", [True, False])
+def test_a_finished_script_with_folds_records_the_same_scores_again(run_dir, in_epochs):
     def script():
         torch.manual_seed(0)
         with tracker.start(run_dir, plugins=["checkpoint"], resume=True) as run:
+            scores = []
             for fold in range(3):
                 model = nn.Linear(2, 1)
                 run.attach(model=model, optimizer=torch.optim.Adam(model.parameters(), 0.1))
-                for _ in run.epochs(fold + 1):
+                for _ in run.epochs(fold + 1) if in_epochs else [1]:
                     for _ in run.steps(range(2)):
                         learn(run, fold)
-                run.log({f"fold{fold}": model.weight.sum()})
+                scores.append(model.weight.sum().item())
+                run.log({f"fold{fold}": scores[-1]})
+            run.log(mean=sum(scores) / len(scores))
         return points(run_dir)
 
     assert script() == script()

@@ -14,7 +14,7 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     if any([script.attached.check(name, item) for name, item in objects.items()]):  # noqa: C419
         _require_all_ranks(parts.ranks.size)
         parts.manager.use_shards()
-    stages.hold_before_replacing(list(objects))
+    stages.before_attaching(objects)
     place = stages.begun, parts.state.epoch if parts.state.running else 0
     restore = bool(parts.state.target) and not stages.replaying
     script.attach(objects, place, restore=restore, staged=bool(stages.done))

@@ -44,7 +44,7 @@ class Script:
         roots = {name: {name: objects[name]} for name in (objects if names is None else names)}
         scopes = self.variables.scopes() if names is None else {}
         return roots | {
-            f"in {k}": scope for k, scope in scopes.items() if k not in (ATTACHED, PASS)
+            settings.SCOPE + k: scope for k, scope in scopes.items() if k not in (ATTACHED, PASS)
         }
 
     def attach(
@@ -102,11 +102,15 @@ class Script:
         lines += settings.changed_functions(roots) if changes is not None else []
         lines += self.settings.apply_by_hand(self.attached.by_name, roots)
         self.variables.end_resume()
+        self.settings.is_live = True
         return failed, lines
 
     def put_loop_end(self, objects: Mapping[str, Any], variables: Mapping[str, Any]) -> None:
         self.variables.restore(variables, whole=True)
         self.attached.restore_all(objects, must_fit=False)
+        self.settings.merge(
+            self._roots(self.attached.by_name), self._config_changes(self.saved_config)
+        )
         self.settings.note_attached(self.attached.by_name)
 
     def load(

@@ -14,10 +14,9 @@ from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils import data
 
 from tracker._shared.secrets import is_secret
 from tracker._state import values
@@ -27,6 +26,8 @@ Numbers = dict[Path, Any]
 
 #: A scheduler keeps its progress in these, and takes the last from its optimizer.
 _PROGRESS = frozenset({"last_epoch", "_step_count", "_last_lr", "base_lrs", "T_i", "T_cur"})
+#: This begins the name of a root that is a scope of variables, and not an attached object.
+SCOPE = "in "
 _MOST_PLACES = 3000
 _RATES = ("initial_lr", "max_lr", "min_lr")
 #: What each optimizer's groups held at first sight. A notebook attaches the same one again, after
@@ -47,6 +48,8 @@ class Settings:
 
     def __init__(self, may_set_by_hand: bool) -> None:
         self._may_set_by_hand = may_set_by_hand
+        #: Until a resume is live, the variables are saved again as they were, and so are their settings.
+        self.is_live = True
         #: These go by the place in the script, since a later stage may attach another optimizer.
         self._now: dict[tuple[int, int], Numbers] = {}
         self._then: dict[tuple[int, int], Numbers] = {}
@@ -56,12 +59,17 @@ class Settings:
         self._then_by_hand: Numbers = {}
 
     def state_dict(self) -> dict[str, Any]:
-        first = [(place, list(each.items())) for place, each in (self._then | self._now).items()]
+        merged = self._then | self._now
+        for place, then in () if self.is_live else self._then.items():
+            merged[place] = merged[place] | {
+                k: v for k, v in then.items() if k[0].startswith(SCOPE)
+            }
+        first = [(place, list(each.items())) for place, each in merged.items()]
         return {"first": first, "by_hand": list(self._by_hand.items())}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._then = {place: dict(numbers) for place, numbers in state["first"]}
-        self._then_by_hand = dict(state["by_hand"])
+        self._then_by_hand, self.is_live = dict(state["by_hand"]), False
 
     def note_first(
         self, roots: Mapping[str, Any], new: Container[str], place: tuple[int, int]
@@ -144,7 +152,7 @@ def first_settings(roots: Mapping[str, Any]) -> Numbers:
 
     def skip(part: Any) -> bool:
         is_group = type(part) is dict and "params" in part and "lr" in part
-        return is_group or isinstance(part, nn.Module | Tensor | data.Dataset | Optimizer)
+        return is_group or isinstance(part, Optimizer) or values.holds_no_optimizer(part)
 
     for name, root in roots.items():
         in_scheduler: set[Path] = set()
@@ -228,7 +236,8 @@ def merge(
                 continue
             new = restored * new / old if old else new
         if owner and key == "lr" and holder.get("initial_lr") != now[path]:
-            _scale_rates(holder, now[path], old, skip={k for k in _RATES if (*path[:-1], k) in now})
+            known = {k for k in _RATES if (*path[:-1], k) in then.keys() & now.keys()}
+            _scale_rates(holder, now[path], old, skip=known)
         _assign(holder, key, new)
         (optimizers if isinstance(owner, Optimizer) else reshaped).append(owner)
         if key not in _RATES or key == "max_lr":

@@ -216,15 +216,16 @@ def holds_tensors(value: Any) -> bool:
     return type(value) is list and bool(value) and isinstance(value[0], Tensor)
 
 
+def holds_no_optimizer(value: Any) -> bool:
+    """A search for one need not enter these, which may have very many parts."""
+    if isinstance(value, nn.Module):
+        return not any(isinstance(each, Optimizer) for each in vars(value).values())
+    return isinstance(value, Tensor | data.Dataset | defaultdict) or holds_tensors(value)
+
+
 def instances_in(root: Any, cls: Any) -> list[Any]:
-    """Finds the outermost models, optimizers or schedulers near the top of a value."""
-
-    def skip(part: Any) -> bool:
-        return isinstance(part, nn.Module | Tensor | data.Dataset | defaultdict) or holds_tensors(
-            part
-        )
-
-    found = [part for _, _, part in islice(walk({"": [root]}, skip), 2000)]
+    """Finds the models, optimizers or schedulers near the top of a value."""
+    found = [part for _, _, part in islice(walk({"": [root]}, holds_no_optimizer), 2000)]
     return list({id(each): each for each in found if isinstance(each, cls)}.values())
 
 

@@ -241,10 +241,11 @@ class Variables:
         self.saved = _EMPTY | dict(state)
 
     def changes_structure_of(self, name: str) -> bool:
-        """Whether the loops had given an attached object other layers or parameter groups."""
+        """Whether the loops had given an attached object other layers, buffers or parameter groups."""
         paths = [path for _, path, _ in self.saved["changes"]] if self.saved else []
         return any(
-            p[:2] == (ATTACHED, name) and {"_modules", "param_groups"} & {*p[-2:]} for p in paths
+            p[:2] == (ATTACHED, name) and {"_modules", "_buffers", "param_groups"} & {*p[-2:]}
+            for p in paths
         )
 
     def check_inputs(self, saved: Mapping[str, Any]) -> list[str]:

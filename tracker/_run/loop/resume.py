@@ -136,8 +136,21 @@ class Resume:
         if self.state.position >= target.place and not nothing_left:
             return False
         self.state.skip_stage(None)
+        if (
+            target.kind == "end"
+            and not self.state.open_epoch
+            and self.state.position >= target.place
+        ):
+            self._put_end_of_training(target)
         self.enter_loops()
         return True
+
+    def _put_end_of_training(self, target: SavedLoop) -> None:
+        """The code after the last pass runs again. Going live waits, in case another pass follows."""
+        script = self.script.state
+        script.put_loop_end(script.saved, script.variables.saved or {})
+        self.recorder.counter.move_to(self.step)
+        rng.restore(target.rng)
 
     def begin_training_pass(self, source: Source) -> SavedPass | None:
         """Moves the data to its saved position and goes live. Returns the pass to go on with."""

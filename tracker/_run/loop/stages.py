@@ -30,7 +30,7 @@ class Stages:
     """Owns the count of loops, the stages that are done, and the state at the latest one's end."""
 
     saving: Saving
-    #: How many loops have begun. A pass that an outer loop repeats counts once.
+    #: How many loops have begun. A pass that an outer loop repeats on the same objects counts once.
     begun: int = 0
     #: A resume has put a stage's end in place, and the next stage has not begun.
     replaying: bool = False
@@ -45,6 +45,7 @@ class Stages:
     _ended: Stage | None = None
     _held: dict[str, Any] = field(default_factory=dict)
     _due: bool = False
+    _replaced: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"done": self.done, "left": self.left}
@@ -56,7 +57,8 @@ class Stages:
     def begin(self, total: int | None) -> bool:
         """Call it as a loop begins. Returns whether the variables have a new baseline."""
         script, site = self.saving.script, frames.call_site()
-        if total is None and site in self._sites:
+        replaced, self._replaced = self._replaced, False
+        if total is None and site in self._sites and not (replaced and self._ended):
             self.forget_end()
             return False
         self._sites.add(site)
@@ -107,7 +109,10 @@ class Stages:
                 }
                 self._ended = Stage(began[0], state.epoch, recorder.counter.value)
 
-    def hold_before_replacing(self, names: list[str]) -> None:
+    def before_attaching(self, objects: Mapping[str, Any]) -> None:
+        attached = self.saving.script.objects
+        names = [name for name, item in objects.items() if attached.get(name, item) is not item]
+        self._replaced |= bool(names)
         if self._ended and self._held:
             held = self._held["held"]
             held |= self.saving.script.state.copy_of([name for name in names if name not in held])
