@@ -240,6 +240,15 @@ def test_what_a_skipped_pass_collected_is_there_after_a_resume(run_dir, caplog):
     }
 
 
+def test_the_last_pass_is_the_one_that_a_break_has_left(run_dir):
+    with tracker.start(run_dir, plugins=[]) as run:
+        for loss in run.steps([1.0, 2.0, 9.0]):
+            run.log(loss=loss)
+            if loss == 2:
+                break
+        assert run.last_pass.means == {"loss": 1.5}
+
+
 def test_the_last_pass_is_known_again_after_a_resume(run_dir):
     seen = []
     for crash_epoch in (2, None):

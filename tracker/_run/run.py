@@ -84,6 +84,7 @@ class Run:
     @property
     def last_pass(self) -> PassEnd | None:
         """The latest pass to close, with its means over all ranks: for a plateau schedule."""
+        self._parts.steps.close_left_passes()
         return self._parts.state.last_pass
 
     @property

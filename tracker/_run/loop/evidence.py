@@ -85,6 +85,12 @@ class Evidence:
             self.end_if_stopping()
             self.check_verdict()
 
+    def end_broken_step(self, serial: int) -> None:
+        """A ``break`` has left a step. Across ranks it is not read, since they may not all have."""
+        if self._batches and self.steps_left and self.ranks.size == 1:
+            self._record(serial, before=False)
+        self._batches = None
+
     def _record(self, serial: int, *, before: bool) -> None:
         from tracker._state import readings
 

@@ -1,5 +1,6 @@
 """``run.steps``: iterating over one pass, and recording its means when it closes."""
 
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -229,6 +230,12 @@ class StepLoop:
         if current.training and current.serial:
             self.ranks.leave_pass(current.serial)
 
+    def close_left_passes(self) -> None:
+        """Closes the passes that a ``break`` has left, if that needs no other rank."""
+        passes, own = self.state.passes, self.ranks.size == 1 and not self.recorder.closed
+        if own and passes and passes[-1].left and passes[-1].scope.thread == threading.get_ident():
+            self.close_passes(keep=next(index for index, each in enumerate(passes) if each.left))
+
     def close_passes(self, keep: int) -> None:
         """Records the means of all but the ``keep`` outermost passes."""
         while len(self.state.passes) > keep:
@@ -237,6 +244,8 @@ class StepLoop:
 
     def _record_end(self, closed: Pass) -> None:
         recorder, phase = self.recorder, closed.progress.phase
+        if closed is self.state.main_pass and closed.serial:
+            self.resume.evidence.end_broken_step(closed.serial)
         with recorder.lock:
             recorder.drain()
             report = (self.recorder.counter.value, closed.saved())
