@@ -222,7 +222,7 @@ class Watch:
                 ", ".join(dict.fromkeys(repr(s.name) for s in boundary.candidates)),
             )
             warn(
-                f"it is not plain which score is to be watched, or which way: {names}; call run.set_goal"
+                f"no best checkpoint and no early stop until you call run.set_goal with one of {names}"
             )
         if self.seen != name and "train/loss" in boundary.values:
             self._used_fallback = True

@@ -35,7 +35,8 @@ def best_epoch(folder):
     ("scores", "epoch"),
     [
         ({"val_loss": LOW_AT_2}, 2),
-        ({"Loss/val": LOW_AT_2}, 2),
+        ({"Loss/val": LOW_AT_2, "Loss/val_kl": HIGH_AT_3}, 2),
+        ({"val_IoU": HIGH_AT_3, "best_val_IoU": LOW_AT_2}, 3),
         ({"val_acc": HIGH_AT_3, "eval/loss": LOW_AT_2}, 2),
         ({"devAccuracy": HIGH_AT_3, "val_seconds": LOW_AT_2}, 3),
         ({"value_loss": LOW_AT_2, "train_eval/loss": LOW_AT_2}, 4),
@@ -67,6 +68,11 @@ def test_with_several_candidates_it_asks_and_keeps_the_best_of_each(run_dir, sco
     assert tracker.load(run_dir).best is None
     with pytest.raises(CheckpointError, match=f"{next(iter(scores))}.*set_goal"):
         best_epoch(run_dir)
+    export = CliRunner().invoke(
+        cli, ["weights", str(run_dir), "-o", str(run_dir / "w.safetensors")]
+    )
+    assert "set_goal" in str(export.exception)
+    assert "train/loss" not in CliRunner().invoke(cli, ["ls", str(run_dir)]).output
     for goal, epoch in goals.items():
         with tracker.edit(run_dir) as run:
             run.attach(model=model)

@@ -114,7 +114,8 @@ def test_a_setting_stays_the_scripts_also_when_it_is_passed_on(run_dir):
 
 
 def test_temporaries_data_secrets_and_transient_variables_stay_out(run_dir):
-    run, _ = started(run_dir, transient=["cache"])
+    run, _ = started(run_dir, transient=["cache"], config={"api_key": "from-the-config-1"})
+    errors = []
     cache, dataset, key = {}, torch.ones(2**18), "given-before-the-loop"
     with pytest.raises(Crash), run:
         for _ in run.epochs(2):
@@ -123,11 +124,34 @@ def test_temporaries_data_secrets_and_transient_variables_stay_out(run_dir):
             for _ in run.steps(range(2)):
                 logits = dataset * 2
                 cache[run.step] = logits
+                errors.append(f"step {run.step} sent from-the-config-1")
                 learn(run, stop=4)
     data = saved_bytes(run_dir)
     assert len(data) < 2**18
     assert b"given-before" not in data
     assert b"renewed-" not in data
+    assert (b"from-the-config" in data, b"step 1 sent ***" in data) == (False, True)
+
+
+def test_transient_follows_an_object_under_another_name_and_warns_of_a_slip(run_dir, caplog):
+    class Trainer:
+        def fit(self, run, stop):
+            for _ in run.steps(range(4)):
+                self.cache.append(run.step)
+                self.kept.append(run.step)
+                learn(run, stop=stop)
+
+    def script(folder, stop):
+        trainer = Trainer()
+        trainer.cache, trainer.kept = [], []
+        with started(folder, transient=["trainer.cache", "cahce"])[0] as run:
+            trainer.fit(run, stop)
+        return trainer.cache, trainer.kept
+
+    assert interrupted(script, run_dir, 3) == ([3, 4], [1, 2, 3, 4])
+    assert caplog.messages == [
+        "tracker: transient names 'cahce', but the script has no such variable"
+    ]
 
 
 def test_a_variable_over_the_limit_is_named_and_training_goes_on(run_dir, monkeypatch, caplog):
@@ -183,6 +207,18 @@ def test_a_clock_reading_of_another_process_is_not_put_back(run_dir):
 
     interrupted(script, run_dir, 3)
     assert tracker.load(run_dir).metric("fresh").values == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("batches", [[1, 2, 3], torch.utils.data.DataLoader([1, 2, 3])])
+def test_an_iterator_that_the_loop_makes_goes_on_where_it_was(tmp_path, batches):
+    def script(folder, stop):
+        with started(folder)[0] as run:
+            for _ in run.steps(range(9)):
+                if run.step % 3 == 1:
+                    iterator = iter(batches)
+                learn(run, next(iterator), stop)
+
+    assert_exact(script, tmp_path, 3, 5, 7)
 
 
 def test_a_renamed_variable_is_named_as_the_cause(run_dir, caplog):

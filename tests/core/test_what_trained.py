@@ -17,7 +17,7 @@ from tracker._cli import cli
 SCHEDULES = {
     "none": lambda optimizer, lr, steps: None,
     "one cycle": lambda optimizer, lr, steps: lr_scheduler.OneCycleLR(optimizer, lr, steps),
-    "cosine": lambda optimizer, lr, steps: lr_scheduler.CosineAnnealingLR(optimizer, steps),
+    "cosine": lambda optimizer, lr, steps: lr_scheduler.CosineAnnealingLR(optimizer, steps, 0.005),
     "steps": lambda optimizer, lr, steps: lr_scheduler.MultiStepLR(optimizer, [2, steps // 2]),
     "function": lambda optimizer, lr, steps: lr_scheduler.LambdaLR(
         optimizer, lambda s: 1 - s / steps

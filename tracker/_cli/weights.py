@@ -31,15 +31,16 @@ def command(run: Path, output: Path, which: str | None, name: str | None, averag
     if output.suffix.lower() in (".pt", ".pth", ".bin", ".ckpt") or not output.parent.is_dir():
         raise UsageError(f"cannot write {output}; give FILE.safetensors in a folder that exists")
     record = tracker.load(location := location_of(run))
-    which = which or ("best" if record.best else "last")
+    undecided = any(each.candidates for each in tracker.checkpoints.kept(location))
+    which = which or ("best" if record.best or undecided else "last")
     checkpoint = tracker.checkpoints.find(location, int(which) if which.isdecimal() else which)
     objects = tracker.checkpoints.read(location, checkpoint.path)
-    metadata = {"run_id": record.id, "step": str(checkpoint.step)}
+    metadata = {"run_id": record.id, "step": str(checkpoint.scored_step)}
     with tempfile.TemporaryDirectory(prefix=".weights-", dir=output.parent) as scratch:
         draft = Path(scratch, output.name)
         write_weights(objects, draft, metadata, name=name, averaged=averaged)
         draft.replace(output)
-    say(f"Wrote the weights of step {checkpoint.step:,} to {output}")
+    say(f"Wrote the weights of step {checkpoint.scored_step:,} to {output}")
     if not (name or averaged) and any(is_average(*each) for each in objects.items()):
         scored = "ema" in objects and flatten(record.config).get("recipe.evaluate_ema")
         lead = "The run's scores are those of" if scored else "The run also has"

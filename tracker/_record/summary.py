@@ -144,6 +144,10 @@ def goal_of(goal: Goal | None, names: Collection[str]) -> Target:
         for name in _USUAL_GOALS
         if name in names and (not goals or name in {g.name for g in goals})
     ]
+    if not goals and validation_goals(names):
+        return Target(
+            name=_USUAL_GOALS[0]
+        )  # which it lacks, so the training loss does not stand in
     if goals and (goal or not usual):
         return Target(name=goals[0].name, mode=goals[0].mode)
     return Target(name=next(iter(usual), _USUAL_GOALS[0]))

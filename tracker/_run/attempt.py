@@ -106,6 +106,8 @@ class Attempt:
             return
         if isinstance(error, Exception) and self.parts.steps.only_skipped:
             self.parts.hints.failed_after_empty_pass()
+        elif isinstance(error, NameError) and self.plan.checkpoint:
+            self.parts.hints.missing_variable()
         if isinstance(error, Exception) and self.parts.evidence.stopped_at is not None:
             error = None  # these steps were only for evidence, and another rank may have left
         self._end(error)

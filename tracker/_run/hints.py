@@ -48,6 +48,12 @@ class Hints:
             "or name it in tracker.start(transient=[...]) if a resume does not need it"
         )
 
+    def missing_variable(self) -> None:
+        self.once(
+            "a resume restores a variable that is first set inside a pass only if it is small and "
+            "can be saved; set it before the pass, if only to None"
+        )
+
     def failed_after_empty_pass(self) -> None:
         self.once(
             "the resume skipped a training pass that was done, so the variables that its body sets "

@@ -1,6 +1,6 @@
 """The parts of a live run, and how they are connected. Each part knows only those built before it."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tracker._bus import Dispatcher
@@ -46,7 +46,7 @@ class Parts:
         ranks: Ranks,
         *,
         secret_keys: Sequence[str],
-        transient: Container[str],
+        transient: Collection[str],
         decide_every: int,
         cuda: Cuda,
     ) -> None:

@@ -7,16 +7,19 @@ from functools import lru_cache
 from tracker.errors import UsageError
 from tracker.events import Goal, Mode
 
-_WORDS: dict[Mode, set[str]] = {
-    "min": {"loss", "error", "err", "perplexity", "ppl", "mse", "rmse", "mae", "nll", "wer", "cer"},
-    "max": {"accuracy", "acc", "auc", "auroc", "f1", "precision", "recall", "iou", "dice", "bleu"},
-}
+_LOWER = "loss error err perplexity ppl mse rmse mae nll wer cer bpb bpc"
+_HIGHER = "accuracy acc auc auroc f1 precision recall iou dice bleu psnr ssim"
+_WORDS: dict[Mode, set[str]] = {"min": set(_LOWER.split()), "max": set(_HIGHER.split())}
 _VALIDATION = {"val", "valid", "validation", "eval", "dev"}
+#: These mark a training score, and a running best, which is no score of the present weights.
+_NOT_VALIDATION = {"train", "best", "lowest", "highest"}
 
 
 @lru_cache(4096)
 def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    """A word in mixed case counts both in its parts and whole, as in valLoss and IoU."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return list(dict.fromkeys(re.findall(r"[a-z0-9]+", f"{parted} {name}".lower())))
 
 
 def _modes(name: str) -> list[Mode]:
@@ -26,7 +29,7 @@ def _modes(name: str) -> list[Mode]:
 def is_validation(name: str, *, clear: bool = False) -> bool:
     """A name that does not say which way is better counts only if it begins with such a word."""
     words = _words(name)
-    if _VALIDATION.isdisjoint(words) or "train" in words:
+    if _VALIDATION.isdisjoint(words) or _NOT_VALIDATION.intersection(words):
         return False
     return len(_modes(name)) == 1 or (not clear and words[0] in _VALIDATION)
 
@@ -34,12 +37,14 @@ def is_validation(name: str, *, clear: bool = False) -> bool:
 def validation_goals(names: Iterable[str]) -> list[Goal]:
     """Returns the goals that a run with these metrics may mean. There is only one if it is plain.
 
-    ``valid/loss`` comes first, then any validation loss, then scores that say which way is better.
+    ``valid/loss`` comes first, then the likes of ``val_loss``, then other losses, and then other
+    scores that say which way is better.
     """
     scores = [name for name in names if is_validation(name)]
     clear = [name for name in scores if len(_modes(name)) == 1]
     losses = [name for name in clear if "loss" in _words(name)]
-    chosen = ["valid/loss"] if "valid/loss" in scores else losses or clear or scores
+    plain = [name for name in losses if len(re.findall("[A-Z]?[a-z0-9]+|[A-Z]+", name)) == 2]
+    chosen = ["valid/loss"] if "valid/loss" in scores else plain or losses or clear or scores
     either: list[Mode] = ["min", "max"]
     return [
         Goal(name=name, mode=mode)

@@ -212,6 +212,17 @@ def mask_text(text: str, *, code: bool = False) -> str:
     return _mask(text, _known.keys, _known.values, code)
 
 
+def mask_known(text: str) -> str:
+    """Masks only values that are known and distinctive, so that ordinary text is never touched."""
+    for value in _known.values:
+        text = (
+            text.replace(value, MASK)
+            if len(value) >= _DISTINCTIVE and not value.isalpha()
+            else text
+        )
+    return text
+
+
 def mask_setting(text: str, secret_keys: Sequence[str], *, code: bool) -> str:
     """Masks a config's value. A password that is a plain word may be a setting too, and stays."""
     _known.look_around()

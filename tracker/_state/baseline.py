@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from tracker._shared.digests import Digest
 from tracker._state import marks, values
@@ -131,6 +132,12 @@ class Baseline:
         if known is None or known.reference is None:
             return known if known and known.type is type(value) else None
         return known if known.reference() is value else None
+
+    def loaders(self) -> Iterator[Any]:
+        known = (each for each in self._by_id.values() if issubclass(each.type, DataLoader))
+        return filter(
+            lambda each: each is not None, (each.reference and each.reference() for each in known)
+        )
 
     def scope(self, name: str) -> Known:
         """A function that was called only later had no variables at first."""

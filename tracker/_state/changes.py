@@ -1,7 +1,7 @@
 """Listing how the variables differ from their baseline."""
 
 from collections import deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,6 +63,9 @@ class Comparison:
 
     def value_at(self, path: Path) -> Any:
         return self._baseline.value_at(path)
+
+    def loaders(self) -> Iterator[Any]:
+        return self._baseline.loaders()
 
     def node_for(self, value: Any) -> list[Any] | None:
         if known := self._baseline.find(value):

@@ -97,7 +97,10 @@ class Decoder:
                 fits = in_place and _can_hold(current, entry["array"])
                 self.fill(index, current) if fits else self._keep(index, _array(entry, current))
             elif "position" in entry:
-                if not same:
+                kept = same and (entry["fixed"] or id(current) in self._built)
+                if entry.get("source") is not None and not kept:
+                    current = self._keep(index, iter(self.value(entry["source"])))
+                elif not same:
                     raise Unsavable("an iterator")
                 self.fill(index, current)
             elif issubclass(cls := type(current) if same else self._class(entry["class"]), _FROZEN):

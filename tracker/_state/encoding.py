@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tracker._checkpoints.codec import pack
-from tracker._shared.secrets import SECRET_KEYS, holds_secret, mask_text
+from tracker._shared.secrets import SECRET_KEYS, holds_secret, mask_known, mask_text
 from tracker._state import values
 from tracker._state.frames import Scope
 from tracker._state.values import Kind, Path, kind_of
@@ -46,6 +46,8 @@ class Context(Protocol):
     def node_for(self, value: Any) -> list[Any] | None: ...
 
     def value_at(self, path: Path) -> Any: ...
+
+    def loaders(self) -> Iterator[Any]: ...
 
 
 def link(holder: Any, key: Any, part: Any, scope: str = "") -> Link:
@@ -103,7 +105,7 @@ class Encoder:
         kind = kind_of(value)
         if kind is Kind.PLAIN:
             self.count(len(value) if isinstance(value, str | bytes) else 0)
-            return value
+            return mask_known(value) if self._context and type(value) is str else value
         if isinstance(value, type):
             return ["class", *class_name(value)]
         if isinstance(value, enum.Enum):
@@ -141,6 +143,8 @@ class Encoder:
             entry |= self._container(value)
         elif kind is Kind.ITERATOR:
             entry["position"] = values.position_of(value)
+            if self._context and not self._context.node_for(value):
+                entry["source"] = self.node(values.source_of(value, self._context.loaders()))
         elif kind is Kind.GENERATOR:
             entry |= {"state": values.state_of(value), "device": str(getattr(value, "device", ""))}
         elif kind is Kind.FOREIGN and values.uses_state_dict(value):

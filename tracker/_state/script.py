@@ -1,6 +1,6 @@
 """All of the script's own state: its attached objects, its variables and its settings."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ class Script:
     def __init__(
         self,
         objects: dict[str, Any],
-        transient: Container[str],
+        transient: Collection[str],
         plugins: Iterable[Any],
         config_changes: Callable[[Any], ConfigChanges],
         *,
@@ -151,7 +151,5 @@ class Script:
         found = readings.of_weights(objects)
         if not only_weights:
             found |= readings.of_other_state(objects, variables.gradients.applied())
-            found |= {
-                repr(k): readings.of_arrays([v]) for k, v in variables.carried_arrays().items()
-            }
+            found |= {k: readings.of_arrays([v]) for k, v in variables.carried_arrays().items()}
         return found

@@ -240,13 +240,16 @@ def merge(
             _scale_rates(holder, now[path], old, skip=known)
         _assign(holder, key, new)
         (optimizers if isinstance(owner, Optimizer) else reshaped).append(owner)
-        if key not in _RATES or key == "max_lr":
+        by_peak = key == "lr" and (*path[:-1], "max_lr") in changed
+        if (key not in _RATES or key == "max_lr") and not by_peak:
             lines.append(_line(label(path), now[path], old))
     for scheduler in _schedulers(roots):
         if any(each in reshaped for each in values.instances_in(scheduler, LRScheduler)):
             follow_schedule(scheduler, reshaped=True)
         elif scheduler.optimizer in optimizers:
-            follow_schedule(scheduler, reshaped=False)
+            # A floor stays where it is, so such a schedule's rates do not scale with its first.
+            inner = values.instances_in(scheduler, LRScheduler)
+            follow_schedule(scheduler, reshaped=any(getattr(each, "eta_min", 0) for each in inner))
     return lines
 
 

@@ -11,7 +11,7 @@ import operator
 import random
 import re
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, count, islice
@@ -296,6 +296,16 @@ def position_of(iterator: Any) -> int | None:
         return iterator._num_yielded
     left = operator.length_hint(iterator, -1) if type(iterator).__module__ == "builtins" else -1
     return None if left < 0 else -left
+
+
+def source_of(iterator: Any, loaders: Iterable[Any]) -> Any:
+    """Returns what ``iter`` made it from, if that can be told."""
+    if isinstance(iterator, data.dataloader._BaseDataLoaderIter):
+        return next(
+            (each for each in loaders if each._index_sampler is iterator._index_sampler), None
+        )
+    reduced = iterator.__reduce__() if type(iterator).__module__ == "builtins" else (None,)
+    return reduced[1][0] if reduced[0] is iter else None
 
 
 def advance(iterator: Any, position: int) -> None:

@@ -7,15 +7,16 @@ began. A step's temporaries are first set inside a pass, and are kept only if th
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils import data
 
 from tracker._checkpoints.codec import pack_copy, unpack
+from tracker._shared.secrets import mask_text
 from tracker._shared.text import locate, warn
 from tracker._state import frames, gradients, inputs, values
 from tracker._state.attached import Attached
@@ -42,7 +43,7 @@ class Variables:
     """Owns the baseline, what was noted as the epoch and the pass began, and the saved changes."""
 
     def __init__(
-        self, attached: Attached, transient: Container[str], closed: Iterable[Any]
+        self, attached: Attached, transient: Collection[str], closed: Iterable[Any]
     ) -> None:
         """``closed`` are objects that save their own state, such as plugins."""
         self.gradients = gradients.Gradients()
@@ -52,6 +53,8 @@ class Variables:
         self.unsaved: dict[str, str] = {}
         #: One of those, such as a simulator, has been seen to change.
         self.loses_state = False
+        #: The names in ``transient`` that no variable has had so far.
+        self.unmatched = set(transient)
         self._attached, self._transient, self._closed = attached, transient, list(closed)
         self._baseline: Baseline | None = None
         self._inputs = inputs.Inputs(splits=[], copies=[], data=[])
@@ -90,14 +93,30 @@ class Variables:
         ours = {GIVEN: Scope(given), PASS: Scope(self._data)}
         return {ATTACHED: Scope(self._attached.by_name), **users, **ours}
 
+    def _transient_paths(self) -> dict[Any, str]:
+        """A plain name holds anywhere. A dotted one is for that object, under any of its names."""
+        found: dict[Any, str] = {name: name for name in self._transient}
+        dotted = [name for name in self._transient if "." in name]
+        for (scope, variables), name in product(self.scopes().items() if dotted else (), dotted):
+            *keys, last = name.split(".")
+            found[scope, *keys, last] = name
+            with suppress(Exception):
+                holder = values.value_at({scope: variables}, (scope, *keys))
+                if self._baseline and (known := self._baseline.find(holder)):
+                    found[*known.path, last] = name
+        return found
+
     def _elsewhere(self, left_out: Container[Path] = ()) -> Elsewhere:
         attached = self._attached.by_name.values()
         whole = [each for each in attached if not values.has_state_dict(each)]
 
+        names = self._transient_paths()
+
         def is_transient(path: Path) -> bool:
-            names = self._transient
-            ends = (path[:end] for end in range(2, len(path) + 1)) if names else ()
-            return path in left_out or any(e[-1] in names or label(e) in names for e in ends)
+            ends = (path[:end] for end in range(2, len(path) + 1)) if self._transient else ()
+            found = [names.get(end) or names.get(end[-1]) for end in ends]
+            self.unmatched.difference_update(found)
+            return path in left_out or any(found)
 
         closed = {*map(id, (*self._closed, *whole))}
         return Elsewhere(self._attached.contents, {*map(id, attached)}, closed, is_transient)
@@ -108,6 +127,7 @@ class Variables:
         """Takes the baseline. From here on, a checkpoint has only what changes."""
         states, scopes = self._attached.states(), self.scopes()
         self._frozen, self._too_large, self._starts = None, set(), {}
+        mask_text("")  # which learns the secrets of the flags and the environment
         self._baseline = baseline = Baseline(scopes, elsewhere := self._elsewhere())
         self._inputs = inputs.describe(baseline, values.leaves(states), elsewhere)
         # What the code between two loops has set is no longer a step's temporary.
@@ -232,7 +252,7 @@ class Variables:
         scopes, found = self.scopes() if self.unsaved else {}, {}
         for path in self._arrays[:_MOST_ARRAYS] if self.unsaved else ():
             with suppress(Exception):
-                found[label(path)] = values.value_at(scopes, path)
+                found[f"{label(path)!r} in {path[0]}"] = values.value_at(scopes, path)
         return found
 
     # Resuming

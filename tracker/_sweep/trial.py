@@ -110,7 +110,8 @@ def outcome_of(record: tracker.Record, watch: str, mode: Mode) -> Outcome:
         return 0.0
     if watch not in record.names:
         warn(
-            f"{record.dir} has no {watch!r} to be ranked by; it has {', '.join(record.names[:20])}"
+            f"{record.dir} has no {watch!r} to be ranked by; set the sweep's watch to one of "
+            + ", ".join(record.names[:20])
         )
         return TrialState.FAIL
     values = [value for value in record.metric(watch).values if not math.isnan(value)]

@@ -141,8 +141,13 @@ class Boundaries:
             self._evidence.begin()
 
     def _warn_of_unsaved(self) -> None:
-        for name in self.saving.script.state.variables.over_the_limit():
+        variables = self.saving.script.state.variables
+        for name in variables.over_the_limit():
             self._recorder.hints.too_large(name)
+        for name in sorted(variables.unmatched) if self._state.boundary == "end" else ():
+            self._recorder.hints.once(
+                f"transient names {name!r}, but the script has no such variable"
+            )
 
     def _agree(
         self, kind: BoundaryKind, within: tuple[int, int] | None
