@@ -304,7 +304,7 @@ def source_of(iterator: Any, loaders: Iterable[Any]) -> Any:
         return next(
             (each for each in loaders if each._index_sampler is iterator._index_sampler), None
         )
-    reduced = iterator.__reduce__() if type(iterator).__module__ == "builtins" else (None,)
+    reduced: Any = iterator.__reduce__() if type(iterator).__module__ == "builtins" else (None,)
     return reduced[1][0] if reduced[0] is iter else None
 
 
