@@ -41,10 +41,11 @@ settings.load_profile("seeded")
 
 #: The files that take longest, which go first so that no worker is left alone with one.
 _SLOW = [
-    *("test_training", "test_sharded", "test_mlflow_live", "test_generated_scripts", "test_resume"),
-    *("test_crash", "test_mlflow_sink", "test_deciding", "test_sweep", "test_packaging"),
-    *("test_numbers", "test_loader", "test_guard", "test_lost_attempts", "test_language_model"),
-    *("test_ranks", "test_page", "test_flower_deployment", "test_benchmarks", "test_columns"),
+    *("test_sharded", "test_training", "test_generated_scripts", "test_ranks", "test_mlflow_live"),
+    *("test_sweep", "test_crash", "test_data_ranks", "test_resume", "test_mlflow_store"),
+    *("test_mlflow_sink", "test_deciding", "test_packaging", "test_numbers", "test_loader"),
+    *("test_guard", "test_lost_attempts", "test_language_model", "test_page", "test_commands"),
+    *("test_flower_deployment", "test_benchmarks", "test_columns", "test_lightning", "test_wandb"),
 ]
 
 

@@ -74,12 +74,13 @@ def test_an_edit_adds_and_changes_nothing(run_dir, crash_in, caplog):
         with pytest.raises(UsageError, match="cannot train"):
             run.epochs(9)
         raise Crash
-    added = {"test/accuracy": [(step, 0.25)], "evaluation/valid/loss": [(2, 0.0)]}
+    best = tracker.load(run_dir).best.step
+    added = {"test/accuracy": [(best, 0.25)], "evaluation/valid/loss": [(2, 0.0)]}
     assert (fixed(run_dir), points(run_dir)) == (before, curves | added)
     assert len(events(run_dir, "image")) == step + 1
     assert "evaluation/valid/loss" in caplog.text
     assert_identical(model.state_dict(), tracker.checkpoints.read(run_dir, "best")["model"])
-    assert tensorboard.scalars(run_dir)["test/accuracy"] == [(step, 0.25)]
+    assert tensorboard.scalars(run_dir)["test/accuracy"] == [(best, 0.25)]
     assert f"Status: {before['status']}" in (run_dir / "Stats").read_text()
     assert_identical(train(run_dir, resume=True), train(run_dir.with_name("unbroken")))
 

@@ -47,7 +47,7 @@ def test_an_unusable_value_is_named_once_and_counted(run, caplog):
     for scores in run.steps([torch.ones(1), torch.ones(0), torch.ones(3), torch.ones(1)]):
         run.log(loss=1.0, score=scores)
     run.log(loss=1.0, step=0.5)
-    run.log_image("batch", torch.zeros(2, 3, 8, 8))
+    run.log_image("batch", torch.zeros(2, 2, 3, 8, 8))
     run.log_histogram("words", ["a", "b"])
     run.log_artifact("/no/such/file", "table")
     run.finish()

@@ -150,8 +150,9 @@ def test_near_misses_are_pointed_out_once(run_dir, caplog):
             for _ in run.epochs(2):
                 list(run.steps([0], "training"))
                 list(run.steps([0], "val"))
-    hints = ["only 'train' does", "call it 'valid'", "n is the run's total"]
-    assert [caplog.text.count(hint) for hint in hints] == [1, 1, 1]
+    hints = ["only 'train' does", "n is the run's total"]
+    assert [caplog.text.count(hint) for hint in hints] == [1, 1]
+    assert len(caplog.messages) == 2
 
 
 def test_every_kind_of_number(run_dir):
@@ -206,7 +207,7 @@ def test_what_is_not_a_number_is_an_error_at_the_first_call(run_dir, value, advi
         lambda run: run.attach(counter=3),
         lambda run: run.emit(events.End(status="finished")),
         lambda run: run.log_text("big", "x" * 2**24),
-        lambda run: run.log_image("batch", torch.zeros(2, 3, 8, 8)),
+        lambda run: run.log_image("batch", torch.zeros(2, 2, 3, 8, 8)),
         lambda run: run.log_artifact("/no/such/file"),
         lambda run: pickle.dumps(run),
     ],

@@ -68,6 +68,10 @@ def copy_heartbeat(run_dir: Path, beat_time: float | None) -> None:
         write_atomically(run_dir / _HEARTBEAT, beat.model_dump_json().encode())
 
 
+#: For each run that this process has open, a function that writes what it still holds back.
+before_reading: dict[Path, Callable[[], None]] = {}
+
+
 class RunLock:
     """Owns the run's lock and heartbeat files. If they are taken, an error names the holder."""
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
-from tracker._log.liveness import is_open
+from tracker._log.liveness import before_reading, is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
 from tracker._record.output import with_last_output
 from tracker._record.resumes import CheckedResume, resumes_of
@@ -107,6 +107,8 @@ class Record:
 
     def __init__(self, dir: str | os.PathLike[str]) -> None:
         self.dir = local_run(dir)
+        if write_held := before_reading.get(self.dir.resolve()):
+            write_held()
         self._alive = is_open(self.dir)
         self._history = history = History(self.dir)
         self._series = SeriesCache()

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tracker._log.liveness import before_reading
 from tracker._run.loop.evidence import Preempted
 from tracker._run.parts import Parts
 from tracker._run.plan import Plan
@@ -45,6 +46,7 @@ class Attempt:
         try:
             opening_config = parts.config.begin(config, self.plan.rewound_config)
             open_runs.add(self.plan.dir, self)
+            before_reading[self.plan.dir.resolve()] = recorder.write_means
             if handle_signals:
                 parts.signals.listen(self._can_wait_for_checkpoint)
             self.resources.start([recorder.catch_up_in_background, self._watch_other_ranks])
@@ -229,6 +231,7 @@ class Attempt:
         self.parts.script.close()
         self.parts.stages.forget_end()
         open_runs.remove(self.plan.dir)
+        before_reading.pop(self.plan.dir.resolve(), None)
         self.resources.unlock()
         signals.stop()
         self.resources.wait_for_sinks(end, 0.0 if signals.forced else self.deadline)

@@ -240,7 +240,11 @@ class Variables:
         }
 
     def _note_saved(self, state: Mapping[str, Any]) -> None:
-        self.unsaved, self.loses_state, self._arrays = state["unsaved"], state["moving"], []
+        self.unsaved, self.loses_state, self._arrays = (
+            state["unsaved"],
+            state["moving"],
+            [],
+        )
         for action, path, node in state["changes"]:
             is_entry = action == "set" and type(node) is list and node[0] == "entry"
             index = node[1] if is_entry else node if action == "fill" else None

@@ -16,6 +16,7 @@ from optuna.distributions import check_distribution_compatibility
 from optuna.trial import TrialState
 
 import tracker
+from tracker._record.summary import OBJECTIVE
 from tracker._run.distributed import connect
 from tracker._run.distributed.ranks import Ranks
 from tracker._shared.direction import direction
@@ -168,6 +169,7 @@ def sweep(
                         # The value must outlive a kill at the run's end.
                         if hasattr(returned, "__float__") and run.rank == 0:
                             trial.set_user_attr("value", float(returned))
+                            run.tag(**{f"{OBJECTIVE}.{mode}": float(returned)})
             except Exception as error:
                 is_studys = storage and isinstance(error, optuna.exceptions.StorageInternalError)
                 if trial.ranks.rank == 0 and (trial.fault or is_studys):

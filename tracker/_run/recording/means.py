@@ -24,7 +24,7 @@ class MeanCurves:
         self._means: set[str] = set()
         self._undecided: set[str] = set()
         self._waiting: list[Event] = []
-        self._holds = False
+        self._holds = self._in_loops = False
 
     def state_dict(self) -> dict[str, list[str]]:
         return {
@@ -35,11 +35,17 @@ class MeanCurves:
     def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
         self._saved_scripts, self._means = state["script"], set(state["means"])
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting or self._undecided)
+
     def of_script(self, values: dict[str, Any]) -> tuple[dict[str, Any], set[str]]:
         """Returns a call's values by their recorded names, and the names that it took from means."""
         taken = self._undecided & values.keys()
         self._undecided -= taken
         self._scripts.update(values.keys() - self._means)
+        if not self._in_loops:  # it is a score from before training, or one that is added later
+            return values, taken
         for name in self._means & values.keys():
             self._warn(
                 f"{name!r} has the means of a pass, so your own value is {EVALUATION + name!r}"
@@ -48,7 +54,7 @@ class MeanCurves:
 
     def begin_loops(self) -> None:
         """A score from before training is the first point of the curve that the means go on with."""
-        self._scripts = set(self._saved_scripts)
+        self._scripts, self._in_loops = set(self._saved_scripts), True
 
     @contextmanager
     def of_pass(self, phase: str, means: Mapping[str, float]) -> Iterator[dict[str, float]]:

@@ -153,8 +153,9 @@ class Recorder:
                 self.emit(end)
 
     def write_means(self) -> None:
-        with self.lock:
-            self.means.flush()
+        if self.means.is_waiting:
+            with self.lock:
+                self.means.flush()
 
     def write_reserved(self, event: Event) -> None:
         """Writes an event that is not a part of the history, so that no callback hears of it."""

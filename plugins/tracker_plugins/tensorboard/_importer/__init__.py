@@ -37,7 +37,9 @@ def find_runs(logdir: str) -> Iterator[Any]:
         raise UsageError(f"{logdir} does not exist; give the folder you would give as --logdir")
     tree = () if root.is_file() else os.walk(root, onerror=lambda error: warn(str(error)))
     for folder, _, entries in tree:
-        paths = [Path(folder, entry) for entry in sorted(entries) if "tfevents" in entry]
+        # A name ends in the writer's number, and the tenth writer comes after the ninth.
+        entries.sort(key=lambda entry: (entry.rpartition(".")[0], len(entry), entry))
+        paths = [Path(folder, entry) for entry in entries if "tfevents" in entry]
         if files := [path for path in paths if path.is_file()]:
             folders[Path(folder)] = files
     # add_hparams puts a run's config in a subfolder named after the clock. Several are a sweep.
