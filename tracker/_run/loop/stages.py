@@ -138,10 +138,8 @@ class Stages:
         self._began_at, self._ended, self.replaying = None, stage, True
         before = sum(n < self.begun - 1 and s.step == stage.step for n, s in self.done.items())
         kept = self.saving.manager.kept
-        found = [each for each in kept if "stage" in each.roles and each.step == stage.step][
-            before:
-        ]
-        return self.saving.read(found[0]) if found else None
+        found = [each for each in kept if "stage" in each.roles and each.step == stage.step]
+        return self.saving.read(found[before]) if found[before:] else None
 
     def go_live(self) -> None:
         self.done = {

@@ -80,7 +80,7 @@ class StepLoop:
             source.release()
             if variables:
                 variables.leave_pass(drop_data=current.complete)
-            if is_stage:
+            if is_stage and resume.evidence.stopped_at is None:
                 resume.stages.end()
         if is_stage:
             resume.evidence.end_if_stopping()
