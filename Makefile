@@ -7,9 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/.base
 	$(BIN)/tracker demo
 
-# Many tests wait for servers and processes, so four workers keep two cores busy.
+# Many tests wait for servers and processes, so three workers keep two cores busy.
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev node_modules/.package-lock.json
 	$(BIN)/ruff check .
