@@ -12,7 +12,7 @@ import pytest
 
 import tracker
 from support.jobs import points
-from support.processes import cli, members, python, wait_for
+from support.processes import cli, command_of, members, python, wait_for
 from tracker._log.liveness import RunLock
 from tracker.errors import ResumeError
 
@@ -54,7 +54,7 @@ run.finish()
 
 def follower_of(job):
     """Only for a test that is marked ``cold``, because a fork has its server's command line."""
-    return [p for p in members(job.pid) if "tracker._delivery" in p.cmdline()]
+    return [p for p in members(job.pid) if "tracker._delivery" in command_of(p)]
 
 
 def test_a_second_process_is_refused_and_the_holder_named(run_dir, background):

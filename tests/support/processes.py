@@ -59,6 +59,14 @@ def members(*jobs):
     return found
 
 
+def command_of(process):
+    """It is empty if the process has just ended."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 def python(code, *arguments, **options):
     """Runs a program in a process of its own. ``support.warm`` says when that is a fork."""
     command = [sys.executable, "-c", code, *map(str, arguments)]
