@@ -54,7 +54,7 @@ class Attached:
                 raise unsupported_sharding(name)
             return tensor
 
-        if _is_map_loader(item) and values.has_state_dict(item):
+        if _is_stateful_map_loader(item):
             return False  # asking a loader for its state would start it
         state = objects.state_of(name, item, links := _Recording())
         self._links |= links
@@ -79,7 +79,7 @@ class Attached:
         """Returns each object's state. The training pass saves the position of its data itself."""
         states: dict[str, Any] = {}
         for name, item in self.by_name.items():
-            loader = _is_map_loader(item) and values.has_state_dict(item)
+            loader = _is_stateful_map_loader(item)
             if only is None or name in only:
                 idle = loader and (item is training_data or item._iterator is None)
                 states[name] = None if idle else objects.state_of(name, item, self._links)
@@ -88,8 +88,7 @@ class Attached:
         contents.update(
             map(values.address_of, values.leaves(states, lambda c: contents.add(id(c))))
         )
-        modules = values.instances_in(self.by_name, nn.Module)
-        owned = {id(parameter) for module in modules for parameter in module.parameters()}
+        owned = self._parameters_in_modules()
         for name in states:
             parameters = enumerate(objects.parameters_of(self.by_name[name]))
             loose = {
@@ -102,6 +101,11 @@ class Attached:
             if any(id(moments) in contents for moments in optimizer.state.values()):
                 contents.add(id(optimizer.state))
         return states
+
+    def _parameters_in_modules(self) -> set[int]:
+        """Returns the ids of the parameters that an attached module saves."""
+        modules = values.instances_in(self.by_name, nn.Module)
+        return {id(parameter) for module in modules for parameter in module.parameters()}
 
     def _note_layout(self, name: str, state: Any) -> None:
         tensors = objects.tensors_by_path(self.by_name[name], state)
@@ -132,8 +136,7 @@ class Attached:
 
     def with_weights(self) -> list[str]:
         """Names the objects that a score may depend on, which are not optimizers or data."""
-        modules = values.instances_in(self.by_name, nn.Module)
-        owned = {id(parameter) for module in modules for parameter in module.parameters()}
+        owned = self._parameters_in_modules()
 
         def has_weights(item: Any) -> bool:
             if isinstance(item, Optimizer):
@@ -163,5 +166,9 @@ class Attached:
 _KNOW_THEIR_PLACES = (nn.Module, Optimizer, data.DataLoader)
 
 
-def _is_map_loader(item: Any) -> bool:
-    return isinstance(item, data.DataLoader) and not isinstance(item.dataset, data.IterableDataset)
+def _is_stateful_map_loader(item: Any) -> bool:
+    return (
+        isinstance(item, data.DataLoader)
+        and not isinstance(item.dataset, data.IterableDataset)
+        and values.has_state_dict(item)
+    )

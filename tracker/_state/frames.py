@@ -18,6 +18,7 @@ from typing import Any, cast
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OUR_PACKAGES = ("tracker", "tracker_plugins", "tracker_integrations")
+_STANDARD_PACKAGES = sys.stdlib_module_names - {"__main__"}
 #: The installed packages that have opened a run themselves, and so are the user's own code.
 _claimed: set[str] = set()
 
@@ -38,7 +39,7 @@ def _package_of(namespace: dict[str, Any]) -> str:
 
 def _is_users(namespace: dict[str, Any], file: str) -> bool:
     package = _package_of(namespace)
-    if package in _OUR_PACKAGES or package in sys.stdlib_module_names - {"__main__"}:
+    if package in _OUR_PACKAGES or package in _STANDARD_PACKAGES:
         return False
     installed = file.startswith((*_LIBRARY_FOLDERS, "<frozen")) or "site-packages" in file
     return not installed or (package in _claimed and package != "__main__")

@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import data
 
+from tracker._shared.digests import is_readable
 from tracker._shared.resumable import WAS_STARTED
 from tracker._state.frames import Scope, is_ours, is_users_module, without_proxies
 
@@ -316,8 +317,7 @@ def is_dense(array: Any) -> bool:
     """Whether its numbers lie in this process's memory in the ordinary way."""
     if type(array) is np.ndarray:
         return array.dtype.kind in "biufcSUMm"
-    plain = type(array) in (Tensor, nn.Parameter) and array.layout == torch.strided
-    return plain and not (array.is_nested or array.is_quantized or array.is_meta)
+    return type(array) in (Tensor, nn.Parameter) and is_readable(array)
 
 
 def address_of(array: Any) -> int:

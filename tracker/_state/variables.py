@@ -4,7 +4,6 @@ They are those of the user's running code that have changed, or were first set, 
 began. A step's temporaries are first set inside a pass, and are kept only if they are small.
 """
 
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from tracker._checkpoints.codec import pack_copy, unpack
+from tracker._shared.foreign import ipython_shell
 from tracker._shared.secrets import mask_text
 from tracker._shared.text import locate, warn
 from tracker._state import frames, gradients, inputs, values
@@ -81,7 +81,6 @@ class Variables:
         self._baseline, self._frozen, self._built, self._data = None, None, {}, {}
 
     def scopes(self) -> dict[str, Scope]:
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         given = {
             name: value
             for frame in frames.stack()
@@ -89,7 +88,7 @@ class Variables:
             for name, value in Locals(frame).read().items()
             if isinstance(value, data.Dataset | data.DataLoader)
         }
-        users = frames.scopes(frozenset(getattr(shell, "user_ns_hidden", ())))
+        users = frames.scopes(frozenset(getattr(ipython_shell(), "user_ns_hidden", ())))
         ours = {GIVEN: Scope(given), PASS: Scope(self._data)}
         return {ATTACHED: Scope(self._attached.by_name), **users, **ours}
 

@@ -75,7 +75,10 @@ class Source:
         self.length = None if self.is_resumable else _length(self.data) or self.length
 
     def mark_start(self) -> None:
-        self._start = {"rng": rng.capture(), "own": [g.get_state() for g in self._generators()]}
+        self._start = self._random_state()
+
+    def _random_state(self) -> dict[str, Any]:
+        return {"rng": rng.capture(), "own": [g.get_state() for g in self._generators()]}
 
     def _generators(self) -> list[Any]:
         batch_sampler = getattr(self.data, "batch_sampler", None)
@@ -124,7 +127,7 @@ class Source:
         with self._shield():
             if self._workers and not self.is_resumable and vars(self.data).pop(WAS_STARTED, False):
                 # Starting persistent workers draws a seed, which the first run had drawn already.
-                now = {"rng": rng.capture(), "own": [g.get_state() for g in self._generators()]}
+                now = self._random_state()
                 iter(self.data)
                 self._go_back_to(now)
             self._iterator = iter(self._iterable)
