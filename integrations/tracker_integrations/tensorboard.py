@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tracker._shared.files import run_path
+from tracker._shared.foreign import loaded
 from tracker._shared.urls import parse_url
 from tracker.events import Histogram
 from tracker_integrations._adapters import pictures, writers
@@ -182,7 +183,7 @@ class SummaryWriter:
     ) -> None:
         figures = figure if isinstance(figure, list) else [figure]
         self.add_image(tag, list(map(pictures.drawn, figures)), global_step, dataformats="NHWC")
-        if close and (pyplot := sys.modules.get("matplotlib.pyplot")):
+        if close and (pyplot := loaded("matplotlib.pyplot")):
             for each in figures:
                 pyplot.close(each)
 

@@ -6,8 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tracker
@@ -200,3 +202,20 @@ def test_a_notebook_cell_run_twice_takes_the_run_over(run_dir, caplog):
     assert "still open in this process" in caplog.text
     assert (tracker.load(run_dir).status, points(run_dir)) == ("finished", {"loss": [(1, 2)]})
     assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("name", ["IPython", "numpy.ma", "torch.distributed.tensor"])
+def test_a_library_that_another_thread_is_still_importing_is_not_touched(
+    name, run_dir, monkeypatch
+):
+    import torch
+
+    model, half_imported = torch.nn.Linear(1, 1), types.ModuleType(name)
+    half_imported.__spec__ = types.SimpleNamespace(_initializing=True)
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, name, half_imported)
+        with tracker.start(run_dir, plugins=["console"]) as run:
+            run.attach(model=model)
+            for _ in run.steps(range(2)):
+                run.log(loss=np.float32(2))
+    assert list(tracker.load(run_dir).metric("loss").values) == [2, 2]

@@ -4,11 +4,10 @@ import enum
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tracker._shared.foreign import is_missing, is_picture
+from tracker._shared.foreign import is_missing, is_picture, loaded
 from tracker._shared.text import encodable
 from tracker.errors import MetricError, UsageError
 
@@ -57,7 +56,7 @@ def number(name: str, value: Any) -> Any:
     """Returns a float, or the tensor itself if it is on a device, or None for a missing value."""
     if isinstance(value, list | tuple) and len(value) == 1:
         value = value[0]
-    torch = sys.modules.get("torch")
+    torch = loaded("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise _not_a_scalar(name, tuple(value.shape))
@@ -87,7 +86,7 @@ def number(name: str, value: Any) -> Any:
 
 
 def _is_masked(value: Any) -> bool:
-    masked_arrays = sys.modules.get("numpy.ma")
+    masked_arrays = loaded("numpy.ma")
     return masked_arrays is not None and bool(masked_arrays.is_masked(value))
 
 

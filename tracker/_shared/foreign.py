@@ -4,6 +4,12 @@ import sys
 from typing import Any
 
 
+def loaded(name: str) -> Any:
+    """Returns a module that has been imported, or None, also while another thread is importing it."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
 def is_picture(value: object) -> bool:
     """Whether it is a matplotlib figure or a PIL image."""
     return hasattr(value, "savefig") or hasattr(value, "getbands")
@@ -16,7 +22,7 @@ def is_missing(value: object) -> bool:
 
 def ipython_shell() -> Any:
     """Returns the running shell, or None. A script may import IPython and run none."""
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return ipython.get_ipython() if (ipython := loaded("IPython")) else None
 
 
 def in_notebook() -> bool:

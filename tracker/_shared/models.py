@@ -1,10 +1,10 @@
 """Looking at a model through DDP, ``DataParallel`` and ``torch.compile`` wrappers."""
 
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
 
+from tracker._shared.foreign import loaded
 from tracker.events import Parameters
 
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -43,7 +43,7 @@ def plain_keys(model: nn.Module, keys: Iterable[str]) -> list[str]:
 
 def is_dtensor(value: object) -> bool:
     """Tells a sharded tensor without importing its class, which takes a second."""
-    module = sys.modules.get("torch.distributed.tensor")
+    module = loaded("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
 
 

@@ -1,9 +1,10 @@
 """The random state of a process."""
 
 import random
-import sys
 from collections.abc import Mapping
 from typing import Any
+
+from tracker._shared.foreign import loaded
 
 #: The state of each global generator, by library.
 RandomState = Mapping[str, Any]
@@ -12,9 +13,9 @@ RandomState = Mapping[str, Any]
 def capture() -> RandomState:
     """Returns the state of Python's, NumPy's and torch's global generators, importing nothing."""
     state: dict[str, Any] = {"python": random.getstate()}
-    if numpy := sys.modules.get("numpy"):
+    if numpy := loaded("numpy"):
         state["numpy"] = numpy.random.get_state(legacy=False)
-    if torch := sys.modules.get("torch"):
+    if torch := loaded("torch"):
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state_all()

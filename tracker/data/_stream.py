@@ -1,13 +1,13 @@
 """A pass over a stream, on torchdata's ``StatefulDataLoader``, which collects its workers' states."""
 
 import copy
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from tracker._shared.foreign import loaded
 from tracker._shared.resumable import PlannedPass
 from tracker.data._fetching import Loaded, outlive, worker_options
 from tracker.data._reader import Batching, Reader
@@ -137,7 +137,7 @@ def fresh_state(dataset: Any) -> Any:
 
 
 def _is_hugging_face(dataset: Any) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get("datasets"), "IterableDataset", ()))
+    return isinstance(dataset, getattr(loaded("datasets"), "IterableDataset", ()))
 
 
 def _has_shuffle_buffer(stage: Any) -> bool:

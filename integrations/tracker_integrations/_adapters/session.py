@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tracker
+from tracker._shared.foreign import loaded
 from tracker._shared.plugins import RECORDERS, resolve
 from tracker._shared.urls import location_of
 from tracker.errors import LogError
@@ -214,7 +215,7 @@ def load(dir: Path) -> tracker.Record | None:
 
 
 def rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
+    distributed = loaded("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
     number = os.environ.get("RANK", "")

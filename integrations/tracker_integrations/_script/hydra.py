@@ -6,6 +6,7 @@ from functools import wraps
 from inspect import signature
 from typing import Any
 
+from tracker._shared.foreign import loaded
 from tracker._shared.secrets import SECRET_KEYS, mask_command
 from tracker_integrations._adapters import runs
 from tracker_integrations._adapters.session import rank
@@ -31,5 +32,5 @@ def with_own_runs(run_job: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _mlflow_run() -> str | None:
-    run = sys.modules["mlflow"].active_run() if "mlflow" in sys.modules else None
+    run = mlflow.active_run() if (mlflow := loaded("mlflow")) else None
     return run.info.run_id if run else None

@@ -251,4 +251,6 @@ def _scores(ended: events.PassEnd, event: events.Metrics) -> dict[str, float]:
 
 
 def _in_notebook() -> bool:
-    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+    # Another thread may be half way through importing IPython.
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
+    return hasattr(get_shell(), "kernel")

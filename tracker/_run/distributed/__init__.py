@@ -1,15 +1,15 @@
 """Agreement between the processes of a multi-GPU job."""
 
 import os
-import sys
 
 from tracker._run.distributed.ranks import Ranks
+from tracker._shared.foreign import loaded
 from tracker.errors import UsageError
 
 
 def connect(distributed: bool | None, timeout: float) -> Ranks:
     """Connects to the other ranks, if torchrun or a process group says that there are any."""
-    dist = sys.modules.get("torch.distributed")
+    dist = loaded("torch.distributed")
     initialised = dist is not None and dist.is_available() and dist.is_initialized()
     if dist is not None and initialised:
         size = dist.get_world_size()

@@ -5,7 +5,6 @@ already done: exact for any map-style dataset, at the price of loading them. An 
 ``state_dict`` is told where it was instead, and a ``Resumable`` plans the rest of the pass itself.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import nullcontext
@@ -13,6 +12,7 @@ from time import monotonic
 from typing import Any, TypedDict
 
 from tracker._run.process import signals
+from tracker._shared.foreign import loaded
 from tracker._shared.resumable import WAS_STARTED, PlannedPass, Resumable
 from tracker._state import rng
 from tracker.errors import UsageError
@@ -43,7 +43,7 @@ class Source:
         self._iterable = iterable
         #: What a progress bar wraps, or the iterable itself.
         self.data: Any = _unwrapped(iterable)
-        utils = sys.modules.get("torch.utils.data")
+        utils = loaded("torch.utils.data")
         self.is_loader = utils is not None and isinstance(self.data, utils.DataLoader)
         dataset = self.data.dataset if self.is_loader else self.data
         self.is_stream = isinstance(
