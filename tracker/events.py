@@ -30,14 +30,19 @@ __all__ = [
     "EpochEnd",
     "Event",
     "Evidence",
+    "Extremes",
+    "Failure",
     "FileEvent",
     "Fingerprint",
+    "Frame",
     "Goal",
     "Graph",
     "GraphNode",
+    "Hang",
     "Histogram",
     "Horizon",
     "Image",
+    "Input",
     "Layers",
     "Metrics",
     "Mode",
@@ -50,12 +55,15 @@ __all__ = [
     "Patience",
     "PersistentEvent",
     "Position",
+    "RankState",
     "RankTime",
     "Recovery",
+    "Request",
     "Role",
     "RoundEnd",
     "Score",
     "SinkInfo",
+    "Stack",
     "Start",
     "Status",
     "StoredFile",
@@ -102,6 +110,8 @@ class Event(Model):
     _reserved: ClassVar[bool] = False
     #: Frequent events can be as many as metrics, so the index of a log leaves their lines out.
     _frequent: ClassVar[bool] = False
+    #: Such an event from another rank than 0 is passed on to the run's log.
+    _forwarded: ClassVar[bool] = False
     #: These fields may quote an error or a value, so secrets in them are masked when they are written.
     _quotes: ClassVar[tuple[str, ...]] = ()
 
@@ -178,6 +188,8 @@ class Start(Event):
     pid: int = 0
     command: list[str] = []
     world_size: int = 1
+    #: Tells the starts of a job that is restarted apart. It is empty for any other.
+    launch: str = ""
     sinks: list[SinkInfo] = []
     parent: Parent | None = None
     #: The history goes on from this place, and what came after it is abandoned.
@@ -271,31 +283,37 @@ class Note(Event):
 
 
 class Alert(Event):
-    """Something a person should know. The core raises ``lost_events`` and ``inexact_resume``."""
+    """Something a person should know. The core has ``lost_events``, ``inexact_resume``, ``stall``."""
 
-    _persistent = True
+    _persistent = _forwarded = True
     _quotes = ("message",)
     type: Literal["alert"] = "alert"
     kind: str
     message: str
     level: Literal["info", "warning", "error"] = "warning"
+    #: The rank that it is about, in a job that has several.
+    rank: int | None = None
 
 
 class SystemSample(Event):
-    """Readings of the machine. They follow the clock, so a step may have several."""
+    """Readings of a machine. They follow the clock, so a step may have several."""
 
-    _persistent = _frequent = True
+    _persistent = _frequent = _forwarded = True
     type: Literal["system"] = "system"
     values: dict[str, float]
+    #: It is given for any node but rank 0's, and the names then begin with ``node<number>/``.
+    host: str = ""
 
 
 class Output(Event):
     """Whole lines that the script printed, with secrets masked."""
 
-    _persistent = _frequent = True
+    _persistent = _frequent = _forwarded = True
     type: Literal["output"] = "output"
     stream: Literal["stdout", "stderr"] = "stdout"
     text: str
+    #: Other ranks than 0 leave only their last lines, at a hang and at their end.
+    rank: int = 0
 
 
 class End(Event):
@@ -311,6 +329,100 @@ class End(Event):
     lost: int = 0
 
 
+class Failure(Event):
+    """What ``tracker run`` or ``tracker train`` saw of a start that failed, at ``time``.
+
+    It follows that attempt's events. A start that never opened the run has only this.
+    """
+
+    _persistent = True
+    _quotes = ("message", "traceback")
+    type: Literal["failure"] = "failure"
+    cause: Literal["error", "cuda_error", "out_of_memory", "signal", "hang", "lost_node"]
+    #: One line with the rank, the host and the cause.
+    message: str
+    rank: int
+    host: str
+    traceback: str = ""
+    #: The attempt that failed, or None if the processes never opened the run.
+    attempt: int | None = None
+    #: When those processes were started.
+    launched: float
+    #: Why the job was not started again. It is empty if it was.
+    gave_up: str = ""
+
+
+class Frame(Model):
+    """A running call."""
+
+    function: str
+    file: str
+    line: int
+
+
+class Stack(Model):
+    """The calls of a thread, or of a child process such as a loader's worker, innermost first."""
+
+    name: str
+    frames: list[Frame]
+
+
+class RankState(Model):
+    """Where a rank was during a hang."""
+
+    rank: int
+    host: str = ""
+    pid: int = 0
+    step: int = 0
+    #: Such as ``in a training step`` or ``saving a checkpoint``.
+    place: str = ""
+    #: ``stopped``, ``holds the GIL``, ``in a debugger``, ``does not answer``, or nothing.
+    condition: str = ""
+    #: The training thread's comes first.
+    stacks: list[Stack] = []
+    #: For each process group, what torch's flight recorder says of its latest collective.
+    collectives: list[str] = []
+    #: Why there are no stacks.
+    problem: str = ""
+
+
+class Hang(Event):
+    """No rank has moved for ``seconds``. A ``stall`` alert follows, which says it in a sentence."""
+
+    _persistent = _reserved = True
+    type: Literal["hang"] = "hang"
+    seconds: float
+    #: The ranks that are not where the others are.
+    suspects: list[int]
+    ranks: list[RankState]
+
+
+class Request(Event):
+    """The run has taken up a request from ``tracker save`` or ``tracker stop``."""
+
+    _persistent = _reserved = True
+    type: Literal["request"] = "request"
+    action: Literal["save", "stop"]
+    id: str
+    #: Why it cannot be done. It is empty if it will be.
+    refused: str = ""
+
+
+class Input(Event):
+    """The run read another run's artifact or checkpoint."""
+
+    _persistent = True
+    type: Literal["input"] = "input"
+    kind: Literal["artifact", "checkpoint"]
+    #: The artifact's name, or the checkpoint's path in its run.
+    name: str
+    run_id: str
+    run_name: str
+    #: The step that it has in that run.
+    source_step: int
+    sha256: str = ""
+
+
 # Training
 
 
@@ -323,6 +435,18 @@ class Metrics(Event):
 
     def _series(self) -> list[str]:
         return list(self.values)
+
+
+class Extremes(Event):
+    """By metric, the ranks that had this step's ``ranks/NAME/min`` and ``ranks/NAME/max``.
+
+    A NaN counts as both.
+    """
+
+    _frequent = True
+    type: Literal["extremes"] = "extremes"
+    lowest: dict[str, int]
+    highest: dict[str, int]
 
 
 class RankTime(Model):

@@ -12,7 +12,9 @@ from tracker._log.metadata import RunMetadata
 from tracker._log.reader import read_events
 from tracker.events import EpochEnd, Metrics, Model, PassEnd, Position
 
-METADATA_TYPES = frozenset({"start", "end", "config", "tags", "note", "goal", "alert", "horizon"})
+METADATA_TYPES = frozenset(
+    {"start", "end", "failure", "config", "tags", "note", "goal", "alert", "horizon"}
+)
 WIDE_STEP = "its step does not fit in 64 bits"
 
 #: A value and its step.

@@ -21,6 +21,7 @@ from tracker.events import (
     Config,
     End,
     Event,
+    Failure,
     Goal,
     Horizon,
     Note,
@@ -49,6 +50,8 @@ class RunMetadata(BaseModel):
     #: The first and last events of the latest attempt that was not an edit.
     start: Start | None = None
     end: End | None = None
+    #: What the launcher saw of the latest failure, unless an attempt has begun since.
+    failure: Failure | None = None
     config: dict[str, Any] = {}
     later_config: list[str] = []
     has_config: bool = False
@@ -68,7 +71,7 @@ class RunMetadata(BaseModel):
     def apply(self, event: Event, after: Position) -> None:
         match event:
             case Start() if not (event.edit and self.start):
-                self.start, self.end = event, None
+                self.start, self.end, self.failure = event, None, None
                 self.parent = event.parent or self.parent
                 if self.started is None or event.parent:
                     self.started, self.has_trained = event.time, False
@@ -80,6 +83,8 @@ class RunMetadata(BaseModel):
                 self.end = event
                 if event.status == "finished":
                     self.finished_at = after
+            case Failure():
+                self.failure = event
             case Config():
                 self.config, self.later_config = event.values, event.later
                 self.has_config = True

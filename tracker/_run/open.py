@@ -29,6 +29,7 @@ from tracker._run.recording.rerun import Rerun
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import normalise
+from tracker._shared.naming import new_name
 from tracker._shared.plugins import Plugin
 from tracker._shared.resume_policy import (
     ResumeOption,
@@ -236,7 +237,7 @@ def _start_event(
 
 
 def _new_folder() -> Path:
-    path = Path("runs", f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(3).hex()}").resolve()
+    path = Path("runs", new_name()).resolve()
     try:
         path.mkdir(parents=True)
     except OSError as error:

@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 import tracker
 from tracker._shared.config import normalise
+from tracker._shared.naming import new_name
 from tracker._shared.plugins import ENVIRONMENT
 from tracker._shared.resume_policy import config_changes
 from tracker._shared.urls import url_of
@@ -60,8 +60,7 @@ class Request:
         return next((each for each in folders if (r := load(each)) and self.is_for(r)), None)
 
     def new_folder(self) -> Path:
-        stamp = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(3).hex()}"
-        first = self.parent / (_file_name(self.name or self.resumes) or stamp)
+        first = self.parent / (_file_name(self.name or self.resumes) or new_name())
         return next(folder for folder in numbered(first) if _reserve(folder))
 
 

@@ -1,0 +1,1 @@
+"""Starting a job again after a failure, on one machine or through SLURM."""
