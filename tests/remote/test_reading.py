@@ -48,9 +48,9 @@ def test_every_command_takes_a_url_and_none_fetches_a_checkpoint_for_a_curve(
     new_machine()
     proxy.requests.clear()
     listed = json.loads(command("ls", prefix, "--json"))
-    assert {run["run"]: run["status"] for run in listed} == {
+    assert {run["run"]: run["state"] for run in listed} == {
         "première run": "finished",
-        "deeper/fork": "killed",
+        "deeper/fork": "forked",
     }
     assert len(json.loads(command("compare", prefix, "--json"))["runs"]) == 2
     assert len(json.loads(command("show", s3_url, "--json"))["checkpoints"]) == 5

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import json
 import math
 import os
 import subprocess
@@ -11,25 +10,15 @@ import sys
 import pandas as pd
 import pytest
 from click.shell_completion import BashComplete
-from click.testing import CliRunner
 
 import tracker
+from support.commands import invoke, strict
 from support.handmade import EPOCH, HandmadeRun
 from tracker._cli import cli
 from tracker.errors import TrackerError
 from tracker.events import Alert, Config, Goal, Metrics, Note, SystemSample, Tags
 
 HOSTILE = "[red]<script>\x1b[2J\x9b\u202e"
-
-
-def invoke(*arguments, code=0):
-    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result
-
-
-def strict(text):
-    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
 
 
 def listed(*arguments):
@@ -98,9 +87,9 @@ def test_ls_filters_and_sorts(runs, arguments, expected):
 def test_an_odd_run_and_long_tags_do_not_crowd_the_listing(tmp_path):
     for index in range(4):
         config = {"width": index, "dir": f"out/{index}"}
-        HandmadeRun(tmp_path / f"r{index}").add(Config(values=config))
+        HandmadeRun(tmp_path / f"r{index}").add(Config(values=config)).end()
     odd = Config(values=dict.fromkeys("abcdefghij", 1))
-    HandmadeRun(tmp_path / "odd").add(odd, Tags(tags={"from": "x" * 300}))
+    HandmadeRun(tmp_path / "odd").add(odd, Tags(tags={"from": "x" * 300})).end()
     lines = invoke("ls", tmp_path).stdout.splitlines()
     assert lines[0].split()[-3:] == ["time", "width", "tags"]
     assert max(map(len, lines)) < 100
@@ -427,12 +416,12 @@ def test_bash_completes_commands_choices_and_runs(runs):
     script = """
         eval "$(tracker completion bash)"
         COMP_WORDS=(tracker com); COMP_CWORD=1; _tracker_completion tracker
-        COMP_WORDS=(tracker ls --status f); COMP_CWORD=3; _tracker_completion tracker
+        COMP_WORDS=(tracker ls --status fa); COMP_CWORD=3; _tracker_completion tracker
         COMP_WORDS=(tracker show r2); COMP_CWORD=2; _tracker_completion tracker
         echo "${COMPREPLY[@]}"
     """
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
     output = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path})
-    assert output.split() == [b"compare", b"completion", b"finished", b"failed", b"r2"]
+    assert output.split() == [b"compare", b"completion", b"failed", b"r2"]
     assert "#compdef tracker" in invoke("completion", "zsh").stdout
     assert "complete --no-files --command tracker" in invoke("completion", "fish").stdout

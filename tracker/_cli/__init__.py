@@ -17,6 +17,14 @@ from tracker._shared.text import choices
 
 #: What a shell reports for any program whose output went to `head`.
 _BROKEN_PIPE_EXIT = 141
+_TASKS = {
+    "Train": "demo init train run submit sweep flower",
+    "Steer a run": "save stop rewind fork",
+    "Look at runs": "ls show watch compare sql ui report",
+    "Find a fault": "verify redo diff check",
+    "Take results out": "get weights export replay sync",
+    "Keep runs in order": "tag note cp rm prune import",
+}
 
 
 class _Commands(click.Group):
@@ -30,6 +38,20 @@ class _Commands(click.Group):
                 command: click.Command = import_module(f"{__name__}.{module.name}").command
                 return command
         return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        commands = {name: self.get_command(ctx, name) for name in self.list_commands(ctx)}
+        width = max(map(len, commands))
+        groups = {task: names.split() for task, names in _TASKS.items()}
+        for title, names in (groups | {"Other commands": list(commands)}).items():
+            rows = [
+                (name.ljust(width), command.get_short_help_str(formatter.width - width - 4))
+                for name in names
+                if (command := commands.pop(name, None))
+            ]
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
         if args and not args[0].startswith("-") and not ctx.resilient_parsing:

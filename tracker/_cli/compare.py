@@ -17,7 +17,7 @@ def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) ->
     """
     from tracker._view.configs import config_differences
     from tracker._view.discover import require_runs
-    from tracker._view.fields import chosen_metrics
+    from tracker._view.fields import chosen_metrics, usual_metrics
     from tracker._view.pages import MOST_METRICS, comparison
     from tracker._view.scores import score_lines, setting_scores
     from tracker._view.terminal import emit, strict_json, summary_data
@@ -27,7 +27,7 @@ def command(runs: tuple[Path, ...], patterns: tuple[str, ...], as_json: bool) ->
     names = chosen_metrics((name for row in rows for name in row.summary.metrics), patterns)
     scores = setting_scores(rows, {row.label for row in rows})
     if not as_json:
-        shown = names if patterns else names[:MOST_METRICS]
+        shown = names if patterns else usual_metrics(names)[:MOST_METRICS]
         emit(
             comparison(rows, list(differing), shown, len(names) - len(shown)) + score_lines(scores)
         )

@@ -6,7 +6,9 @@ from tracker._cli import _completing
 from tracker._cli._common import RUN, print_warning, say
 from tracker._cli._viewing import default_folder, json_option, rows_of
 
-_STATUSES = click.Choice(["running", "finished", "failed", "killed"], case_sensitive=False)
+_STATUSES = click.Choice(
+    ["running", "finished", "failed", "killed", "forked", "rewound"], case_sensitive=False
+)
 
 
 @click.command("ls")
@@ -60,8 +62,8 @@ def command(
     """List the runs under folders (by default ./runs).
 
     A FIELD is run, id, status, step, epoch, best, best_step, goal, started, updated, seconds,
-    attempts, config.KEY, tag.KEY, or last.METRIC, min.METRIC or max.METRIC. The prefixes config.,
-    tag. and last. may be left out. Most options may be repeated.
+    attempts, state, reason, parent, config.KEY, tag.KEY, or last.METRIC, min.METRIC or max.METRIC.
+    The prefixes config., tag. and last. may be left out. Most options may be repeated.
     """
     from tracker._view.discover import find_runs
     from tracker._view.fields import condition, ordered, resolve
@@ -77,7 +79,7 @@ def command(
         rows = [
             row
             for row in ordered(everything, "started")
-            if (not statuses or row.summary.status in statuses)
+            if (not statuses or row.summary.state in statuses)
             and all(_has_tag(row.summary.tags, tag) for tag in tags)
             and all(test(row) for test in tests)
         ]

@@ -10,9 +10,10 @@ from tracker.errors import LogError
 @click.command("show")
 @click.argument("run", required=False, type=RUN)
 @metric_option
+@click.option("--stacks", is_flag=True, help="Print where each rank was when the run hung.")
 @json_option
-def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
-    """Show a run's config, metrics, checkpoints and alerts.
+def command(run: Path | None, patterns: tuple[str, ...], stacks: bool, as_json: bool) -> None:
+    """Show a run's outcome, metrics, checkpoints and config.
 
     Metrics chosen with --metric are drawn; 'system/*' gives the system plugin's samples. Given a
     folder of runs, it shows the latest.
@@ -24,11 +25,12 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     from tracker._record.goodput import measure
     from tracker._record.resumes import resumes_of
     from tracker._record.summary import summary_of
+    from tracker._view import details
     from tracker._view.fields import chosen_metrics, for_samples, matches
-    from tracker._view.pages import details, resume_lines
+    from tracker._view.incidents import failure_line, stack_lines
     from tracker._view.points import Line, read_samples
     from tracker._view.terminal import emit, strict_json, summary_data
-    from tracker.events import Alert, BestCheckpoint
+    from tracker.events import Alert, BestCheckpoint, Failure, Hang
 
     run = one_run(run)
     alive = is_open(run)
@@ -37,14 +39,17 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     summary = summary_of(history, columns.digest(), alive)
     for problem in summary.problems:
         print_warning(problem)
+    if stacks:
+        hangs = columns.of_class(Hang)
+        emit([strict_json(hangs, indent=2)] if as_json else stack_lines(hangs))
+        return
     try:
         checkpoints = history.surviving(read_index(history))
     except LogError as error:
         print_warning(str(error))
         checkpoints = []
-    alerts = [event for _, event in columns.events(["alert"]) if isinstance(event, Alert)]
-    named = [e for _, e in columns.events(["best_checkpoint"]) if isinstance(e, BestCheckpoint)]
-    trainers_best = named[-1] if named else None
+    alerts, failures = columns.of_class(Alert), columns.of_class(Failure)
+    trainers_best = next(reversed(columns.of_class(BestCheckpoint)), None)
     samples = read_samples(history, patterns)
     asked = for_samples(patterns)
     names = chosen_metrics([*summary.metrics, *samples], patterns)
@@ -61,14 +66,24 @@ def command(run: Path | None, patterns: tuple[str, ...], as_json: bool) -> None:
     resumes = resumes_of(history)
     if as_json:
         fields = ("step", "attempt", "verdict", "message")
-        times = {"goodput": vars(goodput) | {"share": goodput.share}, "save_advice": advice}
-        verdicts = [{key: getattr(each, key) for key in fields} for each in resumes]
-        more = {"checkpoints": checkpoints, "alerts": alerts, "resumes": verdicts, **times}
+        more = {
+            "checkpoints": checkpoints,
+            "alerts": alerts,
+            "failures": failures,
+            "resumes": [{key: getattr(each, key) for key in fields} for each in resumes],
+            "goodput": vars(goodput) | {"share": goodput.share},
+            "save_advice": advice,
+        }
         best = {"best_checkpoint": trainers_best} if trainers_best else {}
         emit([strict_json(summary_data(summary.name, summary) | more | best, indent=2)])
-    else:
-        chosen = names if patterns else None
-        emit(
-            details(summary, line_of, chosen, checkpoints, alerts, goodput, advice, trainers_best)
-            + resume_lines(resumes)
-        )
+        return
+    emit(
+        details.outcome(summary, goodput, advice)
+        + details.section("failures", [failure_line(each) for each in failures])
+        + details.latest("alerts", [f"step {each.step:,}: {each.message}" for each in alerts])
+        + details.metrics(summary, line_of, names if patterns else [])
+        + details.checkpoints(checkpoints, trainers_best)
+        + details.latest("resumes", [each.message for each in resumes])
+        + details.section("notes", [line for note in summary.notes for line in note.splitlines()])
+        + details.config(summary)
+    )

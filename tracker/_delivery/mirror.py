@@ -17,6 +17,7 @@ from tracker._checkpoints import index
 from tracker._delivery.edits import only_edits_follow
 from tracker._delivery.uploads import CheckpointUpload, FileUpload, LogUpload
 from tracker._log.liveness import HEARTBEAT_SECONDS
+from tracker._record.remote_summary import send_summary
 from tracker._remote import layout
 from tracker._remote.fetching import whole_lines
 from tracker._remote.layout import NOTES, Claim, Heartbeat
@@ -170,6 +171,7 @@ class Mirror:
         self._files.send_media()
         self._files.send_others(everything=True)
         self.send_log(finishing=True)
+        send_summary(self.store, self._dir, self.claim, self._log.sent)
 
     def close(self) -> None:
         send_heartbeat(self.store, self.claim, "closed")

@@ -166,9 +166,12 @@ class Record:
 
     @property
     def output(self) -> str:
-        """What the script printed in all its attempts, if the ``output`` plugin was on."""
+        """What the script printed in all its attempts, if the ``output`` plugin was on.
+
+        Lines from another rank than 0 begin with its number, as in ``[rank 1]``.
+        """
         events = with_last_output(self._history, self._history.events(metrics=False))
-        return "".join(event.text for event in events if isinstance(event, Output))
+        return "".join(_marked(event) for event in events if isinstance(event, Output))
 
     @property
     def damage(self) -> list[str]:
@@ -228,6 +231,11 @@ class Record:
         best = named[-1]
         path = Path(best.location) if "://" in best.location else self.dir / best.location
         return Best(best.score.name, best.step, best.score.value, path)
+
+
+def _marked(output: Output) -> str:
+    mark = f"[rank {output.rank}] " if output.rank else ""
+    return "".join(mark + line for line in output.text.splitlines(keepends=True))
 
 
 def load(dir: str | os.PathLike[str]) -> Record:

@@ -1,18 +1,20 @@
 """The summary of a run that tables of runs show. It is cached until the log changes."""
 
 import os
+import re
 import stat
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from tracker._log.digest import Digest, Stat, digest_events
 from tracker._log.format import ATTEMPT_FILE, LOG_DIR
 from tracker._log.history import History
-from tracker._log.liveness import is_open
+from tracker._log.liveness import DIED, is_open
+from tracker._log.metadata import RunMetadata
 from tracker._log.readable import readable_history
 from tracker._log.stamps import Stamp, checksum, settled_stamp, stamp_of
 from tracker._shared.direction import is_validation, validation_goals
@@ -23,7 +25,7 @@ from tracker.events import Goal, Mode, Model, Parent, Status
 
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
-_VERSION = 5
+VERSION = 6
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
@@ -38,6 +40,10 @@ _USUAL_GOALS = (
 )
 #: The goal of a sweep's trial whose function returned a number, which a tag holds with its mode.
 OBJECTIVE = "objective"
+#: The series that give a per-step value over all ranks. They repeat a metric, so they are no goal.
+OVER_RANKS = re.compile(r"ranks/.+/(mean|min|max)", re.DOTALL)
+
+State = Status | Literal["forked", "rewound"]
 
 
 class Target(Model):
@@ -69,6 +75,9 @@ class Summary(Model):
     id: str = ""
     #: None if the run cannot be read at all: ``problems`` says why.
     status: Status | None = None
+    #: What people are shown: the status, unless the run has not trained since a fork or a rewind.
+    state: State | None = None
+    #: Why the run ended.
     reason: str = ""
     #: Seconds since the Unix epoch: the first start, and the latest event.
     started: float | None = None
@@ -90,6 +99,9 @@ class Summary(Model):
     metrics: dict[str, Stat] = Field(default_factory=dict)
     #: Damaged lines, or what makes the whole run unreadable.
     problems: list[str] = Field(default_factory=list)
+
+    def moved(self, run_dir: Path) -> Self:
+        return self.model_copy(update={"dir": run_dir, "name": encodable(run_dir.name)})
 
 
 class _FileState(Model):
@@ -138,6 +150,7 @@ def leave_summary(run_dir: Path) -> None:
 
 def goal_of(goal: Goal | None, names: Collection[str]) -> Target:
     """Returns the run's own goal, or else a validation score, or else its training loss."""
+    names = [name for name in names if not OVER_RANKS.fullmatch(name)]
     goals = [goal] if goal else validation_goals(n for n in names if is_validation(n, clear=True))
     usual = [
         name
@@ -167,7 +180,8 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         name=encodable(history.dir.name),
         id=metadata.start.run_id if metadata.start else "",
         status=metadata.status(alive),
-        reason=metadata.end.reason if metadata.end else "",
+        state=_state(metadata, alive),
+        reason=_reason(metadata, alive),
         started=metadata.started,
         updated=max(digest.latest.values(), default=0.0) or None,
         seconds=sum(spans),
@@ -184,6 +198,22 @@ def summary_of(history: History, digest: Digest, alive: bool) -> Summary:
         metrics=metrics,
         problems=[encodable(message) for message in history.damage.messages],
     )
+
+
+def _state(metadata: RunMetadata, alive: bool) -> State:
+    start, end = metadata.start, metadata.end
+    if start and end and end.status == "killed":
+        if end.reason == f"forked at step {start.step}":
+            return "forked"
+        if end.reason == f"rewound to step {start.step}":
+            return "rewound"
+    return metadata.status(alive)
+
+
+def _reason(metadata: RunMetadata, alive: bool) -> str:
+    if failure := metadata.failure:
+        return "; ".join(filter(None, [failure.message, failure.gave_up]))
+    return metadata.end.reason if metadata.end else "" if alive else DIED
 
 
 def _returned(tags: Mapping[str, str], step: int) -> BestValue | None:
@@ -209,8 +239,7 @@ def _from_log(run_dir: Path) -> Summary:
     # Problems name the folder, which may move: a damaged run is read again each time.
     if unchanged and summary.status != "running" and not summary.problems:
         ended = digest.metadata.end is not None
-        portable = summary.model_copy(update={"dir": Path(), "name": ""})
-        cached = _CacheEntry(version=_VERSION, logs=logs, ended=ended, summary=portable)
+        cached = _CacheEntry(version=VERSION, logs=logs, ended=ended, summary=summary.moved(Path()))
         with suppress(OSError, TrackerError):
             path = inside(run_dir, f"{_CACHE_DIR}/{_CACHE_FILE}")
             write_atomically(path, cached.model_dump_json().encode())
@@ -223,7 +252,7 @@ def _from_log(run_dir: Path) -> Summary:
 def _from_cache(run_dir: Path) -> Summary | None:
     try:
         cached = _CacheEntry.model_validate_json(_read_cache(run_dir))
-        if cached.version != _VERSION or (not cached.ended and is_open(run_dir)):
+        if cached.version != VERSION or (not cached.ended and is_open(run_dir)):
             return None
         logs = _log_files(run_dir)
         if not logs or logs.keys() != cached.logs.keys():
@@ -232,7 +261,7 @@ def _from_cache(run_dir: Path) -> Summary | None:
             return None
     except (OSError, ValueError):
         return None
-    return cached.summary.model_copy(update={"dir": run_dir, "name": encodable(run_dir.name)})
+    return cached.summary.moved(run_dir)
 
 
 def _real_folder(run_dir: Path, name: str) -> str:

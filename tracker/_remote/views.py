@@ -21,26 +21,33 @@ def local_run(given: str | os.PathLike[str]) -> Path:
     if not (url := parse_url(given)):
         return run_path(given)
     if not fetch_view(url):
-        raise _no_run(url)
+        raise no_run(url)
     return url.folder("fetched")
+
+
+def runs_at(url: Url) -> list[Url]:
+    """Returns the places at or under the URL where an attempt has made a claim."""
+    found, level = [], [url]
+    while level:
+        listed = dict(zip(level, in_parallel(_folders_in, level), strict=True))
+        found += [each for each, names in listed.items() if layout.CLAIMS in names]
+        others = {each: names for each, names in listed.items() if layout.CLAIMS not in names}
+        level = [each.below(name) for each, names in others.items() for name in names]
+    return found
 
 
 def local_runs(url: Url) -> Path:
     """Copies every run at or under the URL, and returns the folder that holds the copies."""
-    found, level = set(), [url]
-    while level:
-        listed = dict(zip(level, in_parallel(_folders_in, level), strict=True))
-        runs = [each for each, names in listed.items() if layout.CLAIMS in names]
-        fetched = zip(runs, in_parallel(fetch_view, runs), strict=True)
-        found |= {each.folder("fetched") for each, is_run in fetched if is_run}
-        level = [e.below(n) for e, names in listed.items() if e not in runs for n in names]
+    runs = runs_at(url)
+    fetched = zip(runs, in_parallel(fetch_view, runs), strict=True)
+    found = {each.folder("fetched") for each, is_run in fetched if is_run}
     for folder, names, _ in os.walk(url.folder("fetched")):
         if layout.NOTES in names:
             names.clear()
             if Path(folder) not in found:  # it was deleted at the URL
                 fetching.remove(Path(folder))
     if not found:
-        raise _no_run(url)
+        raise no_run(url)
     return url.folder("fetched")
 
 
@@ -77,7 +84,7 @@ def _folders_in(url: Url) -> list[str]:
         return []
 
 
-def _no_run(url: Url) -> LogError:
+def no_run(url: Url) -> LogError:
     return LogError(f"{url} is not a run and holds none; check the path and the bucket's name")
 
 

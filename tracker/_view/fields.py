@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracker._record.summary import Summary, summarise
+from tracker._record.summary import OVER_RANKS, Summary, summarise
 from tracker._shared.config import flatten
 from tracker._shared.text import choices
 from tracker.errors import UsageError
@@ -20,7 +20,7 @@ from tracker.errors import UsageError
 ABSENT: Any = object()
 OWN_FIELDS = (
     *("run", "id", "status", "step", "epoch", "best", "best_step", "goal"),
-    *("started", "updated", "seconds", "attempts"),
+    *("started", "updated", "seconds", "attempts", "state", "reason", "parent"),
 )
 TIME_FIELDS = ("started", "updated")
 STATISTICS = ("last", "min", "max")
@@ -62,6 +62,10 @@ class Row:
                 return self.label
             case "goal", _, _:
                 return summary.goal.name if summary.goal else ABSENT
+            case "parent", _, _:
+                return summary.parent.name if summary.parent else ABSENT
+            case "reason", _, _:
+                return summary.reason or ABSENT
             case "best", _, _:
                 return summary.best.value if summary.best else ABSENT
             case "best_step", _, _:
@@ -200,6 +204,11 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 def for_samples(patterns: Sequence[str]) -> list[str]:
     """Returns the patterns that ask for system samples, which are left out unless asked for."""
     return [pattern for pattern in patterns if pattern.startswith(SYSTEM)]
+
+
+def usual_metrics(names: Iterable[str]) -> list[str]:
+    """Leaves out the series over ranks, which would show each metric four times."""
+    return [name for name in names if not OVER_RANKS.fullmatch(name)]
 
 
 def chosen_metrics(names: Iterable[str], patterns: Sequence[str]) -> list[str]:

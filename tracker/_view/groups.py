@@ -73,13 +73,13 @@ def _left_out(seeds: Mapping[str, str], runs: Mapping[str, Summary]) -> dict[str
     for name in sorted(seeds, key=preference):
         if counted.setdefault(seeds[origin(name)], name) != name:
             is_fork = origin(name) != name
-            cause = runs[name].status if _is_cut_short(runs[name]) else "another run has its seed"
+            cause = runs[name].state if _is_cut_short(runs[name]) else "another run has its seed"
             reasons[name] = "a fork" if is_fork else str(cause)
     # A seed that stopped early has no score yet, but one that diverged speaks against the setting.
     if not all(_is_cut_short(runs[name]) for name in counted.values()):
         for name in counted.values():
             if _is_cut_short(runs[name]) and not diverged(runs[name]):
-                reasons[name] = str(runs[name].status)
+                reasons[name] = str(runs[name].state)
     return reasons
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from tracker._log.reader import read_chunks, read_events, unreadable
 from tracker.events import EpochEnd, Event, PassEnd, Position
 
 Column = Literal["steps", "times", "values"]
+_Event = TypeVar("_Event", bound=Event)
 _DEFAULTS = Thresholds()
 
 
@@ -149,6 +150,11 @@ class Columns:
             table is same and np.array_equal(table.lines[part], table.lines[other_part])
             for (table, part), (same, other_part) in zip(ours, theirs, strict=True)
         )
+
+    def of_class(self, kind: type[_Event]) -> list[_Event]:
+        """Returns the surviving events of a class that is not frequent."""
+        found = self.events([kind.model_fields["type"].default])
+        return [event for _, event in found if isinstance(event, kind)]
 
     def events(
         self, types: Container[str], *, backwards: bool = False
