@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 2 examples/language_model.py [FOLDER_OR_URL] [--text FILE]
 
 It runs with plain `python` too. After any interruption, run it again, on any machine and any number
-of ranks. language_model.slurm does that for you.
+of ranks. On a SLURM cluster, `tracker submit` does that for you.
 """
 
 import argparse

@@ -1,11 +1,9 @@
-"""The language model under real torchrun: started by its SLURM script, killed and finished."""
+"""The language model under real torchrun, killed on one machine and finished on another."""
 
 import math
 import os
 import re
-import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -24,25 +22,19 @@ STEPS = 60
 
 
 @contextmanager
-def slurm_job(folder, url, ranks, **commands):
-    """Runs the batch script on a node with an empty disk, and then kills what is left of it.
-
-    ``commands`` are shell scripts that it finds first on its path.
-    """
+def job_on_a_new_node(folder, url, ranks):
+    """Runs the example on a node with an empty disk, and then kills what is left of it."""
     (node := folder / "node").mkdir()
-    for name, script in commands.items():
-        (node / name).write_text(f"#!/bin/bash\n{script}\n")
-        (node / name).chmod(0o755)
     variables = {
-        "PATH": os.pathsep.join([str(node), str(Path(sys.executable).parent), os.environ["PATH"]]),
-        "TMPDIR": str(node),
-        "SLURM_JOB_ID": "7",
-        "SLURM_GPUS_ON_NODE": str(ranks),
-        "PET_LOCAL_ADDR": "127.0.0.1",
+        "TRACKER_CACHE": str(node),
         "CUDA_VISIBLE_DEVICES": "",
         "TRACKER_PLUGINS": "-tensorboard,-stats",
     }
-    command = ["bash", "examples/language_model.slurm", url, f"--steps={STEPS}"]
+    command = [
+        *(Path(sys.executable).with_name("torchrun"), "--standalone"),
+        *("--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"),
+        *("examples/language_model.py", url, f"--steps={STEPS}"),
+    ]
     with open(folder / "output", "a") as log:
         job = psutil.Popen(
             command, cwd=ROOT, env=os.environ | variables, stdout=log, stderr=subprocess.STDOUT
@@ -75,11 +67,9 @@ def test_it_is_killed_and_finishes_on_another_machine_and_number_of_ranks(tmp_pa
         with suppress(TrackerError):
             return tracker.checkpoints.kept(url)
 
-    torchrun = shlex.quote(str(Path(sys.executable).with_name("torchrun")))
-    forked = f'PYTHONPATH=tests:$PYTHONPATH exec python -m support.warm {torchrun} "$@"'
-    with slurm_job(tmp_path, url, ranks=2, torchrun=forked) as job:
+    with job_on_a_new_node(tmp_path, url, ranks=2) as job:
         wait_for(has_checkpoint)
-    with slurm_job(tmp_path, url, ranks=1) as job:
+    with job_on_a_new_node(tmp_path, url, ranks=1) as job:
         assert job.wait(240) == 0, output.read_text()
 
     assert tracker.load(url).status == "finished"
@@ -94,14 +84,3 @@ def test_it_is_killed_and_finishes_on_another_machine_and_number_of_ranks(tmp_pa
     assert float(shown) == pytest.approx(perplexity, rel=0.01)
     assert perplexity < 20
     assert events(url, "text")[0].text.startswith("The ")
-
-
-@pytest.mark.parametrize(("name", "expected"), [("USR1", "requeue 7\n"), ("TERM", "")])
-def test_the_script_waits_for_the_trainer_and_requeues_when_time_is_up(tmp_path, name, expected):
-    trainer = "trap 'echo saved; exit 1' TERM; echo ready; while :; do sleep 0.02; done"
-    output = tmp_path / "output"
-    with slurm_job(tmp_path, "url", 1, torchrun=trainer, scontrol='echo "$@"') as job:
-        wait_for(output.read_text)
-        job.send_signal(signal.Signals[f"SIG{name}"])
-        assert job.wait(60) == 1
-    assert output.read_text() == f"ready\nsaved\n{expected}"
