@@ -7,6 +7,7 @@ from tracker._lazy import load_lazily
 if TYPE_CHECKING:
     # `training` is left out because it imports this module. It loads on first use all the same.
     from tracker import checkpoints, data, errors, events, hooks, plugin, testing
+    from tracker._query import sql
     from tracker._record.record import Record, Series, load
     from tracker._run.branching import fork
     from tracker._run.editing import edit
@@ -33,6 +34,7 @@ __all__ = [
     "load_metrics",
     "load_runs",
     "plugin",
+    "sql",
     "start",
     "testing",
     "training",
@@ -50,6 +52,7 @@ _HOMES = {
     "load": "_record.record",
     "load_metrics": "_view.frames",
     "load_runs": "_view.frames",
+    "sql": "_query",
     "start": "_run.open",
 }
 

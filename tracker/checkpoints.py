@@ -6,7 +6,7 @@ from typing import Any
 
 from tracker._checkpoints import index, loading, storage
 from tracker._log.history import History
-from tracker._remote.views import local_run
+from tracker._record.finding import local_run
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint
 

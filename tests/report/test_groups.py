@@ -12,6 +12,7 @@ from support.processes import cli
 from support.reports import make_run
 from support.viewer import numbers, report_of, viewing
 from tracker import events
+from tracker._record.summary import summarise
 from tracker._view.fields import readable_rows
 from tracker._view.scores import setting_scores
 
@@ -46,7 +47,7 @@ def test_the_terminal_counts_each_seed_once_and_ranks_a_divergence_last(runs):
     assert (b["mean"], b["diverged"]) == ("NaN", ["b-1"])
     assert "a-fork is left out (a fork)" in cli("compare", runs, check=True).stdout
 
-    rows = readable_rows([runs / "c-0", runs / "c-1"], ["c-0", "c-1"], pytest.fail)
+    rows = readable_rows([summarise(runs / "c-0"), summarise(runs / "c-1")], pytest.fail)
     [score] = setting_scores(rows, listed={"c-0"})
     assert (score.mean, score.left_out) == (5, {"c-1": "filtered out"})
 

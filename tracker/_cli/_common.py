@@ -1,7 +1,7 @@
 """Arguments, output and error handling that several commands share."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import click
 
 from tracker._cli._completing import find_run, run_names
 from tracker._shared.text import describe, printable
-from tracker._shared.urls import location_of, parse_url
+from tracker._shared.urls import Url, location_of, parse_url
 from tracker.errors import TrackerError
 
 if TYPE_CHECKING:
@@ -17,23 +17,24 @@ if TYPE_CHECKING:
 
 
 class _RunOrName(click.Path):
-    """Accepts a path, a URL, or a name that ``tracker ls`` lists. It may not be a run.
+    """Accepts a path, a URL, ``FOLDER@TAG``, or a name that ``tracker ls`` lists. It may not be a run.
 
-    A URL becomes a fresh copy of the runs there, or with ``fetch=False`` the folder they train in.
+    ``of_url`` says what a URL becomes.
     """
 
-    def __init__(self, *, fetch: bool) -> None:
+    def __init__(self, of_url: Callable[[Url], Path | str]) -> None:
         super().__init__(file_okay=False)
-        self._fetch = fetch
+        self._of_url = of_url
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        completing = ctx and ctx.resilient_parsing
+        if "@" in str(value) and not completing:
+            from tracker._record.finding import resolve_tag
+
+            value = resolve_tag(value)
         if not (url := parse_url(value)):
             return find_run(value)
-        if not self._fetch or (ctx and ctx.resilient_parsing):
-            return url.folder()
-        from tracker._remote.views import local_runs
-
-        return local_runs(url)
+        return url.folder() if completing else self._of_url(url)
 
     def shell_complete(
         self, ctx: click.Context, param: click.Parameter, incomplete: str
@@ -44,8 +45,16 @@ class _RunOrName(click.Path):
         return names or super().shell_complete(ctx, param, incomplete)
 
 
-RUN = _RunOrName(fetch=True)
-RUN_TO_CHANGE = _RunOrName(fetch=False)
+def _fetched(url: Url) -> Path:
+    from tracker._remote.views import local_runs
+
+    return local_runs(url)
+
+
+#: A URL becomes a fresh copy of the runs there, or the folder that they train in, or stays a URL.
+RUN = _RunOrName(_fetched)
+RUN_TO_CHANGE = _RunOrName(Url.folder)
+PLACE = _RunOrName(str)
 runs_argument = click.argument("runs", nargs=-1, required=True, type=RUN, metavar="RUN...")
 
 

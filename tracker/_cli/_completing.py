@@ -50,14 +50,13 @@ def run_names(prefix: str) -> list[str]:
 
 def _rows(context: click.Context) -> "list[Row]":
     """Reads the runs named on the command line so far, or else those under ./runs."""
-    from tracker._view.discover import find_runs, labels
+    from tracker._view.discover import find_summaries
     from tracker._view.fields import readable_rows
 
     # While an option lacks its value, click leaves the arguments unparsed.
     paths = [find_run(word) for word in context.args] or [Path("runs")]
     with suppress(TrackerError, OSError):
-        runs = find_runs(paths, _ignore)
-        return readable_rows(runs, labels(runs), _ignore)
+        return readable_rows(find_summaries(paths, _ignore), _ignore)
     return []
 
 

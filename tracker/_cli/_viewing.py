@@ -14,6 +14,7 @@ from tracker._shared.urls import location_of
 from tracker.errors import LogError, UsageError
 
 if TYPE_CHECKING:
+    from tracker._record.summary import Summary
     from tracker._view.fields import Row
 
 _NONE_READ = "no run could be read; see the warnings above"
@@ -31,15 +32,10 @@ metric_option = click.option(
 )
 
 
-def default_folder() -> Path:
-    return Path("runs") if Path("runs").is_dir() else Path()
-
-
-def rows_of(runs: Sequence[Path]) -> "list[Row]":
-    from tracker._view.discover import labels
+def rows_of(runs: "Sequence[Summary]") -> "list[Row]":
     from tracker._view.fields import readable_rows
 
-    rows = readable_rows(runs, labels(runs), print_warning)
+    rows = readable_rows(runs, print_warning)
     if runs and not rows:
         raise click.ClickException(_NONE_READ)
     return rows
@@ -50,7 +46,7 @@ def one_run(path: Path | None) -> Path:
     from tracker._log.liveness import is_open
     from tracker._log.readable import readable_history
     from tracker._log.reader import attempt_files
-    from tracker._view.discover import require_runs
+    from tracker._view.discover import default_folder, require_runs
 
     def freshness(run: Path) -> tuple[bool, float]:
         try:

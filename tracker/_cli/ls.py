@@ -3,8 +3,8 @@ from pathlib import Path
 import click
 
 from tracker._cli import _completing
-from tracker._cli._common import RUN, print_warning, say
-from tracker._cli._viewing import default_folder, json_option, rows_of
+from tracker._cli._common import PLACE, print_warning, say
+from tracker._cli._viewing import json_option, rows_of
 
 _STATUSES = click.Choice(
     ["running", "finished", "failed", "killed", "forked", "rewound"], case_sensitive=False
@@ -12,7 +12,7 @@ _STATUSES = click.Choice(
 
 
 @click.command("ls")
-@click.argument("folders", nargs=-1, type=RUN, metavar="[FOLDER]...")
+@click.argument("folders", nargs=-1, type=PLACE, metavar="[FOLDER]...")
 @click.option(
     "-w",
     "--where",
@@ -47,15 +47,24 @@ _STATUSES = click.Choice(
     shell_complete=_completing.fields,
     help="Also show this.",
 )
+@click.option(
+    "-g",
+    "--group-by",
+    multiple=True,
+    metavar="FIELD",
+    shell_complete=_completing.fields,
+    help="One line for each value, with the mean and spread over seeds. The best comes first.",
+)
 @click.option("-n", "--limit", type=click.IntRange(min=1), metavar="N", help="Only the first N.")
 @json_option
 def command(
-    folders: tuple[Path, ...],
+    folders: tuple[Path | str, ...],
     where: tuple[str, ...],
     tags: tuple[str, ...],
     statuses: tuple[str, ...],
     sort: tuple[str, ...],
     columns: tuple[str, ...],
+    group_by: tuple[str, ...],
     limit: int | None,
     as_json: bool,
 ) -> None:
@@ -65,14 +74,20 @@ def command(
     attempts, state, reason, parent, config.KEY, tag.KEY, or last.METRIC, min.METRIC or max.METRIC.
     The prefixes config., tag. and last. may be left out. Most options may be repeated.
     """
-    from tracker._view.discover import find_runs
+    from tracker._record.finding import has_tag
+    from tracker._view.discover import default_folder, find_summaries
     from tracker._view.fields import condition, ordered, resolve
     from tracker._view.pages import listing
-    from tracker._view.scores import score_lines, setting_scores
+    from tracker._view.scores import grouped_lines, grouped_scores, score_lines, setting_scores
     from tracker._view.terminal import emit, screen_width, strict_json, summary_data
 
+    if group_by and (columns or set(sort) - {"best"}):
+        raise click.UsageError(
+            "--group-by ranks by the best score and takes no --column or --sort; "
+            "`tracker sql` can group anything"
+        )
     folders = folders or (default_folder(),)
-    rows = everything = rows_of(find_runs(folders, print_warning))
+    rows = everything = rows_of(find_summaries(folders, print_warning))
     asked = []
     if everything:
         tests = [condition(text, everything) for text in where]
@@ -80,13 +95,18 @@ def command(
             row
             for row in ordered(everything, "started")
             if (not statuses or row.summary.state in statuses)
-            and all(_has_tag(row.summary.tags, tag) for tag in tags)
+            and all(has_tag(row.summary.tags, tag) for tag in tags)
             and all(test(row) for test in tests)
         ]
         keys = [(resolve(key.removeprefix("-"), everything), key.startswith("-")) for key in sort]
         for field, descending in reversed(keys):
             rows = ordered(rows, field, descending)
         asked = [resolve(field, everything) for field in columns] + [field for field, _ in keys]
+    if group_by and rows:
+        scores = grouped_scores(rows, [resolve(field, everything) for field in group_by])[:limit]
+        data = [{"group": values} | vars(score) for values, score in scores]
+        emit([strict_json(data, indent=2)] if as_json else grouped_lines(scores))
+        return
     rows, listed = rows[:limit], {row.label for row in rows}
     if as_json:
         emit([strict_json([summary_data(row.label, row.summary) for row in rows], indent=2)])
@@ -98,8 +118,3 @@ def command(
         say(f"No run matches, of {len(everything):,}.", err=True)
     else:
         say(f"No runs under {', '.join(map(str, folders))}.", err=True)
-
-
-def _has_tag(tags: dict[str, str], wanted: str) -> bool:
-    name, equals, value = wanted.partition("=")
-    return wanted in tags or (bool(equals) and tags.get(name.strip()) == value.strip())

@@ -11,10 +11,10 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import before_reading, is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
+from tracker._record.finding import local_run
 from tracker._record.output import with_last_output
 from tracker._record.resumes import CheckedResume, resumes_of
 from tracker._remote.fetching import with_file
-from tracker._remote.views import local_run
 from tracker._shared.files import inside
 from tracker._shared.text import choices
 from tracker._shared.urls import url_of

@@ -1,23 +1,26 @@
 """Finds run folders, and gives them distinct labels."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from tracker._log.format import ATTEMPT_FILE, LOG_DIR
+from tracker._record.finding import OnProblem, Place, resolve_tag, runs_under
+from tracker._record.remote_summary import summaries_at
+from tracker._record.summary import Summary, summarise
 from tracker._remote.views import local_runs
-from tracker._shared.files import PARTIAL
 from tracker._shared.text import encodable, warn
 from tracker._shared.urls import parse_url
 from tracker.errors import LogError
 
-_NEVER_RUNS = frozenset(
-    {".git", ".cache", ".replaced", "__pycache__", "node_modules", "site-packages"}
-)
 _NO_RUN = "is not a run and holds none"
 
-Paths = Sequence[str | os.PathLike[str]]
-OnProblem = Callable[[str], None]
+Paths = Sequence[Place]
+_Found = TypeVar("_Found")
+
+
+def default_folder() -> Path:
+    return Path("runs") if Path("runs").is_dir() else Path()
 
 
 def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
@@ -28,73 +31,55 @@ def find_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
     path of several that holds no run: the shell's ``runs/*`` takes in MLflow's files too.
     """
     found: dict[str, str] = {}
-    for path in paths:
+    for path in map(resolve_tag, paths):
         url = parse_url(path)
-        top = os.path.abspath(local_runs(url) if url else os.path.expanduser(path))
-        if os.path.isdir(top):
-            folders = list(_runs_under(top, on_problem))
-        elif len(paths) > 1 and os.path.exists(top):
-            folders = []
-        else:
-            raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
-        if len(paths) > 1 and not folders:
-            on_problem(f"{path} {_NO_RUN}")
-        real = os.path.realpath(top)
-        for folder in folders:
-            found.setdefault(real + folder[len(top) :], folder)
+        for real, folder in _runs_in(local_runs(url) if url else path, len(paths), on_problem):
+            found.setdefault(real, folder)
     return [Path(folder) for folder in found.values()]
+
+
+def find_summaries(paths: Paths, on_problem: OnProblem = warn) -> list[Summary]:
+    """Summarises the runs that ``find_runs`` gives, but fetches no log that it can do without."""
+    found: dict[str, Summary] = {}
+    for path in map(resolve_tag, paths):
+        if url := parse_url(path):
+            found |= {str(summary.dir): summary for summary in summaries_at(url)}
+            continue
+        for real, folder in _runs_in(path, len(paths), on_problem):
+            if real not in found:
+                found[real] = summarise(Path(folder))
+    return list(found.values())
+
+
+def _runs_in(path: Place, paths: int, on_problem: OnProblem) -> list[tuple[str, str]]:
+    """Returns each run's real path, and its path as it was reached."""
+    top = os.path.abspath(os.path.expanduser(path))
+    if os.path.isdir(top):
+        folders = list(runs_under(top, on_problem))
+    elif paths > 1 and os.path.exists(top):
+        folders = []
+    else:
+        raise LogError(f"{path} is not a folder; give a run, or a folder that holds runs")
+    if paths > 1 and not folders:
+        on_problem(f"{path} {_NO_RUN}")
+    real = os.path.realpath(top)
+    return [(real + folder[len(top) :], folder) for folder in folders]
 
 
 def require_runs(paths: Paths, on_problem: OnProblem = warn) -> list[Path]:
     """Works like ``find_runs``, but raises ``LogError`` if there are none."""
-    runs = find_runs(paths, on_problem)
-    if paths and not runs:
+    return _some(find_runs(paths, on_problem), paths)
+
+
+def require_summaries(paths: Paths, on_problem: OnProblem = warn) -> list[Summary]:
+    """Works like ``find_summaries``, but raises ``LogError`` if there are none."""
+    return _some(find_summaries(paths, on_problem), paths)
+
+
+def _some(found: list[_Found], paths: Paths) -> list[_Found]:
+    if paths and not found:
         raise LogError(f"{paths[0]} {_NO_RUN}; give a folder made by tracker.start")
-    return runs
-
-
-def _runs_under(top: str, on_problem: OnProblem) -> Iterator[str]:
-    pending = [top]
-    while pending:
-        folder = pending.pop()
-        if _is_run(folder):
-            yield folder
-            continue
-        if os.path.islink(log := os.path.join(folder, LOG_DIR)):
-            on_problem(f"{log} is a link, and links are not followed; a run needs the folder")
-        try:
-            pending += sorted(_subfolders(folder), reverse=True)
-        except FileNotFoundError:
-            pass  # deleted while we looked
-        except OSError as error:
-            on_problem(f"cannot read {folder}: {error.strerror}; check its permissions")
-
-
-def _is_run(folder: str) -> bool:
-    """Tells whether a folder holds a log. An unreadable one counts, so that readers report it."""
-    log = os.path.join(folder, LOG_DIR)
-    if os.path.islink(log):
-        return False
-    try:
-        return any(map(ATTEMPT_FILE.fullmatch, os.listdir(log)))
-    except PermissionError:
-        return os.path.isdir(log)
-    except OSError:
-        return False
-
-
-def _subfolders(folder: str) -> list[str]:
-    with os.scandir(folder) as entries:
-        return [
-            entry.path
-            for entry in entries
-            if entry.is_dir(follow_symlinks=False) and not _never_a_run(entry.name)
-        ]
-
-
-def _never_a_run(name: str) -> bool:
-    is_draft = name.startswith(".") and name.endswith(PARTIAL)  # of an import or a fork
-    return is_draft or name in _NEVER_RUNS
+    return found
 
 
 def labels(runs: Sequence[Path]) -> list[str]:

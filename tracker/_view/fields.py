@@ -11,9 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tracker._record.summary import OVER_RANKS, Summary, summarise
+from tracker._record.summary import OVER_RANKS, Summary
 from tracker._shared.config import flatten
 from tracker._shared.text import choices
+from tracker._view.discover import labels
 from tracker.errors import UsageError
 
 #: What ``Row.get`` gives for a field that the run lacks. None is a value that a config can hold.
@@ -75,10 +76,12 @@ class Row:
 
 
 def readable_rows(
-    runs: Sequence[Path], labels: Sequence[str], on_problem: Callable[[str], None]
+    runs: Sequence[Summary],
+    on_problem: Callable[[str], None],
+    label: Callable[[Sequence[Path]], list[str]] = labels,
 ) -> list[Row]:
     """Reports every problem, and leaves out the runs that cannot be read at all."""
-    rows = [Row(label, summarise(run)) for label, run in zip(labels, runs, strict=True)]
+    rows = list(map(Row, label([run.dir for run in runs]), runs))
     for row in rows:
         for problem in row.summary.problems:
             on_problem(problem if row.summary.status else f"{row.label} is left out: {problem}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import BinaryIO
 
 import numpy as np
@@ -33,16 +34,17 @@ def _write_text(
     file.write(b"".join(map(line.__mod__, fields)))
 
 
+def csv_cell(text: str, on_screen: bool) -> str:
+    """Escapes text, so that it cannot run as a formula or send control codes to a terminal."""
+    text = printable(text) if on_screen else text
+    text = spreadsheet_safe(_BESIDE_LINE_BREAKS.sub(lambda match: printable(match[0]), text))
+    return '"' + text.replace('"', '""') + '"' if re.search('[",;\t\r\n]', text) else text
+
+
 @contextmanager
 def csv_writer(file: BinaryIO) -> Iterator[Writer]:
-    """Escapes names, so that they cannot run as formulas or send control codes to a terminal."""
-    on_screen = file.isatty()
+    cell = partial(csv_cell, on_screen=file.isatty())
     spelling = {b"NaN": b"nan", b"Infinity": b"inf", b"-Infinity": b"-inf"}
-
-    def cell(text: str) -> str:
-        text = printable(text) if on_screen else text
-        text = spreadsheet_safe(_BESIDE_LINE_BREAKS.sub(lambda match: printable(match[0]), text))
-        return '"' + text.replace('"', '""') + '"' if re.search('[",;\t\r\n]', text) else text
 
     def write(run: str, points: Points) -> None:
         label = cell(run)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tracker._shared.text import encodable, warn
-from tracker._view.discover import require_runs, short_labels
+from tracker._view.discover import require_runs, require_summaries, short_labels
 from tracker._view.fields import ABSENT, TIME_FIELDS, all_fields, readable_rows
 from tracker._view.points import COLUMNS, check_patterns, read_points
 from tracker.errors import LogError
@@ -26,8 +26,7 @@ def load_runs(paths: _Paths = "runs") -> pd.DataFrame:
     The columns are the fields of ``tracker ls``, such as ``status``, ``best``, ``config.lr``,
     ``tag.dataset`` and ``last.loss``, and ``dir``. A run that cannot be read is named and left out.
     """
-    runs = require_runs(_listed(paths))
-    rows = readable_rows(runs, short_labels(runs), warn)
+    rows = readable_rows(require_summaries(_listed(paths)), warn, short_labels)
     columns = {
         field: [None if (value := row.get(field)) is ABSENT else value for row in rows]
         for field in all_fields(rows)

@@ -48,6 +48,13 @@ def seed_groups(
     ]
 
 
+def pooled(label: str, runs: Mapping[str, Summary]) -> SeedGroup:
+    """Makes one group of any runs, in which each seed of each setting counts once."""
+    split = {name: experiment(run) for name, run in runs.items()}
+    seeds = {name: identity(list(each)) if each[1] else name for name, each in split.items()}
+    return SeedGroup(label, label, list(runs), _left_out(seeds, runs))
+
+
 def _left_out(seeds: Mapping[str, str], runs: Mapping[str, Summary]) -> dict[str, str]:
     """A reason names no other run, since a saved page may hold this one without it."""
     by_id = {runs[name].id: name for name in seeds}

@@ -4,10 +4,12 @@ import math
 import statistics
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tracker._record.summary import Summary, Target
-from tracker._view.fields import Row
-from tracker._view.groups import SeedGroup, diverged, seed_groups
+from tracker._view.configs import setting
+from tracker._view.fields import ABSENT, Row
+from tracker._view.groups import SeedGroup, diverged, pooled, seed_groups
 from tracker._view.terminal import number, table
 
 
@@ -27,14 +29,42 @@ def setting_scores(rows: Sequence[Row], listed: Container[str]) -> list[SettingS
     """Scores each group of seeds that has a ``listed`` run, and puts the best first."""
     runs = {row.label: row.summary for row in rows}
     groups = [group for group in seed_groups(runs) if any(name in listed for name in group.runs)]
+    return [score for _, score in _ranked(groups, runs, listed)]
+
+
+def grouped_scores(
+    rows: Sequence[Row], fields: Sequence[str]
+) -> list[tuple[dict[str, Any], SettingScore]]:
+    """Scores the runs that agree in these fields together, and gives the fields' values too."""
+    members: dict[str, dict[str, Summary]] = {}
+    values = {}
+    for row in rows:
+        own = {field: None if (v := row.get(field)) is ABSENT else v for field in fields}
+        label = ", ".join(f"{field}={setting(value)}" for field, value in own.items())
+        members.setdefault(label, {})[row.label] = row.summary
+        values[label] = own
+    runs = {row.label: row.summary for row in rows}
+    ranked = _ranked([pooled(*each) for each in members.items()], runs, runs, unscored=True)
+    return [(values[group.label], score) for group, score in ranked]
+
+
+def _ranked(
+    groups: Sequence[SeedGroup],
+    runs: dict[str, Summary],
+    listed: Container[str],
+    *,
+    unscored: bool = False,
+) -> list[tuple[SeedGroup, SettingScore]]:
+    """Puts the best first. A group with no goal is left out, unless ``unscored`` ones are wanted."""
     ranked = []
     for group in groups:
-        if goals := [goal for name in group.runs if (goal := runs[name].goal)]:
-            goal = min(goals, key=lambda each: each.precedence)
+        goals = [goal for name in group.runs if (goal := runs[name].goal)]
+        if goals or unscored:
+            goal = min(goals, key=lambda each: each.precedence, default=Target(name="score"))
             score = _score(group, goal, runs, listed)
             value = -score.mean if goal.mode == "max" else score.mean
-            ranked.append(((math.isnan(value), goal.precedence, value), score))
-    return [score for _, score in sorted(ranked, key=lambda pair: pair[0])]
+            ranked.append(((math.isnan(value), goal.precedence, value), group, score))
+    return [each[1:] for each in sorted(ranked, key=lambda each: each[0])]
 
 
 def _score(
@@ -61,11 +91,20 @@ def _score(
 
 
 def score_lines(scores: Sequence[SettingScore]) -> list[str]:
-    rows = [["setting", "goal", "mean best", "sd", "seeds", "notes"]]
-    for each in scores:
-        notes = [f"{name} diverged" for name in each.diverged]
-        notes += [f"{name} is left out ({why})" for name, why in each.left_out.items()]
-        sd = "-" if math.isnan(each.sd) else number(each.sd)
-        cells = [each.goal, number(each.mean), sd, str(len(each.runs)), "; ".join(notes)]
-        rows.append([each.setting, *cells])
-    return ["", *table(rows, right=(2, 3, 4))] if scores else []
+    rows = [[each.setting, *_cells(each)] for each in scores]
+    header = ["setting", "goal", "mean best", "sd", "seeds", "notes"]
+    return ["", *table([header, *rows], right=(2, 3, 4))] if scores else []
+
+
+def grouped_lines(scores: Sequence[tuple[dict[str, Any], SettingScore]]) -> list[str]:
+    titles = [field.removeprefix("config.") for field in scores[0][0]]
+    rows = [[*map(setting, values.values()), *_cells(score)] for values, score in scores]
+    header = [*titles, "goal", "mean best", "sd", "runs", "notes"]
+    return table([header, *rows], right=range(len(titles) + 1, len(titles) + 4))
+
+
+def _cells(score: SettingScore) -> list[str]:
+    notes = [f"{name} diverged" for name in score.diverged]
+    notes += [f"{name} is left out ({why})" for name, why in score.left_out.items()]
+    sd = "-" if math.isnan(score.sd) else number(score.sd)
+    return [score.goal, number(score.mean), sd, str(len(score.runs)), "; ".join(notes)]
