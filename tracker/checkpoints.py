@@ -6,9 +6,12 @@ from typing import Any
 
 from tracker._checkpoints import index, loading, storage
 from tracker._log.history import History
+from tracker._log.metadata import read_metadata
 from tracker._record.finding import local_run
+from tracker._shared import inputs
+from tracker._shared.text import encodable
 from tracker.errors import CheckpointError
-from tracker.events import Checkpoint
+from tracker.events import Checkpoint, Input
 
 __all__ = ["find", "kept", "read", "restore"]
 
@@ -40,7 +43,20 @@ def find(dir: str | os.PathLike[str], which: str | int = "last") -> Checkpoint:
 
 def _objects(dir: str | os.PathLike[str], which: str | int) -> dict[str, Any]:
     run_dir = local_run(dir)
-    return loading.read(run_dir, storage.require_intact(run_dir, find(run_dir, which)))["objects"]
+    checkpoint = storage.require_intact(run_dir, find(run_dir, which))
+    objects = loading.read(run_dir, checkpoint)["objects"]
+    if inputs.listeners:
+        start = read_metadata(History(run_dir)).start
+        used = Input(
+            kind="checkpoint",
+            name=checkpoint.path,
+            run_id=start.run_id if start else "",
+            run_name=encodable(run_dir.name),
+            source_step=checkpoint.step,
+            sha256=checkpoint.sha256,
+        )
+        inputs.announce(run_dir, used)
+    return objects
 
 
 def read(dir: str | os.PathLike[str], which: str | int = "last") -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import re
 import socket
@@ -188,6 +189,33 @@ def test_a_resumed_run_has_its_files_and_a_summary_of_values_on_any_device(folde
     assert found == {"epoch": 1, "loss": loss, "last": 4.5, "verdict": "good", "_step": 2}
 
 
+def test_one_run_uses_the_artifacts_and_files_of_another(folder, monkeypatch):
+    monkeypatch.setenv("TRACKER_CACHE", "cache")
+    with wandb.init(id="maker") as run:
+        for text, aliases in ("old", ["paper"]), ("new", []), ("new", ["again"]):
+            Path("rows.txt").write_text(text)
+            artifact = wandb.Artifact("data", "dataset", metadata={"text": text})
+            artifact.add_file("rows.txt", f"{text}/rows.txt")
+            run.log_artifact(artifact, aliases=aliases)
+        run.save("rows.txt")
+    with wandb.init(name="a") as run:
+        latest = run.use_artifact("team/project/data:latest", type="dataset")
+        assert (latest.name, latest.aliases) == ("data:v1", ["latest", "again"])
+        assert os.listdir(latest.download()) == ["new"]
+        paper = wandb.use_artifact("data:paper")
+        assert (Path(paper.file("here")).read_text(), paper.metadata) == ("old", {"text": "old"})
+        with pytest.raises(wandb.CommError, match="data:latest, data:paper, data:v0, data:v1"):
+            run.use_artifact("data:v2")
+        with wandb.restore("rows.txt", run_path="team/project/maker", root="there") as file:
+            assert file.read() == "new"
+    used = [(each.run_name, each.name) for each in of_type(folder, "input")]
+    assert used == [("maker", "data"), ("maker", "data"), ("maker", "rows.txt")]
+    with wandb.restore("rows.txt", "maker", root="outside") as file:
+        assert file.read() == "new"
+    with pytest.raises(ValueError, match="no artifact 'other'"):
+        wandb.restore("other", "maker")
+
+
 def test_a_stand_in_never_steers_the_script():
     class Callback(wandb.EvalCallback):
         pass
@@ -209,10 +237,10 @@ def test_what_is_not_supported_is_named_once_and_counted(folder, caplog):
         for step in range(3):
             cloud = wandb.Object3D(np.zeros((2, 3)))
             wandb.log({"loss": step, "cloud": cloud, "odd": object(), "bad": wandb.Image("no.png")})
-        run.use_artifact("data:latest").download()
+        run.link_model("model.pt").wait()
     assert curves(folder) == {"loss": [(0, 0), (1, 1), (2, 2)]}
     assert caplog.text.count("wandb.Object3D is not recorded") == 1
     (alert,) = of_type(folder, "alert")
-    for count in ("3 of wandb.Object3D", "3 of wandb.Image", "as 'odd'", "wandb.run.use_artifact"):
+    for count in ("3 of wandb.Object3D", "3 of wandb.Image", "as 'odd'", "wandb.run.link_model"):
         assert count in alert.message
     assert alert.message in caplog.text

@@ -172,3 +172,11 @@ def test_a_bad_source_names_cause_and_cure(tmp_path, monkeypatch, source, transf
         torch.save(contents, f"{name}.pt")
     with pytest.raises((CheckpointError, UsageError), match=message):
         trained(tmp_path / "run", mlp(), blobs(4), transfer={"source": source} | transfer)
+
+
+def test_the_source_may_be_a_tag_and_is_recorded_as_an_input(source, run_dir):
+    with tracker.edit(source) as run:
+        run.tag("pretrained")
+    loaded(run_dir, source=f"{source}@pretrained", checkpoint=6)
+    (used,) = (event for event in tracker.load(run_dir).events() if event.type == "input")
+    assert (used.run_id, used.source_step) == (tracker.load(source).id, 6)

@@ -22,6 +22,7 @@ def command(run: Path | None, patterns: tuple[str, ...], stacks: bool, as_json: 
     from tracker._log.columns import Columns, stat_of
     from tracker._log.liveness import is_open
     from tracker._log.readable import readable_history
+    from tracker._record.artifacts import logged
     from tracker._record.goodput import measure
     from tracker._record.resumes import resumes_of
     from tracker._record.summary import summary_of
@@ -30,7 +31,7 @@ def command(run: Path | None, patterns: tuple[str, ...], stacks: bool, as_json: 
     from tracker._view.incidents import failure_line, stack_lines
     from tracker._view.points import Line, read_samples
     from tracker._view.terminal import emit, strict_json, summary_data
-    from tracker.events import Alert, BestCheckpoint, Failure, Hang
+    from tracker.events import Alert, BestCheckpoint, Failure, Hang, Input
 
     run = one_run(run)
     alive = is_open(run)
@@ -63,13 +64,15 @@ def command(run: Path | None, patterns: tuple[str, ...], stacks: bool, as_json: 
         return Line(columns.array(name, "steps"), columns.array(name, "values"))
 
     goodput, advice = measure(history)
-    resumes = resumes_of(history)
+    resumes, artifacts, inputs = resumes_of(history), logged(history), columns.of_class(Input)
     if as_json:
         fields = ("step", "attempt", "verdict", "message")
         more = {
             "checkpoints": checkpoints,
             "alerts": alerts,
             "failures": failures,
+            "artifacts": artifacts,
+            "inputs": inputs,
             "resumes": [{key: getattr(each, key) for key in fields} for each in resumes],
             "goodput": vars(goodput) | {"share": goodput.share},
             "save_advice": advice,
@@ -83,6 +86,8 @@ def command(run: Path | None, patterns: tuple[str, ...], stacks: bool, as_json: 
         + details.latest("alerts", [f"step {each.step:,}: {each.message}" for each in alerts])
         + details.metrics(summary, line_of, names if patterns else [])
         + details.checkpoints(checkpoints, trainers_best)
+        + details.artifacts(artifacts)
+        + details.inputs(inputs)
         + details.latest("resumes", [each.message for each in resumes])
         + details.section("notes", [line for note in summary.notes for line in note.splitlines()])
         + details.config(summary)

@@ -11,15 +11,17 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.history import History
 from tracker._log.liveness import before_reading, is_open
 from tracker._log.metadata import RunMetadata, has_cached_metadata, read_metadata
+from tracker._record import artifacts
 from tracker._record.finding import local_run
 from tracker._record.output import with_last_output
 from tracker._record.resumes import CheckedResume, resumes_of
 from tracker._remote.fetching import with_file
+from tracker._shared import inputs
 from tracker._shared.files import inside
-from tracker._shared.text import choices
-from tracker._shared.urls import url_of
+from tracker._shared.text import choices, encodable
+from tracker._shared.urls import cache_folder, url_of
 from tracker.errors import UnknownMetricError
-from tracker.events import BestCheckpoint, Event, Output, Parent, Status
+from tracker.events import BestCheckpoint, Event, Input, Output, Parent, Status
 
 if TYPE_CHECKING:
     import numpy as np
@@ -201,6 +203,28 @@ class Record:
                 f"{self.dir} has no metric {name!r}; {choices(name, self.names)}"
             )
         return self._series.get(name, self._columns)
+
+    def artifact(self, name: str, step: int | None = None) -> Path:
+        """Returns a copy of a logged file or folder, as it was at ``step`` or else at its last.
+
+        The copy is in the cache, and matches its checksum. An open run records it as an input.
+        """
+        files = artifacts.find(self._history, name, step)
+        folder = cache_folder() / "artifacts" / artifacts.checksum(files)
+        return self._take(name, files, folder / artifacts.file_name(name))
+
+    def _take(self, name: str, files: artifacts.Files, target: Path) -> Path:
+        artifacts.copy_out(self.dir, files, target, replace=True)
+        used = Input(
+            kind="artifact",
+            name=name,
+            run_id=self.id,
+            run_name=encodable(self.dir.name),
+            source_step=next(iter(files.values())).step,
+            sha256=artifacts.checksum(files),
+        )
+        inputs.announce(self.dir, used)
+        return target
 
     @cached_property
     def goodput(self) -> "Goodput":

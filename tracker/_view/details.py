@@ -22,7 +22,7 @@ from tracker._view.terminal import (
     table,
     tag_list,
 )
-from tracker.events import BestCheckpoint, Checkpoint
+from tracker.events import Artifact, BestCheckpoint, Checkpoint, Input
 
 _MOST_PLOTS = 6
 _MOST_ENTRIES = 10
@@ -106,6 +106,28 @@ def checkpoints(kept: Sequence[Checkpoint], trainers_best: BestCheckpoint | None
     if trainers_best:
         rows.append([trainers_best.location, f"{trainers_best.step:,}", "best, by the trainer"])
     return ["", *table([["checkpoint", "step", "kept as"], *rows], right=[1])] if rows else []
+
+
+def artifacts(logged: Sequence[Artifact]) -> list[str]:
+    """Gives a line to each file or folder, as it was last logged."""
+    files: dict[str, dict[int, dict[str, int]]] = {}
+    for each in logged:
+        top, slash, _ = each.name.partition("/")
+        files.setdefault(top + slash, {}).setdefault(each.step, {})[each.name] = each.size
+    lines = []
+    for name, steps in files.items():
+        sizes = steps[step := max(steps)]
+        shown = name if len(sizes) > 1 else next(iter(sizes))
+        lines.append(f"{shown} at step {step:,} ({sum(sizes.values()):,} bytes)")
+    return latest("artifacts", lines)
+
+
+def inputs(used: Sequence[Input]) -> list[str]:
+    lines = [
+        f"{each.kind} {each.name} of {each.run_name} ({each.run_id[:8]}) at step {each.source_step:,}"
+        for each in used
+    ]
+    return section("inputs", list(dict.fromkeys(lines)))
 
 
 def config(summary: Summary) -> list[str]:

@@ -18,7 +18,8 @@ _MOST_LISTED = 8
 
 
 def source_of(transfer: Transfer) -> Path:
-    return transfer._found or transfer.source.expanduser()
+    path = transfer._found or transfer.source.expanduser()
+    return load(path).dir if "@" in path.name and not path.exists() else path
 
 
 def load_weights(run: Run, model: nn.Module, transfer: Transfer) -> None:

@@ -19,12 +19,13 @@ from tracker.errors import UsageError
 from tracker_integrations._adapters import runs
 from tracker_integrations._adapters.request import Request
 from tracker_integrations._adapters.session import load, rank
-from tracker_integrations._adapters.unsupported import absent_attribute, refuse, skip
+from tracker_integrations._adapters.unsupported import absent_attribute, skip
 from tracker_integrations.wandb import _tensorboard, plot, util
 from tracker_integrations.wandb._artifact import Artifact
 from tracker_integrations.wandb._config import Config, as_dict, defaults
 from tracker_integrations.wandb._media import Audio, Histogram, Html, Image, Table, Video
-from tracker_integrations.wandb._run import AlertLevel, Run, active
+from tracker_integrations.wandb._run import AlertLevel, Run, active, folder_of
+from tracker_integrations.wandb._stored import Error, restore_file
 
 __all__ = [
     "AlertLevel",
@@ -48,6 +49,8 @@ __all__ = [
     "plot",
     "save",
     "unwatch",
+    "use_artifact",
+    "use_model",
     "util",
     "watch",
 ]
@@ -59,10 +62,6 @@ _UNSUPPORTED = ("fork_from", "resume_from", "save_code", "monitor_gym")
 #: This file names the run that ``resume="auto"`` goes on with, if that has not finished.
 _LATEST = ".wandb-resume"
 _config_before_init = Config(None)
-
-
-class Error(Exception):
-    """Scripts catch this and W&B's other errors, which are never raised here."""
 
 
 class Settings(SimpleNamespace):
@@ -98,10 +97,7 @@ def init(
     resume = options.get("resume") or os.getenv("WANDB_RESUME")
     values = as_dict(config, options.get("config_include_keys"), options.get("config_exclude_keys"))
     values = defaults(options.get("config_paths") or os.getenv("WANDB_CONFIG_PATHS")) | values
-    parent = Path(dir or os.getenv("WANDB_DIR") or ".", "runs").expanduser().absolute()
-    request = Request("wandb", script.launch.parent if script else parent, name, id, config=values)
-    if script and script.launch.dir:
-        request = replace(request, parent=script.launch.dir.parent)
+    request = Request("wandb", _parent(dir), name, id, config=values)
     if resume in (True, "auto") and not id:
         request = replace(request, resumes=(id := _unfinished_id(request)))
     _check_resume(request, resume)
@@ -114,7 +110,7 @@ def init(
     labels = {key: options.get(key) or os.getenv(f"WANDB_{key.upper()}") for key in _LABELS}
     labels["group"] = labels["group"] or os.getenv("WANDB_RUN_GROUP")
     resumed = bool(resume and session.history and request.is_for(session.history))
-    run = Run(session, id, labels, resumed=resumed)
+    run = Run(session, id, labels, request.parent, resumed=resumed)
     if resume in (True, "auto") and not run.disabled:
         with suppress(OSError):
             (request.parent / _LATEST).write_text(run.id)
@@ -130,6 +126,13 @@ def init(
     if (options.get("sync_tensorboard") or options.get("tensorboard")) and not script:
         skip("wandb.init(sync_tensorboard=...)", "only 'tracker run' can redirect a SummaryWriter")
     return run
+
+
+def _parent(dir: str | os.PathLike[str] | None) -> Path:
+    """Returns the folder that holds the runs."""
+    if script := runs.script():
+        return script.launch.dir.parent if script.launch.dir else script.launch.parent
+    return Path(dir or os.getenv("WANDB_DIR") or ".", "runs").expanduser().absolute()
 
 
 def _unfinished_id(request: Request) -> str:
@@ -164,10 +167,12 @@ def require(*args: Any, **kwargs: Any) -> None:
     """This chooses among W&B's back ends, of which none is used."""
 
 
-def restore(name: str, *args: Any, **kwargs: Any) -> Any:
-    if not active:
-        refuse("wandb.restore outside a run")
-    return active[-1].restore(name, *args, **kwargs)
+def restore(name: str, run_path: str | None = None, replace: bool = False, root: Any = None) -> Any:
+    if active:
+        return active[-1].restore(name, run_path, replace, root)
+    if not run_path:
+        raise UsageError("wandb.restore needs an open run or a run_path; give one")
+    return restore_file(folder_of(run_path, _parent(None)), name, Path(root or "."), replace)
 
 
 join, tensorboard = finish, _tensorboard
@@ -189,6 +194,8 @@ log_artifact = _of_the_run("log_artifact")
 log_model = _of_the_run("log_model")
 save = _of_the_run("save")
 unwatch = _of_the_run("unwatch")
+use_artifact = _of_the_run("use_artifact")
+use_model = _of_the_run("use_model")
 watch = _of_the_run("watch")
 
 

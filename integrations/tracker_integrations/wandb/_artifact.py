@@ -16,6 +16,7 @@ from tracker.plugin import mask_text
 from tracker_integrations._adapters.session import Session
 from tracker_integrations._adapters.unsupported import absent_attribute, skip, tolerant
 from tracker_integrations.wandb import _values
+from tracker_integrations.wandb._stored import ABOUT
 
 _tolerant = tolerant("wandb.Artifact")
 
@@ -91,7 +92,7 @@ class Artifact:
             _values.record(session, "wandb", self._objects, step)
         about = {key: getattr(self, key) for key in ("type", "description", "aliases", "metadata")}
         text = json.dumps(normalise(about | {"references": self._references}))
-        session.call("log_text", f"artifact/{self.name}", text, step=step)
+        session.call("log_text", ABOUT + self.name, text, step=step)
 
     def __getattr__(self, name: str) -> Any:
         return absent_attribute("wandb.Artifact", name)

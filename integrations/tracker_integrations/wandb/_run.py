@@ -3,7 +3,6 @@
 import enum
 import glob
 import os
-import shutil
 import sys
 import time
 from collections.abc import Iterable, Mapping
@@ -11,15 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Literal, Self
 
-from tracker._shared.files import inside
 from tracker._shared.text import encodable
 from tracker.events import Alert
-from tracker.events import Artifact as Saved
 from tracker.plugin import mask_text, warn
 from tracker_integrations._adapters import runs
+from tracker_integrations._adapters.request import Request
 from tracker_integrations._adapters.session import Session, end_with_worker
-from tracker_integrations._adapters.unsupported import absent_attribute, refuse, skip, tolerant
-from tracker_integrations.wandb import _watch
+from tracker_integrations._adapters.unsupported import absent_attribute, skip, tolerant
+from tracker_integrations.wandb import _stored, _watch
 from tracker_integrations.wandb._artifact import Artifact
 from tracker_integrations.wandb._config import Config
 from tracker_integrations.wandb._history import History
@@ -48,7 +46,7 @@ class Run:
     offline = True
 
     def __init__(
-        self, session: Session, id: str, labels: Mapping[str, Any], *, resumed: bool
+        self, session: Session, id: str, labels: Mapping[str, Any], parent: Path, *, resumed: bool
     ) -> None:
         before = session.history if resumed else None
         self.id, self.resumed, self.disabled = id or generate_id(), resumed, session.is_silent
@@ -57,7 +55,7 @@ class Run:
         self.path = f"{self.entity}/{self.project}/{self.id}".lstrip("/")
         self.config = Config(session, before.config if before else None)
         self.summary = Summary(session, resumed)
-        self._session, self._pid = session, os.getpid()
+        self._session, self._pid, self._parent = session, os.getpid(), parent
         self._history = History(session, resumed, self.summary._committed)
         self.summary._go_on_at(self._history.step)
         self.starting_step, self.start_time = self._history.step, time.time()
@@ -197,18 +195,22 @@ class Run:
     def restore(
         self, name: str, run_path: str | None = None, replace: bool = False, root: Any = None
     ) -> IO[str]:
-        """Opens a file that an earlier attempt saved. Like W&B, it raises ValueError without one."""
+        """Opens a file that a run has saved. Like W&B, it raises ValueError without one."""
+        folder = self._session.dir
         if run_path and run_path.rpartition("/")[2] != self.id:
-            refuse("wandb.restore from another run")
-        target, record = inside(Path(root or self.dir), name), self._session.history
-        events = record.events() if record else ()
-        saved = [event for event in events if isinstance(event, Saved) and event.name == name]
-        if saved and (replace or not target.exists()):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(inside(self._session.dir, saved[-1].path), target)
-        if not target.exists():
-            raise ValueError(f"the run has no file {name!r}")
-        return target.open()
+            folder = folder_of(run_path, self._parent)
+        return _stored.restore_file(folder, name, Path(root or self.dir), replace)
+
+    def use_artifact(self, artifact_or_name: Any, *args: Any, **kwargs: Any) -> Any:
+        """Finds an artifact among the runs beside this one. A new one is logged, as in W&B."""
+        if isinstance(artifact_or_name, Artifact):
+            artifact_or_name = self.log_artifact(artifact_or_name).name
+        name = getattr(artifact_or_name, "name", artifact_or_name)
+        return _stored.find_artifact(self._parent, str(name))
+
+    def use_model(self, name: str) -> str:
+        artifact = _stored.find_artifact(self._parent, name)
+        return artifact.file() if len(artifact._files) == 1 else artifact.download()
 
     def _keep(self, pattern: str, base: Path) -> list[str]:
         files = sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
@@ -315,6 +317,13 @@ class Run:
 
     def __getattr__(self, name: str) -> Any:
         return absent_attribute("wandb.run", name)
+
+
+def folder_of(run_path: str, parent: Path) -> Path:
+    """Finds the run ``[ENTITY/][PROJECT/]ID`` in the folder."""
+    if folder := Request("wandb", parent, resumes=run_path.rpartition("/")[2]).find():
+        return folder
+    raise _stored.NotFound(f"no run in {parent} has the id of {run_path!r}; check the id")
 
 
 def _leave_all_to_parent() -> None:

@@ -6,11 +6,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
 
+from tracker._shared import inputs
 from tracker._shared.foreign import ipython_shell
 from tracker._shared.text import warn
+from tracker.events import Event
+
+
+class _Recorder(Protocol):
+    def emit(self, event: Event) -> None: ...
+
+
+class _Parts(Protocol):
+    @property
+    def recorder(self) -> _Recorder: ...
 
 
 class OpenRun(Protocol):
+    @property
+    def parts(self) -> _Parts: ...
+
     @property
     def is_training(self) -> bool: ...
 
@@ -26,6 +40,7 @@ _open: dict[Path, OpenRun] = {}
 
 def add(run_dir: Path, run: OpenRun) -> None:
     _open[run_dir] = run
+    inputs.listeners[run_dir] = run.parts.recorder.emit
     # Exit handlers run newest first, and this one must precede those of libraries loaded so far.
     atexit.unregister(_end_all)
     atexit.register(_end_all)
@@ -36,6 +51,7 @@ def add(run_dir: Path, run: OpenRun) -> None:
 
 def remove(run_dir: Path) -> None:
     _open.pop(run_dir, None)
+    inputs.listeners.pop(run_dir, None)
 
 
 def abandon(run_dir: Path) -> None:
@@ -65,6 +81,7 @@ def _leave_all_to_parent() -> None:
     for run in _open.values():
         run.leave_to_parent()
     _open.clear()
+    inputs.listeners.clear()
 
 
 os.register_at_fork(after_in_child=_leave_all_to_parent)
