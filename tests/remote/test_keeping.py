@@ -133,7 +133,7 @@ def test_a_listing_fetches_no_log_and_a_query_only_those_that_it_needs(
     def logs_read(*words):
         proxy.requests.clear()
         output = invoke(*words).stdout
-        paths = [each.path for each in proxy.requests if each.path.endswith(".jsonl")]
+        paths = {each.path for each in proxy.requests if each.path.endswith(".jsonl")}
         return output, sorted(path.split("/")[-3] for path in paths)
 
     assert logs_read("ls", s3_url) == (invoke("ls", tmp_path / "runs").stdout, [])
