@@ -19,6 +19,7 @@ from torch.multiprocessing import ProcessRaisedException
 
 import tracker
 from support import lightning_job
+from support.commands import invoke
 from support.lightning_job import Model, loader, trainer
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
@@ -451,3 +452,20 @@ def test_must_needs_a_checkpoint_and_restart_replaces_a_finished_run(run_dir):
     for mark in (1.0, 2.0):
         fit(logger(run_dir, resume="restart"), Model(mark=mark))
     assert curves(run_dir)["mark"] == [(step, 2.0) for step in range(12)]
+
+
+def test_the_csv_loggers_files_are_imported_point_for_point(tmp_path):
+    class Listening(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            for name, value in metrics.items():
+                expected.setdefault(name, []).append((step, float(value)))
+            super().log_metrics(metrics, step)
+
+    expected = {}
+    model = Model(sizes=(1, 2), activation=torch.nn.ReLU)
+    trainer(Listening(tmp_path), enable_checkpointing=False).fit(model, loader(), loader())
+    invoke("import", "csv", tmp_path / "lightning_logs", "--into", tmp_path)
+    folder = tmp_path / "lightning_logs-version_0"
+    assert curves(folder) == expected
+    activation = "torch.nn.modules.activation.ReLU"
+    assert tracker.load(folder).config == {"lr": 0.01, "sizes": [1, 2], "activation": activation}

@@ -10,6 +10,7 @@ from transformers import TrainerCallback
 
 import tracker
 from support import transformers_job
+from support.commands import invoke
 from support.tensorboard import logged_scalars, scalars
 from support.trainers import all_bytes, curves, of_type, steps
 from support.transformers_job import DATA, Hook, crash_at, trainer
@@ -253,3 +254,22 @@ def test_the_callback_gives_its_run_and_names_the_best_checkpoint(run_dir, out):
     assert record.best.path == Path(job.state.best_model_checkpoint) == out / "checkpoint-4"
     assert (record.best.step, record.best.value) == curves(run_dir)["valid/loss"][0]
     assert "checkpoint-4" in CliRunner().invoke(cli, ["show", str(run_dir)]).output
+
+
+def test_a_trainers_state_is_imported_point_for_point(out, tmp_path, caplog):
+    (job := trainer(out, max_steps=8)).train()
+    job.save_state()
+    invoke("import", "transformers", out, "--into", tmp_path / "runs")
+    names = {name for row in job.state.log_history for name in row} - {"step"}
+    assert curves(tmp_path / "runs/out") == {name: history(job, name) for name in names}
+    summary = summarise(tmp_path / "runs/out")
+    assert (summary.status, summary.goal.name) == ("finished", "eval_loss")
+
+    (out / "trainer_state.json").write_text('{"log_history": [')
+    (out / "checkpoint-8/trainer_state.json").write_text("{}")
+    invoke("import", "transformers", out, "--into", tmp_path / "crashed")
+    summary = summarise(tmp_path / "crashed/out")
+    assert (summary.status, summary.step, summary.config["model"]["n_embd"]) == ("killed", 4, 8)
+    assert "is not valid JSON" in caplog.text
+    refused = invoke("import", "transformers", out / "checkpoint-8", "--into", tmp_path, code=1)
+    assert "has no global_step" in refused.stderr

@@ -2,7 +2,6 @@ import json
 import os
 import pickle
 import re
-import socket
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,9 +12,8 @@ import torch
 
 import tracker
 from benchmarks._loggers import _leveldb_records
-from benchmarks._offline import OFFLINE, WANDB_SETTINGS
 from support.trainers import all_bytes, curves, of_type
-from support.unedited import wandb_steps
+from support.unedited import real_wandb, wandb_steps
 from tracker.errors import UsageError
 from tracker_integrations import wandb
 from tracker_integrations._adapters import unsupported
@@ -45,23 +43,12 @@ def real_points(folder):
     return points
 
 
-def test_the_same_script_gives_wandbs_own_points(folder, tmp_path, monkeypatch):
-    for name, value in (OFFLINE | {"HOME": str(tmp_path)}).items():
-        monkeypatch.setenv(name, value)
-    import wandb as real
-
+def test_the_same_script_gives_wandbs_own_points(folder, tmp_path):
     defaults = "wandb_version: 1\nlr: {value: 9}\nwarm: {desc: Warm up, value: no}"
     Path("config-defaults.yaml").write_text(defaults)
 
-    with socket.socket() as closed:  # should it try a server all the same, it finds this
-        closed.bind(("127.0.0.1", 0))
-        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        addresses = {"base_url": nowhere, "x_stats_coreweave_metadata_base_url": nowhere}
-        settings = real.Settings(console="off", **addresses, **WANDB_SETTINGS)
-        try:
-            expected = wandb_steps(real, mode="offline", settings=settings)
-        finally:
-            real.teardown()
+    with real_wandb(tmp_path) as (real, options):
+        expected = wandb_steps(real, **options)
 
     assert wandb_steps(wandb, name="a") == expected
     assert curves(folder) == real_points(tmp_path)

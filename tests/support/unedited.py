@@ -1,13 +1,34 @@
 """Scripts that know nothing of tracker. Each function takes the library that it logs to."""
 
+import os
+import socket
 import textwrap
+from contextlib import contextmanager
+from unittest import mock
 
+from benchmarks._offline import OFFLINE, WANDB_SETTINGS
 from support.processes import cli
 
 
 def tracker_run(folder, source, *arguments, options=("--dir", "run"), **more):
     (folder / "train.py").write_text(textwrap.dedent(source))
     return cli("run", *options, "train.py", *arguments, cwd=folder, **more)
+
+
+@contextmanager
+def real_wandb(home):
+    """Yields W&B itself, and the options of ``init`` that keep it off the network."""
+    with mock.patch.dict(os.environ, OFFLINE | {"HOME": str(home)}), socket.socket() as closed:
+        import wandb
+
+        closed.bind(("127.0.0.1", 0))  # should it try a server all the same, it finds this
+        nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        addresses = {"base_url": nowhere, "x_stats_coreweave_metadata_base_url": nowhere}
+        settings = wandb.Settings(console="off", **addresses, **WANDB_SETTINGS)
+        try:
+            yield wandb, {"mode": "offline", "settings": settings}
+        finally:
+            wandb.teardown()
 
 
 def wandb_steps(wandb, **options):

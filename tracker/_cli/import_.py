@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tracker._cli._importing import Read
     from tracker.events import Start
 
-_GROUP = "tracker.importers"
+_GROUP, _BUILT_IN = "tracker.importers", "tracker_plugins."
 _SHARED_OPTIONS = (
     click.Option(
         ["--into"],
@@ -66,7 +66,7 @@ class _Importers(click.Group):
 
 @click.group("import", cls=_Importers)
 def command() -> None:
-    """Turn another tool's runs, such as TensorBoard's or MLflow's, into run folders.
+    """Turn another tool's runs, such as W&B's or MLflow's, into run folders.
 
     It is safe to repeat, and never overwrites a run.
     """
@@ -75,7 +75,9 @@ def command() -> None:
 def _installed() -> dict[str, EntryPoint]:
     from importlib.metadata import entry_points
 
-    return {point.name: point for point in entry_points(group=_GROUP)}
+    # Another package's importer takes the place of a built-in one of the same name.
+    points = sorted(entry_points(group=_GROUP), key=lambda p: not p.value.startswith(_BUILT_IN))
+    return {point.name: point for point in points}
 
 
 def _subcommand(name: str, importer: object) -> click.Command:
@@ -88,7 +90,9 @@ def _subcommand(name: str, importer: object) -> click.Command:
 
     def run(into: Path, rename: tuple[str, ...], **options: Any) -> None:
         arguments = (own.name for own in importer.params if isinstance(own, click.Argument))
-        source = " ".join(str(options.get(argument or "")) for argument in arguments) or name
+        given = (options.get(argument or "") for argument in arguments)
+        words = (word for each in given for word in (each if isinstance(each, tuple) else [each]))
+        source = " ".join(map(str, words)) or name
         if parse_url(into):
             raise UsageError("runs are imported into a folder; give --into a path, not a URL")
         _import(find_runs(**options), source, run_path(into), rename)
