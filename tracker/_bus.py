@@ -101,12 +101,16 @@ class Dispatcher:
 
     @property
     def saves_checkpoints(self) -> bool:
-        return any(getattr(plugin.instance, "saves_checkpoints", False) for plugin in self._plugins)
+        return any(getattr(each, "saves_checkpoints", False) for each in self.instances)
+
+    @property
+    def instances(self) -> list[object]:
+        return [each.instance for each in self._plugins]
 
     @property
     def stateful(self) -> list[object]:
         """The callbacks whose state a checkpoint holds."""
-        return [each.instance for each in self._plugins if hasattr(each.instance, "state_dict")]
+        return [each for each in self.instances if hasattr(each, "state_dict")]
 
     def implements(self, hook: str) -> bool:
         return bool(self._calls[hook])

@@ -110,7 +110,7 @@ class Event(Model):
     _reserved: ClassVar[bool] = False
     #: Frequent events can be as many as metrics, so the index of a log leaves their lines out.
     _frequent: ClassVar[bool] = False
-    #: Such an event from another rank than 0 is passed on to the run's log.
+    #: On another rank than 0, such an event goes to the run's log through the watchdog.
     _forwarded: ClassVar[bool] = False
     #: These fields may quote an error or a value, so secrets in them are masked when they are written.
     _quotes: ClassVar[tuple[str, ...]] = ()
@@ -285,7 +285,7 @@ class Note(Event):
 class Alert(Event):
     """Something a person should know. The core has ``lost_events``, ``inexact_resume``, ``stall``."""
 
-    _persistent = _forwarded = True
+    _persistent = True
     _quotes = ("message",)
     type: Literal["alert"] = "alert"
     kind: str

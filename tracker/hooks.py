@@ -22,6 +22,10 @@ Any plugin may also have:
     switched off, and the run and the other plugins go on.
 ``saves_checkpoints = True``
     The callback calls ``boundary.save``, so the run sets memory aside before the first save.
+``stall_seconds`` and ``stall_listener``
+    The first is the shortest wait that is called a hang, or None for no such alert. The second is a
+    function that can be pickled. Since the training process may be unable to run anything then,
+    another process calls it, with the run's name, the run's id and the alert.
 ``destination``
     A string that tells apart the places a sink can deliver to, such as a server's address without
     its credentials. Each has its own cursor. Empty means the default place, in or beside the run.

@@ -11,6 +11,7 @@ from tracker import Run
 from tracker._shared.files import run_path
 from tracker._shared.plugins import as_list
 from tracker._shared.resume_policy import ResumeOption, check_resume_argument
+from tracker_integrations._adapters.other_ranks import join_rank_zero
 from tracker_integrations._adapters.session import PLUGINS, Session
 from tracker_integrations._adapters.unsupported import tolerant
 from tracker_integrations.wandb import Image, Table, _values
@@ -49,6 +50,7 @@ class Tracker(tracking.GeneralTracker):  # type: ignore[misc]
         }
         self._session: Session | None = None
         self._next_step = 0
+        join_rank_zero(with_output=False)
 
     def _open(self) -> Session:
         if self._session is None or self._session.ended:

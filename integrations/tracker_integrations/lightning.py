@@ -22,6 +22,7 @@ import tracker
 from tracker._shared.resume_policy import ResumeOption
 from tracker._shared.urls import location_of
 from tracker.events import Horizon, Score
+from tracker_integrations._adapters.other_ranks import join_rank_zero
 from tracker_integrations._run_proxy import RunProxy
 from tracker_integrations._trainer_run import ATTEMPT, TrainerRun
 from tracker_integrations._values import flat_values
@@ -77,9 +78,13 @@ class TrackerLogger(Logger):
         return self.save_dir
 
     @property
-    @rank_zero_experiment
     def experiment(self) -> tracker.Run:
         """The run, for images, text, tags and the rest. On other ranks every call does nothing."""
+        join_rank_zero(with_output=False)
+        return cast(tracker.Run, self._experiment())
+
+    @rank_zero_experiment
+    def _experiment(self) -> tracker.Run:
         # Lightning reads this as it sets up each stage. It never tells a logger which stage that
         # is, or where a resume begins, so a callback is added here to find out.
         if self._stage is None and (trainer := _calling_trainer(self)):

@@ -11,6 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from tracker import Run
 from tracker._shared.resume_policy import ResumeOption
 from tracker.events import Horizon, Mode, Score
+from tracker_integrations._adapters.other_ranks import join_rank_zero
 from tracker_integrations._adapters.session import rank
 from tracker_integrations._run_proxy import RunProxy, SilentRun
 from tracker_integrations._trainer_run import ATTEMPT, TrainerRun, is_taken
@@ -68,6 +69,7 @@ class TrackerCallback(TrainerCallback):
     ) -> None:
         self._state = state
         if not state.is_world_process_zero:
+            join_rank_zero(with_output=False)
             return
         self._run.dir = self._dir
         if state.is_hyper_param_search:

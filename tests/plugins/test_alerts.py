@@ -179,7 +179,8 @@ def test_a_stall_reaches_the_webhook_while_it_lasts_and_names_the_line(run_dir, 
         while not any(__file__ in body["message"] for _, body in hook.received):
             assert time.monotonic() < deadline
             time.sleep(0.01)
-    assert alerts(run_dir)[0].message.startswith("no progress for 0.2 s, at ")
+    assert alerts(run_dir)[0].kind == "stall"
+    assert "test_a_stall_reaches_the_webhook" in alerts(run_dir)[0].message
 
 
 def test_the_webhook_gets_every_alert_and_its_url_is_kept_nowhere(run_dir, hook, monkeypatch):

@@ -39,11 +39,11 @@ def exit_code(process, timeout=120):
     return process.exitcode
 
 
-def wait_for(condition, timeout=120):
+def wait_for(condition, timeout=120, pause=0.005):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 

@@ -79,7 +79,8 @@ def _choose(command):
         names = (name for name in command.environment if re.match("FLWR_(?!HOME)", name))
         return _server(_CORE, _TORCH, _FLOWER, **{n: command.environment[n] for n in names})
     ours = name in ("tracker", "tracker._delivery")
-    if ours and {"train", "demo"} & {*arguments[:1]}:
+    launches = {"--nproc", "--restarts"} & {*arguments}
+    if ours and ({"train", "demo", "verify", "redo"} & {*arguments[:1]} or launches):
         return _server(_CORE, _TORCH, *marked, *clients())
     if not ours and (marked or re.search(_NEEDS_TORCH, source)):
         return _server(_CORE, _TORCH, *marked, *clients())

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from tracker._run.distributed import gloo
-from tracker._run.distributed.network import interface_towards, routable_address
+from tracker._run.distributed import meeting
+from tracker._shared.network import interface_towards, routable_address
 from tracker.training._distributed import share_buffers
 from tracker.training._optimizers import can_fuse
 
@@ -34,11 +34,11 @@ def test_a_sharded_model_gets_fused_adam_but_no_fused_sgd():
 def test_ranks_meet_in_a_store_that_holds_the_keys_of_an_earlier_round(monkeypatch):
     def meet(rank, late):
         time.sleep(0.1 * (rank == late))
-        return gloo.meet(store, rank, 2, timeout=60).get("here/0")
+        return meeting.meet(store, rank, 2, timeout=60).get("here/0")
 
     store = dist.HashStore()
     for late, address in enumerate(["first", "second"]):
-        monkeypatch.setattr(gloo, "routable_address", lambda _, address=address: address)
+        monkeypatch.setattr(meeting, "routable_address", lambda _, address=address: address)
         with ThreadPoolExecutor(2) as pool:
             assert list(pool.map(meet, range(2), [late] * 2)) == [address.encode()] * 2
 

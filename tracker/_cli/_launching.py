@@ -1,122 +1,117 @@
-"""Starts the ranks of ``tracker train --nproc`` with torch's own launcher, on loopback."""
+"""The options that several commands have for starting and steering a job."""
 
-import json
-import logging
 import os
-import signal
-import socket
-import sys
-import tempfile
-import threading
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partialmethod
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracker._cli._common import print_error, say
-from tracker.errors import TrackerError
+from tracker._cli._common import print_warning
 
-_LOOPBACK = "127.0.0.1"
-#: This variable gives the ranks ``PID:FILE``: the launcher, and where it collects their errors.
-_LAUNCHER = "_TRACKER_LAUNCHER"
-#: The launcher would kill the ranks 30 seconds after a signal. The scheduler's own limit should do.
-_SHUTDOWN_SECONDS = 3600
-_TIMEOUT_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
+if TYPE_CHECKING:
+    from pathlib import Path
+
+timeout_option = click.option(
+    "--timeout",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Give up waiting after this long.",
+)
+_HANG_TIMEOUT = 300.0
+_OPTIONS = [
+    click.option(
+        "--nproc",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Processes on a node: one per GPU.",
+    ),
+    click.option(
+        "--restarts",
+        type=click.IntRange(0),
+        default=0,
+        metavar="K",
+        help="Start again after a failure or a hang, up to K times without progress.",
+    ),
+    click.option(
+        "--hang-timeout",
+        type=click.FloatRange(1, 1e7),
+        metavar="SECONDS",
+        help=f"With --restarts, end a job whose step hangs for this long.  [default: {_HANG_TIMEOUT:g}]",
+    ),
+    click.option(
+        "--nnodes",
+        type=click.IntRange(1),
+        metavar="N",
+        help="Nodes, each of which runs this same command.  [default: $PET_NNODES, or 1]",
+    ),
+    click.option(
+        "--rdzv-endpoint",
+        envvar="PET_RDZV_ENDPOINT",
+        metavar="HOST:PORT",
+        help="Where several nodes meet: a free port on one of them.",
+    ),
+]
 
 
-def launch(nproc: int, arguments: Sequence[str]) -> int:
-    """Runs ``tracker ARGUMENTS`` on each rank, and returns the exit code."""
-    with tempfile.NamedTemporaryFile("r", prefix="tracker-errors-") as errors:
-        os.environ[_LAUNCHER] = f"{os.getpid()}:{errors.name}"
-        code = _run_ranks(nproc, arguments)
-        for line in dict.fromkeys(errors):
-            print_error(TrackerError(json.loads(line)))
-    return code
+@dataclass(frozen=True)
+class LaunchOptions:
+    nproc: int | None
+    restarts: int
+    hang_timeout: float | None
+    nnodes: int | None
+    rdzv_endpoint: str | None
 
+    @property
+    def nodes(self) -> int:
+        """A rank inherits the variable, and is no launcher itself."""
+        given = "" if is_rank() else os.environ.get("PET_NNODES", "")
+        return self.nnodes or (int(given) if given.isdigit() else 1)
 
-@contextmanager
-def reporting_to_launcher() -> Iterator[None]:
-    """Makes a rank exit with its launcher, and pass it errors so that each is printed once."""
-    launcher, _, errors = os.environ.pop(_LAUNCHER, "").partition(":")
-    if launcher:
-        _exit_with_launcher(int(launcher))
-    try:
-        yield
-    except TrackerError as error:
-        if launcher != str(os.getppid()) or os.environ.get("TRACKER_DEBUG"):
-            raise
-        with open(errors, "ab", buffering=0) as file:
-            file.write(f"{json.dumps(str(error))}\n".encode())
-        raise click.exceptions.Exit(1) from None
+    @property
+    def ranks(self) -> int:
+        return (self.nproc or 1) * self.nodes
 
+    @property
+    def needs_launcher(self) -> bool:
+        return bool(self.nproc or self.restarts or self.nodes > 1)
 
-def _run_ranks(nproc: int, arguments: Sequence[str]) -> int:
-    import torch
-    from torch.distributed import TCPStore, run  # type: ignore[attr-defined]
-    from torch.distributed.elastic.multiprocessing.api import PContext, SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    def check(self) -> None:
+        if self.needs_launcher and is_rank():
+            raise click.UsageError(
+                "torchrun has started the processes already; leave out --nproc, --nnodes and "
+                "--restarts, or leave out torchrun"
+            )
+        if self.nodes > 1 and not self.rdzv_endpoint:
+            raise click.UsageError("several nodes need a place to meet; give --rdzv-endpoint")
+        if self.hang_timeout and not self.restarts:
+            print_warning("without --restarts a hang is only named, so --hang-timeout does nothing")
 
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    for name, value in {
-        "GLOO_SOCKET_IFNAME": interface,
-        "NCCL_SOCKET_IFNAME": interface,
-        "OMP_NUM_THREADS": "1",  # the launcher's own choice, without its warning
-    }.items():
-        os.environ.setdefault(name, value)
-    if not os.environ.get("TRACKER_DEBUG"):
-        logging.disable(logging.ERROR)  # the ranks say what went wrong; the launcher repeats it
+    def launch(self, words: list[str], folder: "Path | None" = None) -> int:
+        """Runs Python with these words on each rank until the job ends, and returns the exit code."""
+        from tracker._launch.agent import Settings, launch
 
-    # The launcher's store would listen on every interface. It shares this one instead.
-    listener = socket.create_server((_LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(
-        _LOOPBACK,
-        port,
-        is_master=True,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
-        use_libuv=torch.__version__ >= "2.8",  # an older one's libuv server takes no open socket
-    )
-    flags = [
-        f"--nproc-per-node={nproc}",
-        f"--master-addr={_LOOPBACK}",
-        f"--master-port={store.port}",
-    ]
-    # -P: the working folder must not shadow installed modules, as it does not for `tracker` itself.
-    program = ["--no-python", sys.executable, "-P", "-m", "tracker", *arguments]
-    settings = run.parse_args([*flags, *program])
-    # An older torch has neither option. There `_exit_with_launcher` passes these signals on.
-    if hasattr(settings, "signals_to_handle"):
-        settings.signals_to_handle += ",SIGUSR1,SIGUSR2"
-    if not hasattr(settings, "shutdown_timeout"):
-        seconds = int(os.environ.get(_TIMEOUT_VARIABLE, _SHUTDOWN_SECONDS))
-        PContext.close = partialmethod(PContext.close, timeout=seconds)  # type: ignore[method-assign,assignment]
-    elif settings.shutdown_timeout is None and _TIMEOUT_VARIABLE not in os.environ:
-        settings.shutdown_timeout = _SHUTDOWN_SECONDS
-    try:
-        run.run(settings)
-    except SignalException as error:
-        return 128 + error.sigval
-    except ChildFailedError as error:
-        rank, failure = error.get_first_failure()
-        if failure.exitcode >= 0:
-            return failure.exitcode
-        say(
-            f"Error: rank {rank} died of {failure.signal_name()}; run this again to resume",
-            err=True,
+        timeout = (self.hang_timeout or _HANG_TIMEOUT) if self.restarts else None
+        settings = Settings(
+            self.nproc, self.nodes, self.rdzv_endpoint or "", self.restarts, timeout
         )
-        return 128 - failure.exitcode
-    return 0
+        return launch(settings, words, folder)
 
 
-def _exit_with_launcher(launcher: int) -> None:
-    """A rank has a session of its own, so a killed launcher would leave it holding the run."""
+def is_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
-    def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.2)
-        os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=watch, name="tracker-launcher", daemon=True).start()
+def launch_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options, and hands them to the command as its argument ``launching``."""
+
+    @wraps(command)
+    def collected(**given: Any) -> None:
+        options = LaunchOptions(*(given.pop(each.name) for each in fields(LaunchOptions)))
+        options.check()
+        command(launching=options, **given)
+
+    for option in reversed(_OPTIONS):
+        collected = option(collected)  # type: ignore[assignment]
+    return collected

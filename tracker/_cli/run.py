@@ -3,6 +3,8 @@ import sys
 
 import click
 
+from tracker._cli._launching import LaunchOptions, launch_options
+
 #: The core imports no integration, so this is only ever a name here.
 _RUNNER = "tracker_integrations._script"
 
@@ -15,16 +17,23 @@ _RUNNER = "tracker_integrations._script"
     help="The run's folder or URL. An unfinished run there goes on. Default: a new one in runs/.",
 )
 @click.option("--resume", is_flag=True, help="Go on with the run in DIR even if it is finished.")
+@launch_options
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module's name, as for 'python -m'.")
 @click.argument("script", type=click.Path(readable=False))
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[ARG]...")
 def command(
-    dir: str | None, resume: bool, module: bool, script: str, arguments: tuple[str, ...]
+    dir: str | None,
+    resume: bool,
+    launching: LaunchOptions,
+    module: bool,
+    script: str,
+    arguments: tuple[str, ...],
 ) -> None:
-    """Run an unedited script, and record what it sends to W&B, a SummaryWriter or MLflow.
+    """Run a script, and start it again if it fails or hangs.
 
-    Everything after SCRIPT goes to the script, and the exit code is the script's. Under torchrun,
-    use 'torchrun ... -m tracker run SCRIPT'.
+    The script may call tracker.start, or be an unedited one that logs to W&B, a SummaryWriter or
+    MLflow. Everything after SCRIPT goes to the script, and the exit code is the script's. Under
+    torchrun, use 'torchrun ... -m tracker run SCRIPT'.
     """
     from tracker._log.liveness import is_open
     from tracker._shared.files import run_path
@@ -42,9 +51,13 @@ def command(
         nearest = next(each for each in (folder, *folder.parents) if each.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise click.UsageError(f"{nearest} is not a folder that can be written; change --dir")
-        if is_open(folder):
+        if launching.nodes == 1 and is_open(folder):
             raise refusal(folder, "in_use")
-    # A new interpreter takes this one's place, so the script gets its pid, signals and exit code.
     flags = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word not in ("-m", "-c")]
-    words = [dir or "", "resume" * resume, *["-m"] * module, script, *arguments]
-    os.execv(sys.executable, [sys.executable, *flags, "-P", "-m", _RUNNER, *words])
+    words = [*flags, "-P", "-m", _RUNNER, dir or "", "resume" * resume, *["-m"] * module, script]
+    if launching.needs_launcher:
+        raise click.exceptions.Exit(
+            launching.launch([*words, *arguments], run_path(dir) if dir else None)
+        )
+    # A new interpreter takes this one's place, so the script gets its pid, signals and exit code.
+    os.execv(sys.executable, [sys.executable, *words, *arguments])

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from tracker._cli._common import say
+from tracker._cli._launching import LaunchOptions, is_rank, launch_options
 from tracker._shared.text import describe
 from tracker._shared.urls import location_of
 from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
@@ -15,7 +16,7 @@ from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
 @click.command("train")
 @click.argument("config", type=click.Path(path_type=Path))
 @click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--nproc", type=click.IntRange(1, 1024), metavar="N", help="Processes: one per GPU.")
+@launch_options
 @click.option(
     "--resume/--no-resume",
     default=None,
@@ -28,7 +29,7 @@ from tracker.errors import ClientError, ResumeError, TrackerError, UsageError
 def command(
     config: Path,
     overrides: tuple[str, ...],
-    nproc: int | None,
+    launching: LaunchOptions,
     resume: bool | None,
     rewind_to: int | None,
     check: bool,
@@ -37,14 +38,13 @@ def command(
 
     KEY=VALUE changes a setting, as in recipe.lr=0.01. `tracker init` writes a file to start from.
     """
-    from tracker._cli._launching import launch, reporting_to_launcher
+    from tracker._shared.job import become_rank
+
+    become_rank()
     from tracker.training._config import load
     from tracker.training._config._resuming import check_resume
 
-    under_torchrun = "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if nproc and under_torchrun:
-        raise UsageError("torchrun has started the processes already; leave out --nproc")
-    ranks = int(os.environ["WORLD_SIZE"]) if under_torchrun else nproc or 1
+    ranks = int(os.environ["WORLD_SIZE"]) if is_rank() else launching.ranks
     experiment = load(config, overrides)
     if ranks > 1 and experiment.federated:
         raise UsageError("a federated run takes one process; leave out --nproc and torchrun")
@@ -52,17 +52,35 @@ def command(
     if check:
         say(experiment.check())
         say(f"{config} is fine. It trains in {location_of(experiment.dir)}.")
-    elif nproc and nproc > 1:
+    elif launching.ranks > 1 or launching.restarts:
         experiment.check(quiet=True)  # so that a fault is reported once, not by every rank
         flags = [] if resume is None else ["--resume" if resume else "--no-resume"]
         flags += [] if rewind_to is None else [f"--rewind-to={rewind_to}"]
-        arguments = ["train", *flags, os.path.abspath(config), *overrides]
-        raise click.exceptions.Exit(launch(nproc, arguments))
+        # -P: the working folder must not shadow installed modules, as it does not for `tracker`.
+        words = ["-P", "-m", "tracker", "train", *flags, os.path.abspath(config), *overrides]
+        raise click.exceptions.Exit(launching.launch(words))
     else:
+        if resume is False and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            resume = None  # the run that is there is this job's own
         options = {"resume": "auto" if resume is None else resume, "rewind_to": rewind_to}
         check_config = partial(check_resume, experiment, say, resume, rewind_to)
-        with reporting_to_launcher(), _reworded_errors(experiment.dir):
+        with _reporting_to_launcher(), _reworded_errors(experiment.dir):
             experiment.train(say, check_config=check_config, **options)
+
+
+@contextmanager
+def _reporting_to_launcher() -> Iterator[None]:
+    """The launcher prints one of tracker's errors once, where each rank would repeat it."""
+    from tracker._shared.job import Launcher, note_error
+
+    try:
+        yield
+    except Exception as error:
+        note_error(error)
+        has_launcher = (launcher := Launcher.from_environment()) and launcher.pid == os.getppid()
+        if has_launcher and isinstance(error, TrackerError) and not os.environ.get("TRACKER_DEBUG"):
+            raise click.exceptions.Exit(1) from None
+        raise
 
 
 @contextmanager

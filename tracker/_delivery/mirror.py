@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from tracker._checkpoints import index
+from tracker._delivery import requests
 from tracker._delivery.edits import only_edits_follow
 from tracker._delivery.uploads import CheckpointUpload, FileUpload, LogUpload
 from tracker._log.liveness import HEARTBEAT_SECONDS
@@ -189,6 +190,7 @@ class MirrorThreads:
         self._claim_seen = True
         self._lock = mirror_lock(run_dir)
         self._warned = False
+        self._requests: set[str] = set()
         self._start(self._send_log_and_heartbeat)
 
     def finish(self) -> None:
@@ -228,6 +230,7 @@ class MirrorThreads:
             send_heartbeat(mirror.store, self._claim, "ending" if ending else "open")
             mirror.send_log()
             if not ending:
+                requests.fetch(mirror.store, self._dir, self._claim.attempt, self._requests)
                 mirror.merge_log()
             self._wake.wait(HEARTBEAT_SECONDS)
             self._wake.clear()

@@ -20,7 +20,7 @@ def with_last_output(history: History, events: Iterable[Event]) -> Iterator[Even
         if isinstance(event, Start):
             yield from _last_output(history, attempt, logged_until)
             attempt, logged_until = event.attempt, 0.0
-        elif isinstance(event, Output):
+        elif isinstance(event, Output) and event.rank == 0:
             logged_until = event.time
         yield event
     yield from _last_output(history, attempt, logged_until)

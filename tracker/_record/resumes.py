@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from tracker._log.history import UNLIMITED, Attempt, History
 from tracker._log.reader import Damage, read_events
+from tracker._shared.direction import OVER_RANKS
 from tracker.events import Alert, Config, Event, Evidence, Metrics, Start
 
 Verdict = Literal["reproduced", "diverged", "approximate", "unchecked"]
@@ -46,7 +47,8 @@ class _Steps:
             elif isinstance(event, Metrics) and event.step > after:
                 self.last = max(self.last, event.step)
                 for name, value in event.values.items():
-                    self.values[name].setdefault(event.step, value)
+                    if not name.startswith(OVER_RANKS):
+                        self.values[name].setdefault(event.step, value)
 
 
 class _Difference(NamedTuple):

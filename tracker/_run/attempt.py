@@ -1,29 +1,33 @@
 """One process's time with a run, from its first event to its last."""
 
+import os
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tracker._delivery import requests
 from tracker._log.liveness import before_reading
 from tracker._run.loop.evidence import Preempted
 from tracker._run.parts import Parts
 from tracker._run.plan import Plan
 from tracker._run.process import open_runs
 from tracker._run.process.resources import Resources
+from tracker._shared import job
 from tracker._shared.secrets import mask_text
 from tracker._shared.text import describe, encodable, warn
 from tracker.errors import CheckpointError, ResumeError, UsageError
-from tracker.events import End
+from tracker.events import End, Output
 
 _Item = TypeVar("_Item")
 _REFUSALS = (CheckpointError, ResumeError, UsageError)
-_STUCK_SECONDS = 10.0
-_LONGEST_TRACEBACK = 2**17
+#: After another rank's death, this one has this long to get to its end, or to be started again.
+_STUCK_SECONDS, _STUCK_SECONDS_IF_RESTARTED = 10.0, 2.0
+_REQUEST_SECONDS = 1.0
+_ON_REQUEST = "stopped on request"
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Attempt:
     _ending: bool = False
     #: When another rank's death is to be recorded, if this one has not reached the end by then.
     _stuck_at: float | None = None
+    _requests_due: float = 0.0
     _error_before: object = field(default_factory=lambda: getattr(sys, "last_value", None))
 
     def begin(self, config: dict[str, Any] | None, *, handle_signals: bool) -> None:
@@ -47,9 +52,19 @@ class Attempt:
             opening_config = parts.config.begin(config, self.plan.rewound_config)
             open_runs.add(self.plan.dir, self)
             before_reading[self.plan.dir.resolve()] = recorder.write_means
+            parts.signals.can_wait = self._can_wait_for_checkpoint
             if handle_signals:
-                parts.signals.listen(self._can_wait_for_checkpoint)
-            self.resources.start([recorder.catch_up_in_background, self._watch_other_ranks])
+                parts.signals.listen()
+            tasks = [recorder.catch_up_in_background, self._watch_other_ranks]
+            if not self.plan.edit:
+                first = recorder.writer.metadata.start
+                assert first is not None
+                parts.watching.start(parts.ranks, recorder.writer, first, parts.callbacks)
+                tasks += [parts.watching.dog.answer, parts.ranks.send_attachments_if_idle]
+                if parts.ranks.rank == 0:
+                    job.note("opened", dir=str(self.plan.dir), attempt=self.plan.attempt)
+                    tasks.append(self._take_requests)
+            self.resources.start(tasks)
             recorder.watched.watch([parts.config.goal.name])
             recorder.notify("on_run_start")
             recorder.notify("on_record", recorder.writer.metadata.start)
@@ -70,15 +85,37 @@ class Attempt:
 
     def _watch_other_ranks(self) -> None:
         """Names a dead rank in the log, since this one may hang in a collective until it is killed."""
-        if self.parts.ranks.rank == 0 and (failure := self.parts.ranks.failure()):
-            self._stuck_at = self._stuck_at or time.monotonic() + _STUCK_SECONDS
-            if time.monotonic() > self._stuck_at:
-                self._stuck_at = float("inf")
+        if not (failure := self.parts.ranks.failure()) or self._ending:
+            return
+        is_restarted = bool((launcher := job.Launcher.from_environment()) and launcher.hang_timeout)
+        seconds = _STUCK_SECONDS_IF_RESTARTED if is_restarted else _STUCK_SECONDS
+        self._stuck_at = self._stuck_at or time.monotonic() + seconds
+        if time.monotonic() > self._stuck_at:
+            self._stuck_at = float("inf")
+            if self.parts.ranks.rank == 0:
                 warn(failure)
                 # This takes no lock, because the stuck thread may be holding it.
-                self.parts.recorder.writer.write(
-                    self._stamped(End(status="failed", reason=failure))
-                )
+                end = self._stamped(End(status="failed", reason=failure))
+                self.parts.recorder.writer.write(end)
+            if is_restarted:
+                job.note("ending", follows_another=True)
+                os._exit(1)
+
+    def _take_requests(self) -> None:
+        if time.monotonic() < self._requests_due:
+            return
+        parts, self._requests_due = self.parts, time.monotonic() + _REQUEST_SECONDS
+        for request in requests.take(self.plan.dir, self.plan.attempt):
+            can_save = bool(parts.script.objects) and parts.script.is_saved
+            is_vain = request.action == "save" and not can_save
+            refused = "it has nothing attached yet, or runs without the checkpoint plugin" * is_vain
+            stamps = {"step": parts.counter.value, "time": time.time(), "refused": refused}
+            parts.recorder.writer.write(request.model_copy(update=stamps))
+            if request.action == "stop":
+                job.note("stop")
+                parts.signals.stop_on_request()
+            elif can_save:
+                parts.boundaries.save_asked_from_outside = True
 
     def guard(self, loop: Iterator[_Item]) -> Iterator[_Item]:
         """Runs a loop, and ends the attempt if a signal ends the loop."""
@@ -141,6 +178,9 @@ class Attempt:
         self.parts.signals.cancel_interrupt()
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
+        if not self.plan.edit:
+            job.note("ending", follows_another=bool(self.parts.signals.received))
+            job.note_error(error, self.parts.counter.value)
         if error is not None or self.parts.signals.received:
             self._close(self._outcome_of(error), refused=isinstance(error, _REFUSALS))
             return
@@ -155,16 +195,18 @@ class Attempt:
 
     def _outcome_of(self, error: BaseException | None) -> End:
         ranks, crashed = self.parts.ranks, isinstance(error, Exception)
-        text = "".join(traceback.format_exception(error)) if crashed else ""
-        text = encodable(mask_text(text)[-_LONGEST_TRACEBACK:])
+        text = job.format_traceback(error) if error and crashed else ""
         # When a rank dies, the others fail in their collectives about as soon as the news arrives.
         if failure := ranks.failure(wait=0.5 if crashed else 0):
             warn(failure)
             return End(status="failed", reason=failure, traceback=text)
         if number := self.parts.signals.received:
-            return End(status="killed", reason=signal.Signals(number).name, traceback=text)
+            is_requested = self.parts.signals.is_requested
+            reason = _ON_REQUEST if is_requested else signal.Signals(number).name
+            return End(status="killed", reason=reason, traceback=text)
         if error is None or isinstance(error, KeyboardInterrupt | GeneratorExit):
-            return End(status="killed", reason="interrupted")
+            is_requested = self.parts.signals.is_requested
+            return End(status="killed", reason=_ON_REQUEST if is_requested else "interrupted")
         reason = encodable(mask_text(describe(error))[:2000])
         return End(status="failed", reason=reason, traceback=text)
 
@@ -189,6 +231,7 @@ class Attempt:
             afterwards.callback(self._release)
             afterwards.callback(parts.ranks.close, outcome.status, outcome.reason)
             afterwards.callback(self._write_end, end)
+            afterwards.callback(parts.watching.close)
             self.resources.stop_thread()
             if (stopped_at := parts.evidence.stopped_at) is not None:
                 parts.counter.move_to(stopped_at)
@@ -205,9 +248,19 @@ class Attempt:
                     warn(str(error))  # another exception is ending the run, and must stay as it is
                 parts.evidence.check_verdict(ending=True)
                 parts.recorder.drain()
+                parts.recorder.write_other_ranks()
                 parts.recorder.report_losses()
                 parts.skipped.report()
             parts.recorder.notify_of_end(self._stamped(end))
+            if parts.ranks.rank and outcome.traceback:
+                stamps = {
+                    "step": parts.counter.value,
+                    "time": time.time(),
+                    "rank": parts.ranks.rank,
+                }
+                parts.watching.dog.forward(
+                    Output(stream="stderr", text=outcome.traceback, **stamps)
+                )
 
     def _stamped(self, end: End) -> End:
         if self.plan.edit:

@@ -14,7 +14,9 @@ from tracker._checkpoints import loading
 from tracker._checkpoints.linked import adopt_linked_folder
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._delivery.takeover import give_up, take_over, writable_folder
+from tracker._log.history import History
 from tracker._log.liveness import RunLock, hostname
+from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
 from tracker._run.arguments import integer, text
 from tracker._run.attempt import Attempt
@@ -29,6 +31,7 @@ from tracker._run.recording.rerun import Rerun
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import normalise
+from tracker._shared.job import Job, numbered
 from tracker._shared.naming import new_name
 from tracker._shared.plugins import Plugin
 from tracker._shared.resume_policy import (
@@ -68,7 +71,11 @@ class Options:
     def plan(self, run_dir: Path, damaged: Container[str] = ()) -> Plan:
         if self.edit:
             return plan_edit(run_dir)
-        return make_plan(run_dir, self.config, self.resume, self.rewind_to, self.step, damaged)
+        resume, rewind_to, job = self.resume, self.rewind_to, Job.from_environment()
+        goes_back = resume == "restart" or rewind_to is not None
+        if goes_back and job and job.started_earlier(_latest_launch(run_dir)):
+            resume, rewind_to = True, None  # to go back again would lose what the job has trained
+        return make_plan(run_dir, self.config, resume, rewind_to, self.step, damaged)
 
 
 def start(
@@ -227,6 +234,7 @@ def _start_event(
         pid=os.getpid(),
         command=mask_command([sys.executable, *sys.orig_argv[1:]], secret_keys),
         world_size=world_size,
+        launch=job.launch if (job := Job.from_environment()) and not plan.edit else "",
         sinks=[sink.sink_info() for sink in sinks if sink.given is not None],
         from_position=plan.from_position,
         deferred=rerun.rewinds,  # nothing is abandoned until the script proves to be training
@@ -236,7 +244,16 @@ def _start_event(
     )
 
 
+def _latest_launch(run_dir: Path) -> str:
+    starts = History(run_dir).starts.values() if attempt_numbers(run_dir) else ()
+    return next((each.launch for each in reversed([*starts])), "")
+
+
 def _new_folder() -> Path:
+    """The runs that a job opens get the same folders each time that it is started."""
+    if job := Job.from_environment():
+        folders = map(writable_folder, numbered(job.folder))
+        return next(each for each in folders if _latest_launch(each) != job.launch)
     path = Path("runs", new_name()).resolve()
     try:
         path.mkdir(parents=True)

@@ -22,8 +22,10 @@ from tracker._run.loop.state import LoopState
 from tracker._run.loop.steps import StepLoop
 from tracker._run.plan import Plan
 from tracker._run.process.signals import SignalListener
+from tracker._run.process.watching import Watching
 from tracker._run.recording.counter import StepCounter, StepSource
 from tracker._run.recording.device import Cuda
+from tracker._run.recording.other_ranks import OtherRanks
 from tracker._run.recording.recorder import Recorder
 from tracker._run.recording.rerun import Rerun
 from tracker._run.recording.skipped import SkippedValues
@@ -62,7 +64,20 @@ class Parts:
         self.ranks, self.manager, self.signals = ranks, manager, SignalListener()
         self.hints = hints = Hints(ranks.rank)
         self.counter = counter = StepCounter(plan.step, plan.loops_start, source)
-        self.recorder = recorder = Recorder(writer, counter, dispatcher, hints, rerun, cuda)
+        self.watching, self.callbacks = Watching(), dispatcher.instances
+        others = OtherRanks(ranks.rank, ranks.size, ranks.attachments)
+        ranks.attach_to_messages(others.take)
+        self._others, position = others, self.watching.dog.position
+        self.recorder = recorder = Recorder(
+            writer,
+            counter,
+            dispatcher,
+            hints,
+            rerun,
+            cuda,
+            position,
+            others if ranks.size > 1 else None,
+        )
         self.skipped = SkippedValues(recorder, counter, hints, plan.reopened, plan.edit)
         self.config = config = RunConfig(
             recorder, secret_keys, plan.may_change_config, plan.used_loops
@@ -99,5 +114,6 @@ class Parts:
             "names": self.recorder.filter,
             "means": self.recorder.means,
             "watched": self.recorder.watched,
+            "differing": self._others,
             "plugins": self._callbacks,
         }

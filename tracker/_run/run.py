@@ -198,6 +198,9 @@ class Run:
             raise UsageError(f"emit takes a tracker.events.Event, not a {type(event).__name__}")
         if event._reserved or event.type == "header":
             raise UsageError(f"{event.type!r} events are written by the run itself")
+        if event._forwarded and self.rank:
+            self._parts.watching.dog.forward(event.model_copy(update={"step": self.step}))
+            return
         if isinstance(event, Goal):
             self._recorder.watched.watch([event.name])
             self._parts.manager.choose(event)

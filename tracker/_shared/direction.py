@@ -7,6 +7,8 @@ from functools import lru_cache
 from tracker.errors import UsageError
 from tracker.events import Goal, Mode
 
+#: The series over all ranks begin with this. They describe another series, and are never a score.
+OVER_RANKS = "ranks/"
 _LOWER = "loss error err perplexity ppl mse rmse mae nll wer cer bpb bpc"
 _HIGHER = "accuracy acc auc auroc f1 precision recall iou dice bleu psnr ssim"
 _WORDS: dict[Mode, set[str]] = {"min": set(_LOWER.split()), "max": set(_HIGHER.split())}
@@ -29,6 +31,8 @@ def _modes(name: str) -> list[Mode]:
 def is_validation(name: str, *, clear: bool = False) -> bool:
     """A name that does not say which way is better counts only if it begins with such a word."""
     words = _words(name)
+    if name.startswith(OVER_RANKS):
+        return False
     if _VALIDATION.isdisjoint(words) or _NOT_VALIDATION.intersection(words):
         return False
     return len(_modes(name)) == 1 or (not clear and words[0] in _VALIDATION)

@@ -3,13 +3,13 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import tracker
 from tracker._shared.config import normalise
+from tracker._shared.job import numbered
 from tracker._shared.naming import new_name
 from tracker._shared.plugins import ENVIRONMENT
 from tracker._shared.resume_policy import config_changes
@@ -62,12 +62,6 @@ class Request:
     def new_folder(self) -> Path:
         first = self.parent / (_file_name(self.name or self.resumes) or new_name())
         return next(folder for folder in numbered(first) if _reserve(folder))
-
-
-def numbered(first: Path) -> Iterator[Path]:
-    """Further runs go beside the first, because ``tracker ls`` does not look inside a run."""
-    yield first
-    yield from (first.with_name(f"{first.name}-{number}") for number in itertools.count(2))
 
 
 def _reserve(folder: Path) -> bool:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from tracker._shared.files import write_atomically
+from tracker._shared.job import numbered
 from tracker._shared.resume_policy import list_changes
 from tracker._shared.urls import location_of
 from tracker.errors import ResumeError
 from tracker.plugin import mask_text, printable, warn
-from tracker_integrations._adapters import inbox, jobs
+from tracker_integrations._adapters import inbox, jobs, other_ranks
 from tracker_integrations._adapters.launch import Launch
-from tracker_integrations._adapters.request import Request, numbered
+from tracker_integrations._adapters.request import Request
 from tracker_integrations._adapters.session import INBOX, Session, load, rank
 from tracker_plugins.output import printing
 
@@ -56,6 +57,7 @@ def open_or_join(folder: Path, request: Request) -> Session:
 def silent() -> Session:
     if rank() != 0:
         _warn_of_rank()
+        other_ranks.join_rank_zero(with_output=script() is not None)
     return Session(Path(_scratch().name))
 
 

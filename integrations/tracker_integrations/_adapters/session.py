@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import tracker
-from tracker._shared.foreign import loaded
 from tracker._shared.plugins import RECORDERS, resolve
 from tracker._shared.urls import location_of
+from tracker._watchdog.finding import place_in_job
 from tracker.errors import LogError
 from tracker.events import Alert, Status
 from tracker.plugin import warn
@@ -215,11 +215,7 @@ def load(dir: Path) -> tracker.Record | None:
 
 
 def rank() -> int:
-    distributed = loaded("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    number = os.environ.get("RANK", "")
-    return int(number) if number.isdigit() and "WORLD_SIZE" in os.environ else 0
+    return place_in_job()[0]
 
 
 _open: list[Session] = []

@@ -10,18 +10,28 @@ from pathlib import Path
 
 from tracker import TrackerError
 from tracker._shared.files import run_path
+from tracker._shared.job import Job, Launcher, become_rank, note, note_error
+from tracker._shared.naming import new_name
 from tracker._shared.plugins import ENVIRONMENT
 from tracker.plugin import warn
-from tracker_integrations._adapters import runs, session
+from tracker_integrations._adapters import other_ranks, runs, session
 from tracker_integrations._adapters.inbox import Inbox
 from tracker_integrations._adapters.launch import Launch
 from tracker_integrations._script import redirect, signals
 from tracker_plugins.output import printing
 
+_given_dir: list[bool] = []
+
 
 def begin(dir: str, resume: bool) -> None:
-    scratch = Path(tempfile.mkdtemp(prefix="tracker-run-"))
-    folder = run_path(dir) if dir else None
+    become_rank()
+    scratch, job = Path(tempfile.mkdtemp(prefix="tracker-run-")), Job.from_environment()
+    folder = run_path(dir) if dir else job and job.folder
+    if dir and folder:  # it is also for a script that calls tracker.start with no folder
+        (job or Job(new_name(), "0", folder))._replace(folder=folder).to_environment()
+        if os.environ.get("TRACKER_DIR") != dir:
+            os.environ.pop("TRACKER_DIR", None)
+    _given_dir.append(bool(dir))
     Launch(os.getpid(), scratch, Path("runs").absolute(), folder, resume).to_environment()
     os.environ[ENVIRONMENT] = ",".join(filter(None, ["+output", os.getenv(ENVIRONMENT)]))
     site = str(Path(__file__).with_name("site"))
@@ -30,6 +40,7 @@ def begin(dir: str, resume: bool) -> None:
     redirect.install()
     atexit.register(_clean_up)
     if session.rank() != 0:
+        other_ranks.join_rank_zero(with_output=True)
         return
     script = _script()
     printing.early.append(printing.Listener())
@@ -39,7 +50,12 @@ def begin(dir: str, resume: bool) -> None:
 
 def script_ended(error: BaseException | None) -> None:
     """The runs end at exit, after the script's threads. They take their status from ``last_value``."""
-    if _script().launch.pid != os.getpid() or session.rank() != 0:
+    if _script().launch.pid != os.getpid():
+        return
+    note_error(error)
+    if isinstance(error, KeyboardInterrupt):
+        note("stop")
+    if session.rank() != 0:
         return
     if not isinstance(error, Exception) and signals.told_to_stop(
         exited=isinstance(error, SystemExit)
@@ -47,7 +63,10 @@ def script_ended(error: BaseException | None) -> None:
         error = KeyboardInterrupt()  # it saved its work and left in good order, but is not finished
     if error is not None:
         sys.last_value = error
-    _open_if_unused()
+    # A refusal is about a run of the script's own, and a launcher records a restart that fails.
+    is_restart = Launcher.from_environment() and os.getenv("TORCHELASTIC_RESTART_COUNT") != "0"
+    if not (isinstance(error, TrackerError) or (is_restart and isinstance(error, Exception))):
+        _open_if_unused()
     if error is None:
         session.before_exit.append(_wait_for_workers)
 
@@ -63,7 +82,7 @@ def _open_if_unused() -> None:
     if _script().had_jobs:
         return
     folder = _script().launch.dir
-    if printing.early or (folder and session.load(folder) is None):
+    if printing.early or (any(_given_dir) and folder and session.load(folder) is None):
         try:
             _script().current()
         except TrackerError as error:

@@ -11,6 +11,8 @@ from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
+from tracker._shared.job import note
+
 #: Schedulers announce the time limit with these, though a script may have other uses for them.
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 #: By default these kill a script at once. They still do, but only after its runs have ended.
@@ -58,6 +60,7 @@ def _signal(signalnum: int, handler: Any) -> Any:
 
 def _die(number: int, frame: object) -> None:
     (ending,) = _endings
+    note("signal", number=number)
     _uninstall()
     kill = partial(os.kill, os.getpid(), number)
     # The signal may have come while a lock was held, or a sink may be down.

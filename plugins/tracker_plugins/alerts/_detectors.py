@@ -1,10 +1,6 @@
 """Detectors that return a message when a problem begins, and no other until it has passed."""
 
 import math
-import sys
-import threading
-import time
-from collections.abc import Callable
 from typing import Any
 
 from tracker.plugin import Progress
@@ -69,36 +65,3 @@ class DataWait:
         if self._too_slow and not before:
             return f"{share:.0%} of training time goes on waiting for data; try more loader workers"
         return None
-
-
-class Watchdog:
-    """Owns a thread that reports when ``active`` has not been set for ``seconds``."""
-
-    def __init__(self, seconds: float, report: Callable[[str], None]) -> None:
-        self.active = True
-        self._seconds, self._report = seconds, report
-        self._watched = threading.get_ident()
-        self._ended = threading.Event()
-        threading.Thread(target=self._watch, name="tracker-watchdog", daemon=True).start()
-
-    def stop(self) -> None:
-        self._ended.set()
-
-    def _watch(self) -> None:
-        since, stalled = time.monotonic(), False
-        while not self._ended.wait(self._seconds / 10):
-            now = time.monotonic()
-            if self.active:
-                self.active, since, stalled = False, now, False
-            elif not stalled and now - since >= self._seconds:
-                stalled = True
-                self._report(f"no progress for {self._seconds:g} s{self._location()}")
-
-    def _location(self) -> str:
-        """Names the line that the training thread is on, preferring one in the user's own code."""
-        innermost = frame = sys._current_frames().get(self._watched)
-        libraries = (sys.prefix + "/lib", sys.base_prefix + "/lib", "<frozen")
-        while frame and frame.f_code.co_filename.startswith(libraries):
-            frame = frame.f_back
-        frame = frame or innermost
-        return f", at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""

@@ -80,3 +80,10 @@ class Webhook:
                 if reply.status_code < 500 and reply.status_code != 429:
                     break
         return failure
+
+
+def post(url: str, run_name: str, run_id: str, alert: Alert) -> None:
+    """Posts one alert, and waits for that."""
+    webhook = Webhook(url, run_name, run_id)
+    webhook.send(alert)
+    webhook.close(sum(_PAUSES) + len(_PAUSES) * _TIMEOUT)

@@ -9,6 +9,7 @@ from tracker import Run, TrackerError, events, hookimpl, plugin
 from tracker_plugins.output import printing
 from tracker_plugins.output._backlog import Backlog
 from tracker_plugins.output._lines import Lines
+from tracker_plugins.output.forwarding import Forwarder
 
 _INTERVAL = 0.25
 _CLOSE_TIMEOUT = 1.0
@@ -29,11 +30,14 @@ class OutputKeeper:
         """A print masks its lines and adds them to a file, and a thread moves them to the log."""
         self._options = options
         self._listener: printing.Listener | None = None
+        self._forwarder = Forwarder()
 
     @hookimpl
     def on_record(self, run: Run, event: events.Event) -> None:
         if isinstance(event, events.Start) and run.rank == 0:
             self._begin(run, event)
+        elif isinstance(event, events.Start):
+            self._forwarder.begin(run.rank, run.emit)
         elif self._listener and isinstance(event, events.Output):
             with self._lock:
                 self._backlog.recorded(event)
@@ -55,6 +59,7 @@ class OutputKeeper:
 
     @hookimpl(tryfirst=True)
     def on_run_end(self, run: Run) -> None:
+        self._forwarder.close()
         if self._listener is None:
             return
         self._ended.set()

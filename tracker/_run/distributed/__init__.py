@@ -23,5 +23,6 @@ def connect(distributed: bool | None, timeout: float) -> Ranks:
     if distributed is False or size == 1:
         return Ranks()
     from tracker._run.distributed.gloo import GlooRanks
+    from tracker._run.distributed.meeting import make_group
 
-    return GlooRanks(timeout)
+    return GlooRanks(*make_group(timeout), timeout)

@@ -14,6 +14,8 @@ class Ranks:
 
     rank = 0
     size = 1
+    #: The master node's address, if the job has several nodes.
+    master_address = ""
 
     def agree(self, label: str, report: Any, decide: Decide[_Result]) -> _Result:
         """Every rank calls this with the same ``label``, and gets what rank 0's ``decide`` returns."""
@@ -41,6 +43,16 @@ class Ranks:
     def collect(self, report: _Result) -> list[_Result]:
         """Sends a report from a background thread. Rank 0 waits for all, and the others go on."""
         return [report]
+
+    def attach_to_messages(self, take: Callable[[], Any]) -> None:
+        """Has whatever ``take`` returns, unless that is None, go along with messages to rank 0."""
+
+    def attachments(self) -> list[Any]:
+        """Returns on rank 0 what has come along with the other ranks' messages since the last call."""
+        return []
+
+    def send_attachments_if_idle(self) -> None:
+        """Sends them by themselves if there has been no message for a while. It never blocks."""
 
     def leave_pass(self, serial: int) -> None:
         """Tells the others not to wait for this rank in that pass. It never blocks."""

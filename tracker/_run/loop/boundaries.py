@@ -30,6 +30,8 @@ class Boundaries:
         self.stop_requested = False
         self._save_requested = self._urgent = False
         self._at_start = False
+        #: ``tracker save`` has asked. Another thread sets it, which must not wait for a lock.
+        self.save_asked_from_outside = False
         self._reports: list[dict[str, Any]] = []
         self._intervals = [every]
         self._poll_serial = self._poll_at = 0
@@ -69,13 +71,14 @@ class Boundaries:
             return True
         return self._ranks.size == 1 and bool(
             self._urgent
+            or self.save_asked_from_outside
             or self._recorder.watched.boundary_due
             or self._signals.received
             or self._manager.error
         )
 
     def poll(self, serial: int, step: int, step_seconds: float) -> bool:
-        """Across ranks, asks every few seconds whether one has received a signal.
+        """Across ranks, asks every few seconds whether a signal or ``tracker save`` has come.
 
         Slow steps could put the next routine boundary beyond a launcher's grace period. The steps at
         which this happens depend on the clock, so it never looks at other requests.
@@ -86,7 +89,7 @@ class Boundaries:
         def answer(wanted: Sequence[bool]) -> tuple[bool, int]:
             return any(wanted), step + policy.steps_between_polls(step_seconds)
 
-        wanted = bool(self._signals.received)
+        wanted = bool(self._signals.received) or self.save_asked_from_outside
         due, self._poll_at = self._ranks.agree_in_pass(
             serial, f"the poll at step {step}", wanted, answer
         ) or (False, sys.maxsize)
@@ -98,6 +101,10 @@ class Boundaries:
         if self._evidence.stopped_at is not None:
             self._state.pass_closed = False
             return
+        with self._recorder.position.saving():
+            self._run(kind, within)
+
+    def _run(self, kind: BoundaryKind, within: tuple[int, int] | None) -> None:
         self._recorder.drain()
         self._recorder.write_means()
         self._evidence.check_verdict()
@@ -137,8 +144,9 @@ class Boundaries:
 
     def save_stage(self, kind: BoundaryKind) -> None:
         self._state.boundary = kind
-        if self._stages.save_if_due():
-            self._evidence.begin()
+        with self._recorder.position.saving():
+            if self._stages.save_if_due():
+                self._evidence.begin()
 
     def _warn_of_unsaved(self) -> None:
         variables = self.saving.script.state.variables
@@ -169,6 +177,7 @@ class Boundaries:
             )
 
         def decide(requests: Sequence[Requests]) -> Decision | CheckpointError:
+            self._recorder.write_other_ranks()
             ask = partial(ask_callbacks, requests)
             decision = policy.decide(kind, requests, ask, bool(self.saving.script.objects))
             try:
@@ -179,6 +188,8 @@ class Boundaries:
             return decision
 
         with self._recorder.lock:
+            if self.save_asked_from_outside:
+                self._save_requested, self.save_asked_from_outside = True, False
             own = Requests(
                 self.stop_requested, self._save_requested, self._signals.received, self._reports
             )

@@ -15,6 +15,7 @@ from tracker._run.loop.source import END, Source
 from tracker._run.loop.state import LoopState
 from tracker._run.recording.recorder import Recorder
 from tracker._run.recording.sums import Sums
+from tracker._watchdog.position import BETWEEN_PASSES, EVALUATING, FIRST_STEP, STEP, TRAINING
 from tracker.errors import UsageError
 from tracker.events import Horizon
 from tracker.plugin import Progress
@@ -113,6 +114,7 @@ class StepLoop:
         saved = self.resume.begin_training_pass(source) if main else None
         if saved:
             restore_progress(progress, saved)
+        self.recorder.position.move(self.recorder.counter.value, FIRST_STEP)
         source.begin(self.state.pass_numbers, options.phase)
         if training and options.sync and self.ranks.size > 1:
             source.end_with_others(self._all_have_a_batch)
@@ -160,6 +162,7 @@ class StepLoop:
         )
         source, progress, training = current.source, current.progress, current.training
         limit, until, several = options.limit, options.until, self.ranks.size > 1
+        position, place = recorder.position, TRAINING if training else EVALUATING
         announces = live and recorder.has_listener("on_batch")
         while not (training and state.stopped) and (until is None or counter.value < until):
             began = perf_counter()
@@ -179,6 +182,7 @@ class StepLoop:
                 if not self.has_stepped:
                     self.before_first_step()
                 counter.advance()
+                position.cells[STEP] = counter.value
             batches_left = options.accumulate
             while batch is not END:
                 batches_left -= 1
@@ -203,6 +207,7 @@ class StepLoop:
             if state.passes[-1] is not current:
                 self.close_passes(keep=state.passes.index(current) + 1)
             current.end_step()
+            position.move(counter.value, place)
             if live:
                 recorder.notify("on_step", progress)
             if training and not self.has_stepped:
@@ -224,6 +229,7 @@ class StepLoop:
         current.end_step()
         current.progress.batch = None
         self.recorder.leave_pass(current.scope)
+        self.recorder.position.move(self.recorder.counter.value, BETWEEN_PASSES)
         for outer in self.state.passes:
             if outer.scope is current.scope.outer and outer.step_began is not None:
                 outer.step_began += perf_counter() - current.began
@@ -253,6 +259,7 @@ class StepLoop:
         label = f"the end of a {phase!r} pass"
         end = ranks.agree(label, report, partial(combine, phase, self.state.epoch))
         self.recorder.counter.move_to(end.step)
+        recorder.write_other_ranks(all_are_here=closed.serial is not None)
         if (best := self.state.loaded_best) and phase == "test" and recorder.filter.in_loops:
             end = end.model_copy(update={"step": best.scored_step, "epoch": best.epoch})
         self.state.last_pass = end

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tracker._shared.job import note
 from tracker._shared.signals import STOP_SIGNALS
 
 # Handlers belong to the process, so all of its open runs share these.
@@ -21,6 +22,8 @@ class SignalListener:
     def __init__(self) -> None:
         #: The signal that is ending the run, or 0.
         self.received = 0
+        #: ``tracker stop`` has asked for the end, which is then that of a SIGTERM.
+        self.is_requested = False
         #: A second Ctrl-C came, so the end of the run waits for nothing.
         self.forced = False
         #: Says whether a checkpoint is on its way, so that the signal should wait for it.
@@ -35,6 +38,14 @@ class SignalListener:
         """Returns what ends the script for this signal, which another rank may have received."""
         self.received = self.received or number
         return self.handler_exit or _exit_for(number)
+
+    def stop_on_request(self) -> None:
+        """Any thread may call it. Outside the loops, the script gets the signal itself."""
+        self.is_requested = True
+        if self.can_wait():
+            self.received = self.received or signal.SIGTERM
+        else:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def interrupt_in(self, seconds: float) -> None:
         """Has the signal that was received end the script then, wherever it is."""
@@ -54,8 +65,7 @@ class SignalListener:
             self._timer.join()
         self.overdue = False
 
-    def listen(self, can_wait: Callable[[], bool]) -> None:
-        self.can_wait = can_wait
+    def listen(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
         for number in STOP_SIGNALS:
@@ -100,6 +110,8 @@ def _handle(number: int, frame: FrameType | None) -> None:
     # A KeyboardInterrupt raised now may be caught, and then the run is free to go on.
     if waiting or has_user_handler or number != signal.SIGINT:
         for listener in affected:
+            if not listener.received:
+                note("stop" if number == signal.SIGINT else "signal", number=number)
             listener.received = listener.received or number
     if waiting:
         _disable_worker_check()

@@ -14,10 +14,12 @@ from tracker._run.hints import Hints
 from tracker._run.recording.counter import StepCounter
 from tracker._run.recording.device import Cuda
 from tracker._run.recording.means import MeanCurves
+from tracker._run.recording.other_ranks import OtherRanks
 from tracker._run.recording.pending import PendingQueue
 from tracker._run.recording.rerun import Rerun, RerunFilter
 from tracker._run.recording.sums import Sums
 from tracker._run.recording.watched import FALLBACK, WatchedValues
+from tracker._watchdog.position import MOVES, STEP, Position
 from tracker.errors import UsageError
 from tracker.events import Event, FileEvent, Metrics, PassEnd, _MediaFile
 
@@ -62,9 +64,11 @@ class Recorder:
         hints: Hints,
         rerun: Rerun,
         cuda: Cuda,
+        position: Position,
+        others: OtherRanks | None,
     ) -> None:
         self.lock = threading.RLock()
-        self.writer = writer
+        self.writer, self.position, self.others = writer, position, others
         self.means = MeanCurves(writer.write, hints.once)
         self.filter = RerunFilter(rerun, self.means.write)
         self.watched = WatchedValues(lambda: writer.metadata.goal is not None)
@@ -97,7 +101,10 @@ class Recorder:
             scope = self.scope
             own_step = step is not None
             step = self.counter.for_call(step, scope is not None)
-            if scope is not None and not scope.training and scope.thread != threading.get_ident():
+            if scope is None:  # in a pass, only a step shows that the run is not hung
+                cells = self.position.cells
+                cells[STEP], cells[MOVES] = step, cells[MOVES] + 1
+            elif not scope.training and scope.thread != threading.get_ident():
                 scope = None  # a monitoring thread's values must not vanish into a mean
             watched = False
             if scope is None or scope.training:
@@ -156,6 +163,15 @@ class Recorder:
         if self.means.is_waiting:
             with self.lock:
                 self.means.flush()
+
+    def write_other_ranks(self, *, all_are_here: bool = True) -> None:
+        """Rank 0 records what the other ranks have sent, once they have all met it."""
+        if self.others and self.writer.rank == 0:
+            with self.lock:
+                now = time.time()
+                for event in self.others.merged(all_are_here=all_are_here):
+                    stamped = event if event.time else event.model_copy(update={"time": now})
+                    self._write_event(stamped, own_step=True, evaluates=False)
 
     def write_reserved(self, event: Event) -> None:
         """Writes an event that is not a part of the history, so that no callback hears of it."""
@@ -292,6 +308,10 @@ class Recorder:
                 self.filter.note_known(kept)
             else:
                 return
+            if self.others:
+                self.others.calls.append(event)
+                if scope is None and self.others.is_overdue:
+                    self.write_other_ranks(all_are_here=False)
             if self.watched.boundary_due or (scope is None and FALLBACK in values):
                 self.watched.store(event.values, in_pass=scope is not None)
         elif self.filter.muted:
@@ -306,6 +326,8 @@ class Recorder:
         if kept := self.filter.write(event, own_step=own_step):
             if evaluates and isinstance(kept, Metrics):
                 self.watched.store(kept.values, in_pass=False)
+            elif self.others:
+                self.others.add(kept)
             self._call_hook("on_record", kept)
 
     def _call_hook(self, *call: Any) -> None:
@@ -342,7 +364,7 @@ class Recorder:
         self.lock = threading.RLock()
         self.means = MeanCurves(self.writer.write, self.hints.once)
         self.filter = RerunFilter(Rerun(), self.writer.write)
-        self.scope, self.on_watched = None, lambda: None
+        self.scope, self.others, self.on_watched = None, None, lambda: None
         self.delivering_late = self._in_background = False
         self._dispatcher = Dispatcher([])
         self._pending = PendingQueue(self._cuda)

@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ipaddress import ip_address
 
-import psutil
-
+LOOPBACK = "127.0.0.1"
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
@@ -23,13 +22,22 @@ def routable_address(host: str) -> str:
     return ""
 
 
-def interface_towards(address: str) -> str | None:
+def own_address(master: str) -> str:
+    """Returns this node's address on the way to the master node, which is loopback on one node."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((address, 9))  # this only looks the route up, and sends nothing
-        own = probe.getsockname()[0]
-        for name, addresses in psutil.net_if_addrs().items():
-            if any(each.address == own for each in addresses):
-                return name
+        if address := routable_address(master):
+            probe.connect((address, 9))  # this only looks the route up, and sends nothing
+            return str(probe.getsockname()[0])
+    return LOOPBACK
+
+
+def interface_towards(address: str) -> str | None:
+    import psutil
+
+    own = own_address(address)
+    for name, addresses in psutil.net_if_addrs().items():
+        if own != LOOPBACK and any(each.address == own for each in addresses):
+            return name
     return None
 
 
