@@ -113,5 +113,5 @@ def launch_options(command: Callable[..., None]) -> Callable[..., None]:
         command(launching=options, **given)
 
     for option in reversed(_OPTIONS):
-        collected = option(collected)  # type: ignore[assignment]
+        collected = option(collected)
     return collected

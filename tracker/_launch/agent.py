@@ -105,11 +105,11 @@ class _Agent(LocalElasticAgent):
         Launcher(os.getpid(), str(notes), settings.hang_timeout, has_ranks).to_environment()
         self._starts, self._is_starting = self._starts + 1, True
         handlers = {number: signal.getsignal(number) for number in _PASSED_ON}
-        pids = super()._start_workers(worker_group)
+        pids: dict[int, Any] = super()._start_workers(worker_group)
         for number, handler in handlers.items():  # torchelastic has put in its own
             signal.signal(number, handler)
         ranks = {pids[each.local_rank]: each.global_rank for each in worker_group.workers}
-        self._meeting = Meeting(worker_group.store, worker_group.group_rank, settings.nodes)
+        self._meeting = Meeting(worker_group.store, worker_group.group_rank or 0, settings.nodes)
         self._node, self._is_starting = Node(ranks, notes, settings.hang_timeout), False
         if self._stopping:
             self._node.forward(self._stopping)

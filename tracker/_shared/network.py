@@ -22,11 +22,11 @@ def routable_address(host: str) -> str:
     return ""
 
 
-def own_address(master: str) -> str:
-    """Returns this node's address on the way to the master node, which is loopback on one node."""
+def own_address(towards: str) -> str:
+    """Returns this node's address on the way to another, or loopback if there is no other."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        if address := routable_address(master):
-            probe.connect((address, 9))  # this only looks the route up, and sends nothing
+        if towards:
+            probe.connect((towards, 9))  # this only looks the route up, and sends nothing
             return str(probe.getsockname()[0])
     return LOOPBACK
 
@@ -36,7 +36,7 @@ def interface_towards(address: str) -> str | None:
 
     own = own_address(address)
     for name, addresses in psutil.net_if_addrs().items():
-        if own != LOOPBACK and any(each.address == own for each in addresses):
+        if any(each.address == own for each in addresses):
             return name
     return None
 

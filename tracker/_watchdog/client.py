@@ -125,7 +125,7 @@ class Watchdog:
             os.pwrite(shared, json.dumps(settings).encode(), position.SIZE)
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", str(Path(__file__).with_name("main.py")), *words],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[shared, *descriptors],
                 start_new_session=True,
@@ -181,7 +181,14 @@ class Watchdog:
 
 
 _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [each.leave_to_parent() for each in _watchdogs])
+
+
+def _leave_all_to_parent() -> None:
+    for each in _watchdogs:
+        each.leave_to_parent()
+
+
+os.register_at_fork(after_in_child=_leave_all_to_parent)
 
 
 def _file_in_memory() -> IO[bytes]:

@@ -59,7 +59,7 @@ class Hub(Watcher):
 
     def finish(self) -> None:
         def all_have_come() -> bool:
-            return len(self._peers) + len(self._gone) >= self.settings["expected"]
+            return len(self._peers) + len(self._gone) >= int(self.settings["expected"])
 
         self.serve_until(all_have_come, _LAST_LINES_SECONDS)
         self._ask("last lines", lambda: None, _LAST_LINES_SECONDS)

@@ -55,7 +55,8 @@ def threads_of(pid: int) -> list[Thread]:
 
 def children_of(process: psutil.Process) -> list[psutil.Process]:
     """Returns the processes that a rank may be waiting for, which leaves out tracker's own."""
-    found, level = [], [process]
+    found: list[psutil.Process] = []
+    level = [process]
     while level and len(found) < _MOST_CHILDREN:
         with suppress(psutil.Error):
             for child in level.pop(0).children():

@@ -63,9 +63,9 @@ def script_ended(error: BaseException | None) -> None:
         error = KeyboardInterrupt()  # it saved its work and left in good order, but is not finished
     if error is not None:
         sys.last_value = error
-    # A refusal is about a run of the script's own, and a launcher records a restart that fails.
-    is_restart = Launcher.from_environment() and os.getenv("TORCHELASTIC_RESTART_COUNT") != "0"
-    if not (isinstance(error, TrackerError) or (is_restart and isinstance(error, Exception))):
+    # A refusal is about a run of the script's own, and the next start may yet open one.
+    is_restarted = (launcher := Launcher.from_environment()) and launcher.hang_timeout
+    if not (isinstance(error, TrackerError) or (is_restarted and isinstance(error, Exception))):
         _open_if_unused()
     if error is None:
         session.before_exit.append(_wait_for_workers)

@@ -108,8 +108,8 @@ class Stragglers:
     def add(self, reports: Sequence[tuple[int, Times]], *, ending: bool) -> tuple[int, str] | None:
         for rank, times in reports:
             before = self._sums.get(rank, Times("", 0, 0.0, 0.0, 0.0))
-            sums = (a + b for a, b in zip(before[1:], times[1:], strict=True))
-            self._sums[rank] = Times._make([times.host, *sums])
+            added = (a + b for a, b in zip(before[1:], times[1:], strict=True))
+            self._sums[rank] = Times._make([times.host, *added])
         sums = {rank: each for rank, each in self._sums.items() if each.steps >= _LEAST_STEPS}
         if len(sums) < 2 or (max(e.seconds for e in sums.values()) < self._period and not ending):
             return None

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from tracker._log.format import file_name
 from tracker._log.writer import LogWriter
-from tracker._shared.network import own_address
+from tracker._shared.network import own_address, routable_address
 from tracker._shared.urls import url_of
 from tracker._watchdog import finding
 from tracker._watchdog.client import STALL_SECONDS, Address, Log, Watchdog
@@ -57,7 +57,7 @@ class Watching:
 
     def _listen(self, master: str) -> Address | None:
         with suppress(OSError):
-            return self.dog.listen(own_address(master))
+            return self.dog.listen(own_address(routable_address(master)))
         return None
 
     def close(self) -> None:
