@@ -272,6 +272,8 @@ class Tags(Event):
     _persistent = True
     type: Literal["tags"] = "tags"
     tags: dict[str, str]
+    #: The names of the tags to take away.
+    removed: list[str] = []
 
 
 class Note(Event):

@@ -89,7 +89,8 @@ class RunMetadata(BaseModel):
                 self.config, self.later_config = event.values, event.later
                 self.has_config = True
             case Tags():
-                self.tags = self.tags | event.tags
+                kept = {key: text for key, text in self.tags.items() if key not in event.removed}
+                self.tags = kept | event.tags
             case Note():
                 self.notes.append(event.text)
             case Goal():

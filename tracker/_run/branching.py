@@ -15,9 +15,10 @@ from tracker._log.liveness import RunLock, hostname
 from tracker._log.metadata import config_at, read_metadata
 from tracker._log.reader import attempt_numbers
 from tracker._log.writer import LogWriter
+from tracker._record.finding import local_run
 from tracker._remote.fetching import with_file
 from tracker._remote.store import StoreError
-from tracker._remote.views import fetch_view, local_run
+from tracker._remote.views import fetch_view
 from tracker._run.arguments import integer
 from tracker._run.config import write_config_file
 from tracker._shared.files import inside

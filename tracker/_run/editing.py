@@ -8,7 +8,7 @@ from tracker._bus import hooks_of, is_sink
 from tracker._delivery.cursor import sinks_of
 from tracker._delivery.takeover import writable_folder
 from tracker._log.history import History
-from tracker._remote.views import local_run
+from tracker._record.finding import local_run, resolve_tag
 from tracker._run.open import Options, open_run
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
@@ -26,7 +26,7 @@ def edit(dir: str | os.PathLike[str]) -> Run:
 
 
 def open_to_edit(dir: str | os.PathLike[str], *, feed_sinks: bool) -> Run:
-    run_dir = writable_folder(dir)
+    run_dir = writable_folder(resolve_tag(dir))
     history = History(local_run(location_of(run_dir)))  # which refuses a folder that is no run
     sinks = list(_own_sinks(history, run_dir)) if feed_sinks else []
     return open_run(Options(run_dir, plugins=sinks, distributed=False, signals=False, edit=True))
