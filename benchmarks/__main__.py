@@ -29,13 +29,14 @@ USUAL = (
     "guard",
     "fit",
     "diagnosis",
+    "ranks",
     "scale",
     "reading",
     "browser",
     "federated",
     "gpu",
 )
-ON_REQUEST = ("crash", "vanish")
+ON_REQUEST = ("crash", "vanish", "faults")
 
 
 @click.command(epilog=f"Benchmarks: {', '.join(USUAL)}. On request: {', '.join(ON_REQUEST)}.")

@@ -47,7 +47,7 @@ def stored_steps(url):
 
 
 def test_a_run_that_loses_its_disk_at_random_moments_equals_an_uninterrupted_one(endpoint):
-    result = vanish.run(kills=4, seed=3, endpoint=endpoint)
+    result = vanish.run(kills=5, seed=3, endpoint=endpoint)
     assert [name for name, held in result["checks"].items() if not held] == []
     assert result["steps resumed from"]
 

@@ -5,13 +5,10 @@ import torch is forked from a server that has, and so are the programs that it s
 torchrun's ranks. Other programs that use tracker come from a server without torch, unless the test
 needs a library such as MLflow, which is imported only once, on top of torch. The rest get a new
 interpreter, as do a script that looks at ``sys.modules`` and all those of a test marked ``cold``.
-
-``python -m support.warm COMMAND...`` does the same for a command that a shell script starts.
 """
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -110,15 +107,3 @@ def _server(*layers, **variables):
             else forking.Server.new(_environment)
         )
     return _servers[key]
-
-
-def _with_torch(command):
-    command.launcher = True
-    return _server(_CORE, _TORCH)
-
-
-if __name__ == "__main__":
-    _environment.update(os.environ)
-    if sys.platform == "linux":
-        forking.intercept(_with_torch)
-    sys.exit(subprocess.call(sys.argv[1:]))
