@@ -32,6 +32,7 @@ USUAL = (
     "ranks",
     "scale",
     "reading",
+    "queries",
     "browser",
     "federated",
     "gpu",

@@ -71,7 +71,9 @@ def _add_tables(
         return chosen
 
     if query.may_use("runs"):
-        database.register("runs", tables.runs(rows, query.may_use))
+        database.register(
+            "runs", tables.runs(rows, lambda name: query.may_use(name, tables.NESTED))
+        )
     for each in query.references("params"):
         keys = needed(each, "key", lambda row: list(row.config))
         params, is_json = tables.params(keys, as_they_are=query.only_lists("value"))

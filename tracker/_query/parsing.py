@@ -7,7 +7,7 @@ never one too few.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -123,9 +123,10 @@ class Query:
     def references(self, table: str) -> list[Reference]:
         return self._references[table]
 
-    def may_use(self, name: str) -> bool:
-        """Whether a table or a column of that name may matter."""
-        has_star = any(node.get("class") == "STAR" for node in _nodes(self._tree))
+    def may_use(self, name: str, structs: Container[str] = ()) -> bool:
+        """Whether a table or column of that name may matter. ``config.*`` is only of that struct."""
+        stars = (node for node in _nodes(self._tree) if node.get("class") == "STAR")
+        has_star = any(star["relation_name"] not in structs for star in stars)
         return self._tree is None or has_star or name in self.text.lower()
 
     def only_lists(self, column: str) -> bool:

@@ -22,7 +22,6 @@ def _microseconds(seconds: float | None) -> int | None:
     return round(seconds * 1e6) if seconds is not None and 0 <= seconds < 1e11 else None
 
 
-#: The fields of ``tracker ls``, and two more. ``run`` is the only one that no summary has.
 _FIELDS: dict[str, tuple[pa.DataType, Callable[[Summary], Any]]] = {
     "status": (_TEXT, lambda run: run.status),
     "step": (_INTEGER, lambda run: run.step),
@@ -39,9 +38,8 @@ _FIELDS: dict[str, tuple[pa.DataType, Callable[[Summary], Any]]] = {
     "attempts": (_INTEGER, lambda run: run.attempts),
     "parent": (_TEXT, lambda run: run.parent and run.parent.name),
     "id": (_TEXT, lambda run: run.id),
-    "dir": (_TEXT, lambda run: encodable(location_of(run.dir))),
 }
-RUN_COLUMNS = ["run", *_FIELDS]
+RUN_COLUMNS = ["run", *_FIELDS, "dir"]
 #: These are structs, so that a field is spelt as in ``tracker ls``: ``config.lr``, ``last.loss``.
 NESTED: dict[str, Callable[[Summary], Mapping[str, Any]]] = {
     "config": lambda run: run.config,
@@ -53,10 +51,13 @@ NESTED: dict[str, Callable[[Summary], Mapping[str, Any]]] = {
 
 
 def runs(rows: Sequence[Row], is_wanted: Callable[[str], bool]) -> pa.Table:
+    """The columns that take long to build are there only if they are wanted."""
     summaries = [row.summary for row in rows]
     columns = {"run": pa.array([row.label for row in rows], _TEXT)}
     for name, (kind, read) in _FIELDS.items():
         columns[name] = pa.array(list(map(read, summaries)), kind)
+    if is_wanted("dir"):
+        columns["dir"] = pa.array([encodable(location_of(run.dir)) for run in summaries], _TEXT)
     for name, read in NESTED.items():
         if is_wanted(name):
             columns[name] = _column(list(map(read, summaries)))

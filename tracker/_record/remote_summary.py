@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from tracker._record.summary import VERSION, Summary, summarise
+from tracker._record.summary import VERSION, WITHOUT_PLACE, Summary, summarise
 from tracker._remote import layout
 from tracker._remote.layout import Claim
 from tracker._remote.store import Store, in_parallel, open_store
@@ -29,10 +29,8 @@ def send_summary(store: Store, run_dir: Path, claim: Claim, size: int) -> None:
     with suppress(Exception):
         summary = summarise(run_dir)
         if summary.status not in (None, "running") and not summary.problems:
-            stored = _Stored(
-                version=VERSION, token=claim.token, size=size, summary=summary.moved(Path())
-            )
-            store.write(_key(claim), layout.dump(stored))
+            stored = _Stored(version=VERSION, token=claim.token, size=size, summary=summary)
+            store.write(_key(claim), stored.model_dump_json(exclude=WITHOUT_PLACE).encode())
 
 
 def summaries_at(url: Url) -> list[Summary]:
@@ -50,5 +48,5 @@ def _summary_at(url: Url) -> Summary | None:
         with suppress(ValueError):
             stored = _Stored.model_validate_json(data)
             if (stored.version, stored.token, stored.size) == (VERSION, claim.token, size):
-                return stored.summary.moved(folder)
+                return stored.summary.place(folder)
     return summarise(folder) if fetch_view(url) else None

@@ -23,9 +23,11 @@ from tracker._shared.text import encodable
 from tracker.errors import TrackerError
 from tracker.events import Goal, Mode, Model, Parent, Status
 
+_NOWHERE = Path()
 _CACHE_DIR, _CACHE_FILE = ".cache", "summary.json"
 #: Raise it when a summary's fields or their meaning change.
 VERSION = 6
+WITHOUT_PLACE = {"summary": {"dir", "name"}}
 _MOST_CACHE_BYTES = 2**26
 #: A log file up to this size is also known by its checksum, which a copy of the folder keeps.
 _SMALL_BYTES = 2**19
@@ -69,9 +71,10 @@ class BestValue(Model):
 
 
 class Summary(Model):
-    dir: Path
+    #: A stored summary has neither this nor a name, since the folder may move.
+    dir: Path = Field(default_factory=lambda: _NOWHERE)
     #: The folder's name. ``discover.labels`` tells runs of the same name apart.
-    name: str
+    name: str = ""
     id: str = ""
     #: None if the run cannot be read at all: ``problems`` says why.
     status: Status | None = None
@@ -100,8 +103,10 @@ class Summary(Model):
     #: Damaged lines, or what makes the whole run unreadable.
     problems: list[str] = Field(default_factory=list)
 
-    def moved(self, run_dir: Path) -> Self:
-        return self.model_copy(update={"dir": run_dir, "name": encodable(run_dir.name)})
+    def place(self, run_dir: Path) -> Self:
+        """Completes a summary that has just been read. A copy would take a listing a tenth longer."""
+        vars(self).update(dir=run_dir, name=encodable(run_dir.name))
+        return self
 
 
 class _FileState(Model):
@@ -239,10 +244,10 @@ def _from_log(run_dir: Path) -> Summary:
     # Problems name the folder, which may move: a damaged run is read again each time.
     if unchanged and summary.status != "running" and not summary.problems:
         ended = digest.metadata.end is not None
-        cached = _CacheEntry(version=VERSION, logs=logs, ended=ended, summary=summary.moved(Path()))
+        cached = _CacheEntry(version=VERSION, logs=logs, ended=ended, summary=summary)
         with suppress(OSError, TrackerError):
             path = inside(run_dir, f"{_CACHE_DIR}/{_CACHE_FILE}")
-            write_atomically(path, cached.model_dump_json().encode())
+            write_atomically(path, cached.model_dump_json(exclude=WITHOUT_PLACE).encode())
     return summary
 
 
@@ -261,7 +266,7 @@ def _from_cache(run_dir: Path) -> Summary | None:
             return None
     except (OSError, ValueError):
         return None
-    return cached.summary.moved(run_dir)
+    return cached.summary.place(run_dir)
 
 
 def _real_folder(run_dir: Path, name: str) -> str:
@@ -278,8 +283,8 @@ def _log_files(run_dir: Path) -> dict[str, str]:
 
 def _read_cache(run_dir: Path) -> bytes:
     path = f"{_real_folder(run_dir, _CACHE_DIR)}/{_CACHE_FILE}"
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError(f"{path} is not a plain file")
-    with open(path, "rb", buffering=0) as file:
-        return file.read(min(status.st_size, _MOST_CACHE_BYTES))
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:  # a pipe or a device has no size, and so gives nothing
+        return os.read(descriptor, min(os.fstat(descriptor).st_size, _MOST_CACHE_BYTES))
+    finally:
+        os.close(descriptor)

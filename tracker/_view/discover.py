@@ -1,7 +1,9 @@
 """Finds run folders, and gives them distinct labels."""
 
+import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,10 +47,23 @@ def find_summaries(paths: Paths, on_problem: OnProblem = warn) -> list[Summary]:
         if url := parse_url(path):
             found |= {str(summary.dir): summary for summary in summaries_at(url)}
             continue
-        for real, folder in _runs_in(path, len(paths), on_problem):
-            if real not in found:
-                found[real] = summarise(Path(folder))
+        with _without_collection():
+            for real, folder in _runs_in(path, len(paths), on_problem):
+                if real not in found:
+                    found[real] = summarise(Path(folder))
     return list(found.values())
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Summaries are no garbage, and searching them again and again takes a quarter of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _runs_in(path: Place, paths: int, on_problem: OnProblem) -> list[tuple[str, str]]:
@@ -85,7 +100,7 @@ def _some(found: list[_Found], paths: Paths) -> list[_Found]:
 def labels(runs: Sequence[Path]) -> list[str]:
     """Labels each run with its path below the deepest folder that holds them all."""
     paths = [os.path.abspath(run) for run in runs]
-    top = os.path.commonpath({os.path.dirname(path) for path in paths}) if paths else ""
+    top = os.path.commonpath({path.rpartition("/")[0] or "/" for path in paths}) if paths else ""
     return [encodable(path[len(top) :].lstrip(os.sep)) for path in paths]
 
 

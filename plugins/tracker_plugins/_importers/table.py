@@ -67,10 +67,12 @@ def read_table(path: Path, text: str, step_column: str, decimal_comma: bool) -> 
     names = {name for _, values in points for name in values}
     for index, (line, cell) in odd.items():
         if header[index] in names or _DECIMAL_COMMA.fullmatch(cell):
-            raise UsageError(
-                f"{path}, line {line}: {header[index]!r} is {cell!r}, which is no plain number; "
-                "correct it, or give --decimal-comma if every comma is a decimal point"
-            )
+            cure = "write it as a plain number"
+            if decimal_comma and "." in cell:
+                cure = "other numbers have a decimal comma, so write them all alike"
+            elif _DECIMAL_COMMA.fullmatch(cell):
+                cure = "give --decimal-comma, or take out the commas if they set off thousands"
+            raise UsageError(f"{path}, line {line}: {header[index]!r} is {cell!r}; {cure}")
     if not names:
         raise UsageError(f"{path} has no numbers beside its steps; check the file")
     unused = [header[index] or f"column {index + 1}" for index in sorted(odd)]

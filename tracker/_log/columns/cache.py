@@ -8,6 +8,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,6 @@ class BlockCache:
 
     def __init__(self, run_dir: Path, attempt: Attempt, settle_seconds: float) -> None:
         self._run_dir, self._attempt = run_dir, attempt
-        self._relative = f"{FOLDER}/{attempt.number:04d}"
         self._stamp = settled_stamp(attempt.path, settle_seconds)
         self._entries: list[_Entry] = []
         self._writable = True
@@ -68,8 +68,12 @@ class BlockCache:
         except _UNUSABLE:
             self._stored = _Index()
 
+    @cached_property
+    def _folder(self) -> Path:
+        return inside(self._run_dir, f"{FOLDER}/{self._attempt.number:04d}")
+
     def _path(self, name: str) -> Path:
-        return inside(self._run_dir, f"{self._relative}/{name}")
+        return inside(self._folder, name)
 
     @property
     def _end(self) -> int:
