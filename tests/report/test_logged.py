@@ -53,6 +53,15 @@ def test_histograms_are_drawn_over_time(view, record):
     rows = view.csv("Save w · m as CSV")
     assert [int(row["count"]) for row in rows] == [n for h in histograms.values() for n in h.counts]
 
+    # The map spans the steps from 15 to 315, and this drags over its first fifth.
+    point_in(view, "w · m", 0.002, 0.5)
+    view.page.mouse.down()
+    point_in(view, "w · m", 0.2, 0.5)
+    view.page.mouse.up()
+    assert point_in(view, "w · m", 0.95, 0.5)["step"] == "60"
+    view.page.keyboard.press("0")
+    assert point_in(view, "w · m", 0.96, 0.5)["step"] == "300"
+
 
 def test_each_reading_of_the_layers_is_a_heat_map(view, record):
     view.tab("Layers")
@@ -97,7 +106,9 @@ def test_tables_texts_and_output_are_whole_and_stay_text(view, record):
     page.get_by_role("button", name="score").click()
     assert [row["input"] for row in view.csv("Save guesses as CSV")] == ["'=1+1", MARKUP]
     page.get_by_label("Filter rows of guesses").fill("script")
-    assert len(view.cells()) == 1
+    page.get_by_label("Step of guesses").fill("0")
+    view.settle()
+    assert [row[1] for row in view.cells()] == ["0.25"]
 
     view.tab("Texts")
     texts = list(logged(record, events.Text).values())
@@ -123,18 +134,13 @@ def test_kills_resumes_and_recoveries_are_marked_and_listed(browser, tmp_path):
         marks = view.drawn("loss", "chart.lines[0].marks.map(mark => `${mark.kind} ${mark.x}`)")
         assert marks == ["kill 17", "resume 10", "kill 20", "resume 20", "alert 25", "kill 30"]
         view.point_at("loss", 17)
-        expect(view.tooltip).to_contain_text("killed without warning")
+        expect(view.tooltip).to_contain_text("killed at step 17: the process died without warning")
         view.tab("Events")
-        assert [(row[1], row[3]) for row in view.cells("[aria-label^=Kills]")] == [
-            ("17", "killed"),
-            ("10", "resume"),
-            ("10", "diverged"),
-            ("20", "killed"),
-            ("20", "resume"),
-            ("25", "recovery"),
-            ("30", "failed"),
-        ]
-        assert [row[3] for row in view.cells("[aria-label^=Other]")] == ["edited"]
+        _, second, third = view.cells("[aria-label=Attempts]")
+        assert second[4].startswith("resumed at step 10diverged")
+        assert second[5] == "killedat step 20, after 11 sSIGTERM"
+        assert third[4:6] == ["resumed at step 20", "failedat step 30, after 12 s"]
+        assert [row[3] for row in view.cells("[aria-label^=Other]")] == ["recovery"]
 
 
 def test_a_real_fork_is_marked_and_is_no_kill(browser, tmp_path):
@@ -152,7 +158,8 @@ def test_a_real_fork_is_marked_and_is_no_kill(browser, tmp_path):
         view.point_at("loss", 6)
         expect(view.tooltip).to_contain_text("child: forked from parent at step 6")
         view.tab("Events")
-        assert [row[3] for row in view.cells("[aria-label^=Kills]")] == ["fork", "resume"]
+        forked, resumed = (row[4] for row in view.cells("[aria-label=Attempts]"))
+        assert (forked, resumed[:17]) == ("forked from parent at step 6", "resumed at step 6")
 
 
 def test_a_users_own_video_file_plays(browser, tmp_path):

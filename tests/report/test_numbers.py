@@ -181,7 +181,9 @@ def test_fingers_read_and_zoom_a_chart(open_at, losses):
     assert check_group(view.cells("#tooltip")[0], losses) == SPIKE
     box = view.tooltip.bounding_box()
     assert 0 <= box["x"] <= box["x"] + box["width"] <= 390
+    expect(view.page.get_by_role("spinbutton", name="Step")).to_have_value(str(SPIKE))
 
+    view.page.get_by_role("button", name="Close").tap()  # the tap has selected its step too
     device = view.page.context.new_cdp_session(view.page)
     moves = {"touchStart": (4000, 6000), "touchMove": (1000, 9000), "touchEnd": ()}
     for kind, spots in {

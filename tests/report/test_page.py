@@ -60,7 +60,7 @@ def test_the_time_tab_shows_the_records_goodput(browser, tmp_path):
     run.add(events.Supersede(step=1, of="metrics", names=["loss"])).log(range(1, 6), loss=0)
     with viewing(browser, report_of(tmp_path / "runs"), offline=True) as view:
         view.tab("Time")
-        assert view.cells() == [["a", "22%", "4 s", "10 s", "0 s", "3 s", "1 s"]]
+        assert view.cells() == [["a", "22%", "3 s", "4 s", "10 s", "0 s", "1 s"]]
 
 
 def test_the_filter_agrees_with_ls(browser, tmp_path):
@@ -203,8 +203,8 @@ def test_config_images_clients_system_and_events(view):
     expect(view.tooltip).to_contain_text("3 GB")
 
     view.tab("Events")
-    kinds = [row[3] for row in view.cells() if row[0] == "wild"]
-    assert kinds == ["killed", "resume", "failed", "best checkpoint", "checkpoint", "non_finite"]
+    kinds = [row[3] for row in view.cells("[aria-label^=Other]") if row[0] == "wild"]
+    assert kinds == ["best checkpoint", "checkpoint", "non_finite"]
     expect(panel.locator("pre")).to_contain_text("line 3")
 
 

@@ -189,6 +189,21 @@ def test_a_run_uses_the_room_that_others_leave(tmp_path):
     assert "of 41 images" in omission
 
 
+def test_a_report_has_all_of_a_steps_pictures_and_whole_tables(tmp_path):
+    random = np.random.default_rng(0)
+    with tracker.start(tmp_path / "a", plugins=[]) as run:
+        for step in range(12):
+            rows = [{"text": random.bytes(100).hex()} for _ in range(130)]
+            run.log_table("guesses", rows, step=step)
+            run.log_image("grid", np.full((2, 2), step, np.uint8), step=0)
+    report = build_report([tmp_path], shared_bytes=200_000)
+    packed = unpack(report.html)[1]["a"]
+    tables, images = (album["frames"] for album in packed["extras"]["albums"])
+    assert (len(images), tables[-1]["step"]) == (12, 11)
+    assert {len(packed["attachments"][frame["id"]]["rows"]) for frame in tables} == {130}
+    assert report.omissions == [f"a: {len(tables)} of 12 tables are shown."]
+
+
 def test_of_many_runs_the_newest_have_curves_and_all_have_rows(tmp_path):
     for name, started in [("a", 1), ("b", 3), ("c", 2)]:
         log = make_run(tmp_path / name, loss=[1]).dir / "log/0001.jsonl"
@@ -213,6 +228,7 @@ def test_files_come_only_from_inside_the_run(tmp_path):
     for path in [*paths, "media/link.wav", "media/page.html"]:
         run.add(events.Audio(name="bad", path=path))
         run.add(events.Table(name="bad", path=path, rows=1, columns=1))
+    run.add(*(events.Artifact(name="bad", path=p, size=outside.stat().st_size) for p in paths))
     report = build_report([run.dir])
     packed = unpack(report.html)[1]["a"]
     assert [album["name"] for album in packed["extras"]["albums"]] == ["good"]

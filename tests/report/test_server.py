@@ -64,7 +64,7 @@ def test_the_command_listens_on_loopback_until_ctrl_c(study, host):
 
 @pytest.mark.parametrize("token", [None, "", "wrong", "é"])
 def test_every_route_needs_the_token(server, token):
-    routes = ["runs", "details", "extras", "curves", "attachment", "report", "other"]
+    routes = ["runs", "details", "extras", "curves", "attachment", "artifact", "report", "other"]
     for route in ["/", *(f"/api/{each}" for each in routes)]:
         status, body = get(server, route, token=token, run="wild")
         assert (status, body) == (403, b"open the address that tracker ui printed, with its token")
@@ -124,6 +124,7 @@ def test_nothing_outside_the_folder_is_served(tmp_path):
     (run.dir / "media/link.png").symlink_to(outside / "media/0.png")
     logged = ["media/link.png", "../../outside/media/0.png", str(outside / "media/0.png")]
     run.add(*(events.Image(name="i", step=2, path=path, width=2, height=2) for path in logged))
+    run.add(*(events.Artifact(name="f", path=path, size=1) for path in [*logged, "media/0.png"]))
 
     with serving(root) as server:
         body = get(server, "/api/runs")[1]
@@ -140,6 +141,10 @@ def test_nothing_outside_the_folder_is_served(tmp_path):
         assert good[1].startswith(b"\x89PNG")
         assert [status for status, _ in bad] == [422] * 3
         assert get(server, "/api/attachment", run="a", id="log/0001.jsonl")[0] == 404
+        files = ask(server, "extras", run="a")[0]["value"]["artifacts"]
+        keys = [*(each["id"] for each in files), "media/0.png"]
+        statuses = [get(server, "/api/artifact", run="a", id=key)[0] for key in keys]
+        assert statuses == [200, 422, 422, 422, 404]
 
 
 def test_the_folder_may_be_one_run(study):

@@ -79,8 +79,8 @@ class Viewer:
         box.press("Enter")
         self.settle()
 
-    def cells(self, within="#panel"):
-        return self.page.locator(f"{within} tbody tr").evaluate_all(_CELLS)
+    def cells(self, within="#panel", rows=""):
+        return self.page.locator(f"{within} tbody tr{rows}").evaluate_all(_CELLS)
 
     def table(self):
         """The rows of the table at the top, each by its headings."""

@@ -56,6 +56,16 @@ def test_a_later_tag_and_the_pause_after_a_finish_are_no_downtime(run_dir):
     assert asdict(tracker.load(run_dir).goodput) == EXPECTED | {"kept": 43.5, "starting": 13}
 
 
+def test_restarts_that_fail_before_a_step_are_counted(run_dir):
+    run = HandmadeRun(run_dir).add(events.Horizon()).log(range(1, 11), loss=0).end("failed")
+    failure = {"cause": "error", "message": "", "rank": 0, "host": ""}
+    run.start(edit=True).add(events.Failure(launched=run.time - 0.5, **failure)).time += 8
+    run.start(step=10).time += 19
+    run.end("failed")
+    expected = {"kept": 11, "redone": 0, "saving": 0, "starting": 1 + 1.5 + 20, "down": 0.5 + 9}
+    assert asdict(tracker.load(run_dir).goodput) == expected
+
+
 def test_a_rerun_without_checkpoints_redoes_everything(run_dir):
     run = HandmadeRun(run_dir).log(range(1, 12), loss=0).start(supersedes=True)
     run.add(events.Supersede(step=1, of="metrics", names=["loss"])).log(range(1, 6), loss=0)

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +13,28 @@ from tracker._report.spikes import Indices, Spikes
 from tracker._shared.thin import thin
 
 Floats = NDArray[np.float64]
+#: The first and the last step.
+Window = tuple[int, int]
 Points = tuple[NDArray[np.int64], Floats, Floats]
 #: Times travel as whole ticks, which compress far better than seconds. ``source.js`` knows this too.
 _TICKS_PER_SECOND = 10_000
 _FEWEST_POINTS = 16
+#: Each curve adds this many points to those that it is aligned with, up to the second number.
+_POINTS, _MOST_POINTS = 2400, 12_000
+
+
+def screenful(curves: int) -> int:
+    """Returns the most points that each of so many aligned curves needs on a chart."""
+    return min(_MOST_POINTS, _POINTS * curves)
+
+
+def span_of(steps: NDArray[np.int64], window: Window | None, beyond: int = 1) -> range:
+    """Returns the indices between two steps, and some more on each side for a line to go to."""
+    if window is None:
+        return range(len(steps))
+    low, high = (max(-(2**63), min(step, 2**63 - 1)) for step in window)
+    first, end = int(steps.searchsorted(low)), int(steps.searchsorted(high, side="right"))
+    return range(max(0, first - beyond), min(len(steps), end + beyond))
 
 
 class Curve:
@@ -46,15 +65,6 @@ class Curve:
     @cached_property
     def _spikes(self) -> Spikes:
         return Spikes(self.points[2])
-
-    def span(self, window: tuple[int, int] | None) -> range:
-        """Returns the indices between two steps, and one more on each side for the line to go to."""
-        if window is None:
-            return range(self.count)
-        low, high = (max(-(2**63), min(step, 2**63 - 1)) for step in window)
-        steps = self.points[0]
-        first, end = int(steps.searchsorted(low)), int(steps.searchsorted(high, side="right"))
-        return range(max(0, first - 1), min(self.count, end + 1))
 
     def outline(self, span: range, limit: int) -> Indices:
         """Chooses up to ``limit`` points: spikes and NaNs first, and then each stretch's extremes."""
@@ -91,16 +101,28 @@ class Clock:
 
 
 def aligned(
-    curves: Sequence[tuple[Curve, Clock]], limit: int, window: tuple[int, int] | None = None
+    curves: Sequence[tuple[Curve, Clock]],
+    limit: int,
+    window: Window | None = None,
+    focus: Sequence[Window] = (),
 ) -> list[dict[str, Any]]:
     """Returns about ``limit`` points at most of each curve, between the steps of ``window``.
 
     A step that is kept for one curve is kept for all. The page can then take the true mean over
-    any of a group's seeds, or draw one metric against another, from thinned curves.
+    any of a group's seeds, or draw one metric against another, from thinned curves. Each window
+    in ``focus`` gets a chart's worth of points besides.
     """
-    spans = [(curve, curve.span(window)) for curve, _ in curves]
-    each = max(_FEWEST_POINTS, limit // len(curves)) if curves else 0
-    kept = [curve.outline(span, limit if len(span) <= limit else each) for curve, span in spans]
+
+    def outline(curve: Curve, span: range, most: int) -> Indices:
+        each = max(_FEWEST_POINTS, most // len(curves))
+        return curve.outline(span, most if len(span) <= most else each)
+
+    spans = [(curve, span_of(curve.points[0], window)) for curve, _ in curves]
+    kept = [outline(curve, span, limit) for curve, span in spans]
+    for close, (i, (curve, _)) in product(focus, enumerate(spans)):
+        # The outermost point stands for others too, so it must not be the one next to the window.
+        span = span_of(curve.points[0], close, beyond=2)
+        kept[i] = np.union1d(kept[i], outline(curve, span, screenful(len(curves))))
     if len(curves) > 1 and any(len(span) > limit for _, span in spans):
         # The first turn adds neighbours where a curve lacks a step, and the second shares those.
         for neighbours in (True, False):

@@ -16,9 +16,11 @@ _STYLES = ("uplot-1.6.32/uPlot.min.css", "style.css")
 _SCRIPTS = (
     *("dom.js", "format.js", "colors.js", "view.js", "source.js", "series.js", "lines.js"),
     *("fields.js", "filter.js", "selection.js", "table.js", "runs.js"),
-    *("tooltip.js", "drawing.js", "figure.js", "scales.js", "marks.js", "gestures.js", "chart.js"),
-    *("grid.js", "curves.js", "clients.js", "heatmaps.js", "media.js"),
-    *("importance.js", "parallel.js", "sweep.js", "panels.js", "controls.js", "main.js"),
+    *("tooltip.js", "drawing.js", "figure.js", "scales.js", "marks.js", "spikes.js", "gestures.js"),
+    *("chart.js", "grid.js", "linecharts.js", "curves.js", "system.js", "clients.js"),
+    *("heatdata.js", "heatmaps.js", "tables.js", "media.js", "output.js", "artifacts.js"),
+    *("importance.js", "parallel.js", "failures.js", "sweep.js", "config.js"),
+    *("story.js", "ranks.js", "step.js", "controls.js", "main.js"),
 )
 
 

@@ -11,16 +11,18 @@ from typing import Any, BinaryIO
 import PIL.Image
 
 from tracker._remote.fetching import fetch_file
-from tracker._report.parts import JSON, Content
-from tracker._report.plain import line, lines_of, to_json
+from tracker._report.parts import Content, as_json
+from tracker._report.plain import line, lines_of
 from tracker._shared.files import inside
 from tracker.errors import LogError
 
 #: Up to this many bytes a picture stays exact. Beyond it, WebP is several times smaller.
 _EXACT_BYTES = 24_000
 _SIDES = (2048, 640, 256)
-_ROWS = (10_000, 1000, 100, 10)
+_MOST_ROWS = 10_000
 _LARGEST_FILE = 2**28
+#: A browser saves this type, and never shows or runs it.
+DOWNLOAD = "application/octet-stream"
 #: A browser plays these types and runs none of them.
 _CLIPS = {
     ".wav": "audio/wav",
@@ -54,13 +56,22 @@ def clip(run_dir: Path, relative: str) -> Iterator[Content]:
 
 def table(run_dir: Path, relative: str) -> Iterator[Content]:
     try:
-        stored = json.loads(_read(run_dir, relative))
-        columns, rows = [line(name) for name in stored["columns"]], stored["data"]
-        cells = [[_cell(value, relative) for value in row] for row in rows[: _ROWS[0]]]
+        logged = json.loads(_read(run_dir, relative))
+        columns, rows = [line(name) for name in logged["columns"]], logged["data"]
+        cells = [[_cell(value, relative) for value in row] for row in rows[:_MOST_ROWS]]
     except (ValueError, LookupError, TypeError, RecursionError):
         raise LogError(f"cannot show the table {relative}: the file is damaged") from None
-    for most in _ROWS:
-        yield Content(JSON, to_json({"columns": columns, "rows": cells[:most], "total": len(rows)}))
+    for halvings in range(len(cells).bit_length() or 1):
+        yield as_json(columns=columns, rows=cells[: len(cells) >> halvings], total=len(rows))
+
+
+def stored(run_dir: Path, relative: str) -> Path:
+    """Returns the path of a file that is in the run."""
+    path = inside(run_dir, relative)
+    fetch_file(run_dir, relative)
+    if not path.is_file():
+        raise LogError(f"cannot show {relative}: the run has no such file")
+    return path
 
 
 def data_url(content: Content) -> str:
@@ -78,8 +89,7 @@ def _cell(value: Any, relative: str) -> Any:
 
 
 def _read(run_dir: Path, relative: str) -> bytes:
-    path = inside(run_dir, relative)
-    fetch_file(run_dir, relative)
+    path = stored(run_dir, relative)
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise LogError(f"cannot show {relative}: it is over 256 MiB; open the file itself")

@@ -4,21 +4,20 @@ import os
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracker._report.curves import Clock, Curve, aligned
+from tracker._report.curves import Clock, Curve, Window, aligned, screenful
 from tracker._report.details import RunData
+from tracker._report.files import stored
 from tracker._report.listing import Listing
 from tracker._report.packing import report_of
-from tracker._report.parts import Content, Limits, Part
+from tracker._report.parts import Content, Focus, Limits, Part
 from tracker._shared.files import inside
 from tracker.errors import LogError
 
-#: Each curve adds this many points to those that it is aligned with, up to the second number.
-_POINTS, _MOST_POINTS = 2400, 12_000
 _KEPT_RUNS = 200
 _KEPT_POINTS = 30_000_000
 
@@ -60,26 +59,34 @@ class Folder:
         return self._extras(self._load(name)).data
 
     def curves(
-        self, wanted: Sequence[tuple[str, str]], window: tuple[int, int] | None, whole: bool
+        self, wanted: Sequence[tuple[str, str]], window: Window | None, whole: bool
     ) -> list[dict[str, Any]]:
         """Returns curves, each given as a run's name and a key, ``whole`` or else thinned alike."""
         curves = [self._curve(name, key) for name, key in wanted]
-        limit = sys.maxsize if whole else min(_MOST_POINTS, _POINTS * len(curves))
+        limit = sys.maxsize if whole else screenful(len(curves))
         with self._lock:
             return aligned(curves, limit, window)
 
-    def attachment(self, name: str, key: str) -> Content:
+    def attachment(self, name: str, key: str, focus: Sequence[Window]) -> Content:
         if not (forms := self._extras(self._load(name)).attachments.get(key)):
             raise NotFound("the run has no such attachment")
-        return next(forms())
+        return next(forms(focus))
 
-    def report(self, view: str, names: Sequence[str], metrics: Sequence[str]) -> bytes:
+    def artifact(self, name: str, key: str) -> Path:
+        loaded = self._load(name)
+        if not (path := self._extras(loaded).files.get(key)):
+            raise NotFound("the run has no such artifact")
+        return stored(loaded.run.summary.dir, path)
+
+    def report(
+        self, view: str, names: Sequence[str], metrics: Sequence[str], focus: Mapping[str, Focus]
+    ) -> bytes:
         """Returns an offline page that holds only these runs, and opens at a view."""
         self._listing.refresh()
         chosen = set(names)
         runs = {name: run.summary for name, run in self._listing.runs.items() if name in chosen}
         with self._slow_lock:
-            return report_of(self.title, runs, view=view, metrics=metrics).html
+            return report_of(self.title, runs, view=view, metrics=metrics, focus=focus).html
 
     def _curve(self, name: str, key: str) -> tuple[Curve, Clock]:
         loaded = self._load(name)

@@ -1,17 +1,18 @@
 """Builds the data for the page's table of runs."""
 
+import os
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from tracker._log.liveness import DIED
 from tracker._record.summary import Summary
-from tracker._report.plain import digest, line, settings
-from tracker._view.configs import config_differences, distinguishing_keys
+from tracker._report.plain import digest, line, paragraph, settings
+from tracker._view.configs import config_differences, distinguishing_keys, setting
 from tracker._view.groups import diverged, seed_groups
 from tracker._view.seeds import experiment
 
-MOST_ROWS = 5000
 _CONFIG_COLUMNS = 30
 _CONFIG_KEYS = 2000
 _METRIC_COLUMNS = 3
@@ -19,6 +20,8 @@ _METRIC_COLUMNS = 3
 _METRIC_CELLS = 100_000
 _TAGS = 100
 _CELL = 200
+#: This much is kept of the start and the end that long config values share.
+_CONTEXT = 20
 _PROBLEMS = 200
 
 
@@ -37,7 +40,7 @@ def rank(name: str, goal: str) -> int:
 def shown_status(summary: Summary) -> str | None:
     """A sweep's pruned trial finishes like any run, and only its tags say that it was cut short."""
     pruned = summary.status == "finished" and {"trial", "pruned"} <= summary.tags.keys()
-    return "pruned" if pruned else summary.status
+    return "pruned" if pruned else summary.state
 
 
 def version(summary: Summary) -> str:
@@ -45,16 +48,13 @@ def version(summary: Summary) -> str:
     return digest(summary.model_dump_json(exclude={"dir", "name", "problems", "config"}))
 
 
-def newest(runs: Mapping[str, Summary], limit: int) -> dict[str, Summary]:
-    """Returns the readable runs that started last, in their given order."""
-    readable = [name for name, summary in runs.items() if summary.status]
-    chosen = set(sorted(readable, key=lambda name: -(runs[name].started or 0))[:limit])
-    return {name: runs[name] for name in readable if name in chosen}
+def readable(runs: Mapping[str, Summary]) -> dict[str, Summary]:
+    return {name: summary for name, summary in runs.items() if summary.status}
 
 
 def problem(name: str, summary: Summary, message: str) -> dict[str, str]:
     """Removes the run's path from a message, since it means nothing to whoever is sent the page."""
-    return {"name": name, "message": line(message.replace(f"{summary.dir}/", ""), 600)}
+    return {"name": name, "message": paragraph(message.replace(f"{summary.dir}/", ""), 600)}
 
 
 def overview(
@@ -67,8 +67,8 @@ def overview(
 
     If the rows have no room for every metric, they still hold the ``wanted`` ones.
     """
-    listed = newest(runs, MOST_ROWS)
-    names, summaries = list(listed), list(listed.values())
+    listed = readable(runs)
+    summaries = list(listed.values())
     split = [experiment(summary) for summary in summaries]
     configs = [hyperparameters | seeds for hyperparameters, seeds in split]
     differing = config_differences(configs)
@@ -80,15 +80,16 @@ def overview(
     groups = seed_groups(listed, split)
     group_of = {name: number for number, group in enumerate(groups) for name in group.runs}
     left_out = {name: why for group in groups for name, why in group.left_out.items()}
+    cells = {line(key): _cells(differing[key]) for key in keys}
     rows = [
         _row(name, summary, metrics)
         | {
-            "config": settings(((key, config[key]) for key in keys if key in config), _CELL),
+            "config": {key: own[index] for key, own in cells.items() if index in own},
             "group": group_of.get(name),
             "left_out": left_out.get(name, ""),
             "detailed": detailed is None or name in detailed,
         }
-        for name, summary, config in zip(names, summaries, configs, strict=True)
+        for index, (name, summary) in enumerate(listed.items())
     ]
     faults = [problem(name, run, text) for name, run in runs.items() for text in run.problems[:3]]
     faults = [*map(dict, problems), *faults]
@@ -104,23 +105,39 @@ def overview(
             {"id": digest(each.identity), "label": line(each.label, 200)} for each in groups
         ],
         "problems": faults[:_PROBLEMS],
-        "omissions": _omissions(runs, rows, len(faults), len(distinguishing)),
+        "omissions": _omissions(rows, len(faults), len(distinguishing)),
     }
 
 
+def _cells(values: Mapping[int, Any]) -> dict[int, str]:
+    """Words one key's values. If any is too long, they lose what they share and keep what differs."""
+    texts = {index: setting(value) for index, value in values.items()}
+    distinct, head, tail = list(set(texts.values())), 0, 0
+    if len(distinct) > 1 and max(map(len, distinct)) > _CELL:
+        head = max(0, len(os.path.commonprefix(distinct)) - _CONTEXT)  # noqa: RUF071
+        tail = max(0, len(os.path.commonprefix([t[head:][::-1] for t in distinct])) - _CONTEXT)  # noqa: RUF071
+    ends = "…" * bool(head), "…" * bool(tail)
+    cells = {text: line(text[head : len(text) - tail].join(ends), _CELL) for text in distinct}
+    return {index: cells[text] for index, text in texts.items()}
+
+
 def _row(name: str, summary: Summary, metrics: Mapping[str, str]) -> dict[str, Any]:
-    best = summary.best
+    best, parent = summary.best, summary.parent
     return {
         "name": name,
         "id": line(summary.id),
         "status": shown_status(summary),
+        # A process that died without a word has failed too, as when the system runs out of memory.
+        "failed": summary.status == "failed" or summary.reason == DIED,
+        "reason": paragraph(summary.reason, 300),
+        "parent": parent and parent.model_dump() | {"name": line(parent.name)},
         "started": summary.started,
         "updated": summary.updated,
         "seconds": summary.seconds,
         "step": summary.step,
         "epoch": summary.epoch,
         "attempts": summary.attempts,
-        "inexact": line(summary.inexact_resume, 500),
+        "inexact": paragraph(summary.inexact_resume, 500),
         "diverged": diverged(summary),
         "tags": {line(k, _CELL): line(v, _CELL) for k, v in islice(summary.tags.items(), _TAGS)},
         "best": best and best.model_dump() | {"name": line(best.name)},
@@ -149,13 +166,9 @@ def _metrics(
     return held, absent
 
 
-def _omissions(
-    runs: Mapping[str, Summary], rows: Sequence[Mapping[str, Any]], faults: int, keys: int
-) -> list[str]:
-    readable = sum(bool(summary.status) for summary in runs.values())
+def _omissions(rows: Sequence[Mapping[str, Any]], faults: int, keys: int) -> list[str]:
     detailed = sum(row["detailed"] for row in rows)
     counts = [
-        (len(rows), readable, "The table lists the newest {} of {} runs."),
         (
             detailed,
             len(rows),

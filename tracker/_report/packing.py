@@ -5,12 +5,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 from tracker._record.summary import Summary, summarise
 from tracker._report.details import RunData
 from tracker._report.document import document
 from tracker._report.fitting import FittedRun, pack_together
-from tracker._report.overview import MOST_ROWS, newest, overview, problem
+from tracker._report.overview import overview, problem, readable
+from tracker._report.parts import Focus
 from tracker._report.plain import line, packed
 from tracker._shared.text import printable
 from tracker._view.discover import labels, require_runs
@@ -39,18 +41,20 @@ class Report:
 class _Group:
     """Holds the seeds of one setting once they are packed, without their points."""
 
-    def __init__(self, runs: Mapping[str, Summary], budget: int) -> None:
+    def __init__(
+        self, runs: Mapping[str, Summary], budget: int, focus: Mapping[str, Focus]
+    ) -> None:
         self.runs = runs
         self.unread: list[dict[str, str]] = []
         fitted: dict[str, FittedRun] = {}
         for name, summary in runs.items():
             try:
-                fitted[name] = FittedRun(RunData(summary), budget)
+                fitted[name] = FittedRun(RunData(summary), budget, focus.get(name, {}))
             except (TrackerError, OSError) as error:
                 self.unread.append(problem(name, summary, str(error)))
         pack_together(list(fitted.values()))
         self.texts = {name: run.text for name, run in fitted.items()}
-        self.size = sum(map(len, self.texts.values()))
+        self.size = sum(len(run.text) - run.allowance for run in fitted.values())
         self.crowded = any(run.crowded for run in fitted.values())
         parts = [(name, part) for name, run in fitted.items() for part in (run.details, run.extras)]
         self.omissions = [f"{name}: {text}" for name, part in parts for text in part.omissions]
@@ -79,24 +83,25 @@ def report_of(
     *,
     view: str = "",
     metrics: Sequence[str] = (),
+    focus: Mapping[str, Focus] = MappingProxyType({}),
     shared_bytes: int = _SHARED_BYTES,
     most_bytes: int = _MOST_BYTES,
 ) -> Report:
-    """Makes a page that opens at ``view``, which needs the ``metrics``.
+    """Makes a page that opens at ``view``, which needs the ``metrics`` and each run's ``focus``.
 
     The runs share ``shared_bytes`` equally, and those with no room for an attachment share what
     the others leave. Once the newer ones have taken ``most_bytes``, the rest get
     only their rows in the table.
     """
     problems = [{"name": "", "message": line(text, 600)} for text in unlisted]
-    chosen = newest(runs, MOST_ROWS)
+    chosen = readable(runs)
     budget = max(_LEAST_BYTES, shared_bytes // max(1, len(chosen)))
     groups: list[_Group] = []
     size = 0
     for names in _groups_by_priority(chosen):
         if size >= most_bytes:
             break
-        groups.append(_Group({name: runs[name] for name in names}, budget))
+        groups.append(_Group({name: runs[name] for name in names}, budget, focus))
         size += groups[-1].size
 
     if crowded := [group for group in groups if group.crowded]:
@@ -104,7 +109,9 @@ def report_of(
         left = min(most_bytes, budget * len(chosen)) - taken
         larger = min(shared_bytes, left // sum(len(group.runs) for group in crowded))
         if larger >= _WORTH_REPACKING * budget:
-            groups = [_Group(group.runs, larger) if group.crowded else group for group in groups]
+            groups = [
+                _Group(group.runs, larger, focus) if group.crowded else group for group in groups
+            ]
 
     texts = {name: text for group in groups for name, text in group.texts.items()}
     problems += [each for group in groups for each in group.unread]

@@ -9,16 +9,19 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from tracker._report.curves import Window
 from tracker._report.document import document
+from tracker._report.files import DOWNLOAD
 from tracker._report.folder import Folder, NotFound
 from tracker._report.parts import JSON
-from tracker._report.plain import line, to_json
+from tracker._report.plain import paragraph, to_json
 from tracker.errors import TrackerError, UsageError
 
 _CURVE_SETS = TypeAdapter(list[list[tuple[str, str]]])
+_WINDOWS = TypeAdapter(list[Window])
 _RANGE = re.compile(r"bytes=([0-9]{1,18})-([0-9]{0,18})")
 _STATUSES = {NotFound: 404, UsageError: 400, ValidationError: 400, TrackerError: 422, OSError: 422}
 
@@ -27,6 +30,7 @@ class _SavedPage(BaseModel):
     view: str
     runs: list[str]
     metrics: list[str]
+    focus: dict[str, dict[str, list[Window]]]
 
 
 def application(folder: Folder) -> Starlette:
@@ -50,12 +54,21 @@ def application(folder: Folder) -> Starlette:
 
     def attachment(request: Request) -> Response:
         query = request.query_params
-        return _content(request, *folder.attachment(query.get("run", ""), query.get("id", "")))
+        focus = _WINDOWS.validate_json(query.get("focus", "[]"))
+        wanted = query.get("run", ""), query.get("id", ""), focus
+        return _content(request, *folder.attachment(*wanted))
+
+    def artifact(request: Request) -> Response:
+        """The page's link gives the file its name. Even a browser that opened it would run nothing."""
+        query = request.query_params
+        headers = {"Content-Disposition": "attachment", "Content-Security-Policy": "sandbox"}
+        path = folder.artifact(query.get("run", ""), query.get("id", ""))
+        return FileResponse(path, headers=headers, media_type=DOWNLOAD)
 
     async def report(request: Request) -> Response:
         asked = _SavedPage.model_validate_json(await request.body())
-        html = await run_in_threadpool(folder.report, asked.view, asked.runs, asked.metrics)
-        return HTMLResponse(html)
+        wanted = asked.view, asked.runs, asked.metrics, asked.focus
+        return HTMLResponse(await run_in_threadpool(folder.report, *wanted))
 
     return Starlette(
         routes=[
@@ -65,6 +78,7 @@ def application(folder: Folder) -> Starlette:
             Route("/api/extras", each_run(folder.extras)),
             Route("/api/curves", curves),
             Route("/api/attachment", attachment),
+            Route("/api/artifact", artifact),
             Route("/api/report", report, methods=["POST"]),
         ],
         exception_handlers=dict.fromkeys(_STATUSES, _refuse),
@@ -73,7 +87,7 @@ def application(folder: Folder) -> Starlette:
 
 def _refuse(request: Request, error: Exception) -> Response:
     status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-    return PlainTextResponse(line(str(error), 600), status)
+    return PlainTextResponse(paragraph(str(error), 600), status)
 
 
 def _json(request: Request, value: object) -> Response:
@@ -100,7 +114,7 @@ def _attempt(read: Callable[..., object], *arguments: object) -> dict[str, objec
     try:
         return {"value": read(*arguments)}
     except (NotFound, TrackerError, OSError) as error:
-        return {"error": line(str(error), 600)}
+        return {"error": paragraph(str(error), 600)}
 
 
 def _sets(query: QueryParams) -> list[list[tuple[str, str]]]:
@@ -110,7 +124,7 @@ def _sets(query: QueryParams) -> list[list[tuple[str, str]]]:
         raise UsageError("give sets as JSON lists of pairs, each a run and a curve's id") from None
 
 
-def _window(query: QueryParams) -> tuple[int, int] | None:
+def _window(query: QueryParams) -> Window | None:
     if "from" not in query and "to" not in query:
         return None
     try:

@@ -3,7 +3,7 @@
 
 const SAVED_SIZE = { width: 680, height: 340 };
 
-/** @implements {Saveable} */
+/** @implements {Saveable} @implements {Zoomable} */
 class Chart {
   /** @type {Plot | null} */
   plot = null;
@@ -12,7 +12,7 @@ class Chart {
   /** The lines without thinning, if the source has them so. */
   everyPoint = async () => this.lines;
   /** @type {ChartView} */
-  view = { axis: "step", range: null, heights: null, log: false, clip: false, word: format.number };
+  view = { axis: "step", range: null, heights: null, log: false, clip: false, word: format.number, step: null };
   /** All of x, and the part on show. @type {Span} */
   whole = [0, 1];
   /** @type {Span} */
@@ -31,6 +31,13 @@ class Chart {
   #shape = "";
   #emphasised = "";
   #byKeys = false;
+  /** The point that is being read. @type {Spot | undefined} */
+  #reading;
+  /** The spike that the keys have got to, and its place among them by size. @type {Spot | undefined} */
+  #spike;
+  #spikePlace = -1;
+  /** Says why the chart shows nothing, or not what the zoom asked for. */
+  emptiness = "";
   #marker = el("div", { class: "marker", hidden: true });
 
   /** `zoom` takes the ranges of x and y, each null for all of it.
@@ -40,13 +47,14 @@ class Chart {
     this.figure = new Figure(page, title, () => this.draw(this.lines, this.whole, this.view));
     equipped(this.figure.body, {
       class: "plot lines", tabindex: 0, role: "application",
-      "aria-label": `${title}. Arrow keys read values, plus and minus zoom, 0 resets.`,
+      "aria-label": `${title}. Left and right read values, up and down go through the spikes, Enter selects a step, plus and minus zoom, 0 resets.`,
     }, []);
     listenTo(this);
   }
 
   /** @param {Line[]} lines @param {Span} whole @param {ChartView} view */
   draw(lines, whole, view) {
+    if (`${view.range}` !== `${this.view.range}`) this.#spikePlace = -1;
     Object.assign(this, { lines, whole, view, range: widened(view.range ?? whole) });
     const size = this.figure.room();
     const { faint, main } = strokesOf(lines, this.range, size.width);
@@ -86,6 +94,29 @@ class Chart {
     plot.redraw(false);
   }
 
+  surface() {
+    return this.plot?.over;
+  }
+
+  cursor() {
+    return this.plot?.cursor.left ?? -1;
+  }
+
+  select() {
+    if (this.#reading?.run) this.figure.page.select(this.#reading.step, this.#reading.run, this.figure.title);
+  }
+
+  /** Reads the next smaller spike, or with -1 the next larger one. @param {number} direction */
+  toSpike(direction) {
+    const [spikes, over] = [spikesOf(this.lines, this.range), this.surface()];
+    if (!over || !spikes.length) return;
+    this.#spikePlace = Math.max(0, Math.min(spikes.length - 1, this.#spikePlace + direction));
+    const { x, y } = (this.#spike = spikes[this.#spikePlace]);
+    const area = this.#area(over.clientWidth, over.clientHeight);
+    this.plot?.setCursor({ left: area.left(x), top: this.#drawable(y) ? Math.max(0, Math.min(area.height, area.top(y))) : 0 });
+    this.#spike = undefined;
+  }
+
   /** @param {number} left */
   xAt(left) {
     return this.#across.from(this.plot?.posToVal(left, "x") ?? 0);
@@ -100,8 +131,7 @@ class Chart {
 
   /** @param {Span} range */
   zoomTo(range) {
-    const wider = range[1] - range[0] > 1.001 * (this.range[1] - this.range[0]);
-    this.zoom(wider && range[1] - range[0] >= this.whole[1] - this.whole[0] ? null : range, this.view.heights);
+    this.zoom(zoomWithin(range, this.range, this.whole), this.view.heights);
   }
 
   reset() {
@@ -137,12 +167,13 @@ class Chart {
   async rows() {
     const { view: { axis }, range } = this;
     const other = axis !== "step" && axis !== "round";
+    const lines = (await this.everyPoint()).map((line) => ({ ...line, thinned: isThinned(line, range) }));
     return [
-      ["line", "step", ...(other ? [axisName(axis)] : []), "value", "sd", "n", "note"],
-      ...(await this.everyPoint()).flatMap(({ label, xs, ys, steps, seeds, guessed, counts }) => d3.range(...within(xs, range)).map((i) => {
-        const notes = [counts && "thinned", seeds?.filled[i] && "value is approximate", guessed?.[i] && `${axisName(axis)} is approximate`];
+      ["line", "step", ...(other ? [axisName(axis)] : []), "value", ...(lines.some(({ band }) => band) ? ["min", "max"] : ["sd", "n"]), "note"],
+      ...lines.flatMap(({ label, xs, ys, steps, seeds, guessed, band, thinned }) => d3.range(...within(xs, range)).map((i) => {
+        const notes = [thinned && "thinned", seeds?.filled[i] && "value is approximate", guessed?.[i] && `${axisName(axis)} is approximate`];
         const n = seeds?.ns[i] ?? 1;
-        return [label, steps[i], ...(other ? [xs[i]] : []), ys[i], n > 1 ? seeds?.sds[i] : null, n, notes.filter(Boolean).join("; ")];
+        return [label, steps[i], ...(other ? [xs[i]] : []), ys[i], ...(band ? [band.lows[i], band.highs[i]] : [n > 1 ? seeds?.sds[i] : null, n]), notes.filter(Boolean).join("; ")];
       })),
     ];
   }
@@ -153,10 +184,16 @@ class Chart {
     const inside = (x) => x >= this.range[0] && x <= this.range[1];
     const values = [
       ...strokes.flatMap(({ xs, ys }) => ys.filter((_, i) => inside(xs[i]))),
-      ...this.#bands.flat().filter(({ x }) => inside(x)).flatMap(({ low, high }) => (this.view.log ? high : [low, high])),
+      ...this.#bands.filter((_, i) => !(this.view.clip && this.lines[i].band)).flat().filter(({ x }) => inside(x)).flatMap(({ low, high }) => (this.view.log ? high : [low, high])),
       ...this.lines.flatMap(({ xs, ys, scattered }) => (scattered ? [...ys.subarray(...within(xs, this.range))] : [])),
     ];
-    const { scale, range } = fitHeights(values.length ? values : strokes.flatMap(({ ys }) => ys), this.view);
+    const pieces = strokes.flatMap((stroke) => piecesIn(stroke, this.range));
+    const [low, high] = this.view.heights ?? [-Infinity, Infinity];
+    const isSeen = values.some((y) => y >= low && y <= high) || pieces.some(([a, b]) => Math.max(a, b) >= low && Math.min(a, b) <= high);
+    const hasAny = values.length > 0 || pieces.length > 0;
+    this.emptiness = isSeen || !this.view.range && !this.view.heights ? "" : hasAny ? "nothing lies at the zoom's height, so all heights are shown" : "nothing was logged in this zoom";
+    const fitted = values.length ? values : pieces.length ? pieces.flat() : strokes.flatMap(({ ys }) => ys);
+    const { scale, range } = fitHeights(fitted, isSeen ? this.view : { ...this.view, heights: null });
     [this.scale, this.heightRange] = [scale, range];
   }
 
@@ -186,7 +223,20 @@ class Chart {
 
   /** @param {Area} area */
   #overlay(area) {
-    return [...this.lines.map((line) => dotsOf(line, this.range, area, (y) => this.#drawable(y))), ...markShapes(this.lines, this.range, area)];
+    const x = this.#selectedX();
+    return [
+      ...this.lines.map((line) => dotsOf(line, this.range, area, (y) => this.#drawable(y))), ...markShapes(this.lines, this.range, area),
+      ...(x >= this.range[0] && x <= this.range[1] ? selectionShapes(area.left(x), area.height) : []),
+    ];
+  }
+
+  /** On another axis than the step, it is where the selected run was at its nearest point. */
+  #selectedX() {
+    const { step, axis } = this.view;
+    if (step === null || axis === "step" || axis === "round") return step ?? NaN;
+    const members = this.lines.flatMap((line) => (line.abandoned ? [] : line.members));
+    const { xs = [], steps = [] } = members.find(({ name }) => name === this.figure.page.view.run) ?? members[0] ?? {};
+    return xs[d3.minIndex(steps, (each) => Math.abs(each - step))] ?? NaN;
   }
 
   /** @returns {Omit<import("uplot").Options, "width" | "height">} */
@@ -266,11 +316,13 @@ class Chart {
   #read(plot) {
     const { left = -1, top = 0 } = plot.cursor;
     this.#marker.hidden = true;
+    this.#reading = undefined;
     if (left < 0 || !this.lines.length) return tooltip.hide(this);
     const corner = plot.over.getBoundingClientRect();
     const area = this.#area(corner.width, corner.height);
-    const perPixel = (this.range[1] - this.range[0]) / area.width;
-    const { point, words } = readout(this.lines, area, this.view, this.xAt(left), perPixel, this.#byKeys ? null : top);
+    const perPixel = this.#spike ? 0 : (this.range[1] - this.range[0]) / area.width;
+    const { point, words } = readout(this.lines, area, this.view, this.#spike?.x ?? this.xAt(left), perPixel, this.#byKeys ? null : top);
+    this.#reading = this.#spike ?? point;
     if (point && this.#drawable(point.y)) {
       Object.assign(this.#marker.style, { left: `${area.left(point.x)}px`, top: `${area.top(point.y)}px`, borderColor: point.color });
       this.#marker.hidden = false;

@@ -1,6 +1,8 @@
 "use strict";
 // The panel for federated runs: where the time went, and what each client did.
 
+/** With more clients a legend would be longer than its chart. Pointing at a row finds its line. */
+const MOST_KEYED_CLIENTS = 30;
 /** @type {[Cost, string][]} */
 const TIME_PARTS = [["compute_seconds", "Compute"], ["copy_seconds", "Data copy"], ["communication_seconds", "Communication"]];
 
@@ -32,7 +34,7 @@ function timeSplit(total) {
 /** @implements {Panel} */
 class ClientsPanel {
   title = "Clients";
-  controls = ["names", "lines"];
+  controls = ["names", "lines", "zoom"];
   #choice = el("div", { class: "controls" });
   #split = el("div", { class: "card padded" });
   /** @type {Table<Client>} */
@@ -63,8 +65,8 @@ class ClientsPanel {
       total && el("div", { class: "stack" }, el("div", {}, timeSplit(total))));
 
     this.charts.show(charts.map(({ title, lines, seconds }) => ({
-      title, word: seconds ? format.duration : undefined, keyed: true,
-      lines: () => lines.map(({ label, id, color }) => ({ label, style: styleOf(color), members: [{ item, id }] })),
+      title, word: seconds ? format.duration : undefined, keyed: lines.length <= MOST_KEYED_CLIENTS,
+      lines: () => lines.map(({ label, id, color }) => ({ label, tag: `client ${label}`, style: styleOf(color), members: [{ item, id }] })),
     })), "round");
 
     /** @param {string} title @param {Cost | "rounds" | "failures" | "examples"} field @param {(value: number) => Child} word @returns {Column<Client>} */
@@ -83,7 +85,11 @@ class ClientsPanel {
       ...TIME_PARTS.map(([field, label]) => measure(label, field, format.duration)),
       measure("Up", "bytes_up", format.bytes),
       measure("Down", "bytes_down", format.bytes),
-      { title: "Latest failure", value: (client) => client.failure || null },
-    ], clients);
+      { title: "Latest failure", class: "text", value: (client) => client.failure || null },
+    ], clients, ({ name }) => ({ "data-run": `client ${name}` }));
+  }
+
+  focus() {
+    return this.charts.focus();
   }
 }

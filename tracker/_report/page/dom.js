@@ -52,7 +52,7 @@ function present(children, nodes = []) {
 /**
  * Gives a node new children, keeping the old ones that look the same, so that a live update cannot
  * take a button away in the middle of a click. A kept node keeps its listeners, so they must not
- * rely on anything that it does not show. Focus follows `data-focus`.
+ * rely on anything that it does not show. What was unfolded stays so. Focus follows `data-focus`.
  * @param {Element} node @param {Child[]} children
  */
 function fill(node, ...children) {
@@ -66,6 +66,9 @@ function fill(node, ...children) {
 function patch(node, wanted) {
   const old = [...node.childNodes];
   wanted.forEach((child, i) => {
+    const earlier = old[i];
+    if (child instanceof HTMLDetailsElement && earlier instanceof HTMLDetailsElement) child.open = earlier.open;
+    if (child instanceof HTMLTableRowElement && earlier instanceof HTMLTableRowElement) earlier.className = child.className ||= "";
     if (!old[i]) node.appendChild(child);
     else if (child.isEqualNode(old[i])) return;
     else if (child.cloneNode().isEqualNode(old[i].cloneNode())) patch(old[i], [...child.childNodes]);
@@ -115,6 +118,18 @@ const muted = (...text) => el("span", { class: "muted" }, text);
 /** @param {Child} label @param {() => unknown} click @param {Attributes} attributes */
 const button = (label, click, attributes = {}) => el("button", { type: "button", click: () => click(), ...attributes }, label);
 
+/** A command that is ready to copy. The clipboard's newer API is not there over plain HTTP. @param {string} text */
+const commandBox = (text) => el("div", { class: "command" }, el("code", {}, text), el("button", {
+  type: "button",
+  click: (/** @type {{currentTarget: HTMLElement}} */ { currentTarget }) => {
+    getSelection()?.selectAllChildren(currentTarget.previousSibling ?? currentTarget);
+    document.execCommand("copy");
+  },
+}, "Copy"));
+
+/** A card with a heading. @param {string} title @param {Child[]} children */
+const section = (title, ...children) => el("section", { class: "card", "aria-label": title }, el("div", { class: "controls" }, el("h3", {}, title)), children);
+
 const NAME_ORDER = new Intl.Collator("en", { numeric: true });
 /** A collator reads 0.01 and 0.001 as the same two whole numbers, unless they are equally long. @param {string} name */
 const evenFractions = (name) => (name.includes("0.") ? name.replace(/(?<![\d.])0\.\d+/g, (number) => number.padEnd(20, "0")) : name);
@@ -145,6 +160,11 @@ class Picker {
       focus: () => { this.input.value = ""; this.#offer(); },
       input: () => this.#offer(),
       change: () => this.#choose(),
+      keydown: (/** @type {KeyboardEvent} */ event) => {
+        if (event.key !== "Escape") return;
+        this.input.value = ""; // or leaving the box would choose what was typed
+        this.input.blur();
+      },
       blur: () => { this.input.value = this.#chosen; },
     });
     this.node = el("span", { class: "picker" }, this.input, this.#list);

@@ -2,10 +2,11 @@
 // The card around every chart: its title and notes, and saving it as PNG, SVG or CSV.
 
 /** A spreadsheet would run text that starts like a formula, so that gets a `'`, as in `tracker export`.
+ * Some numbers arrive as text, and those stay numbers.
  * @param {Row[]} rows @param {string} name */
 function saveCsv(rows, name) {
   const safe = rows.map((row) => row.map((cell) =>
-    (typeof cell === "string" && /^ *[=+\-@\t\r]/.test(cell) ? `'${cell}` : String(cell ?? ""))));
+    (typeof cell === "string" && /^ *[=+\-@\t\r]/.test(cell) && !/^-(Infinity|\d+)$/.test(cell) ? `'${cell}` : String(cell ?? ""))));
   download(new Blob([`${d3.csvFormatRows(safe)}\n`], { type: "text/csv" }), name, "csv");
 }
 

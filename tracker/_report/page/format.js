@@ -7,6 +7,10 @@ const DATE_FORMAT = new Intl.DateTimeFormat(undefined, {
   year: "numeric", month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23",
 });
 
+const CLOCK_FORMAT = new Intl.DateTimeFormat(undefined, {
+  month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23",
+});
+
 /** With 0 digits it rounds to a whole number. @param {number} digits */
 const numberFormat = (digits) => kept(NUMBER_FORMATS, digits, () =>
   new Intl.NumberFormat("en", digits ? { maximumSignificantDigits: digits } : { maximumFractionDigits: 0 }));
@@ -48,6 +52,11 @@ const format = {
   },
   /** @param {number} seconds */
   date: (seconds) => (Math.abs(seconds) < 8e12 ? DATE_FORMAT.format(seconds * 1000) : String(seconds)),
+  /** @param {number} seconds */
+  clock: (seconds) => (Math.abs(seconds) < 8e12 ? CLOCK_FORMAT.format(seconds * 1000) : String(seconds)),
+  /** Says how far a reading is from the step that was asked for. @type {(at: number, asked: number) => string} */
+  away: (at, asked) => (at === asked ? "at this step"
+    : `at step ${numberFormat(0).format(at)}, ${format.count(Math.abs(at - asked), "step")} ${at < asked ? "earlier" : "later"}`),
 };
 
 /** @param {string} text @param {number} most */

@@ -1,36 +1,51 @@
 "use strict";
-// A line chart's wheel, keys and touches. uPlot itself follows the mouse.
+// A chart's clicks, wheel, keys and touches. Each kind of chart follows the mouse by itself.
 
-/** @param {Chart} chart */
+/** A pointer that moves this many pixels while it is down is dragged. */
+const LEAST_DRAG = 5;
+
+/** @param {Zoomable} chart */
 function listenTo(chart) {
-  const { body } = chart.figure;
+  const { body, page } = chart.figure;
   /** @param {number} factor */
   const zoomBy = (factor) => {
     const [low, high] = chart.range;
-    const left = chart.plot?.cursor.left ?? -1;
+    const left = chart.cursor();
     const centre = left >= 0 ? chart.xAt(left) : (low + high) / 2;
     chart.zoomTo([centre + (low - centre) * factor, centre + (high - centre) * factor]);
   };
 
-  body.addEventListener("dblclick", () => chart.reset());
+  let [pressed, before] = [{ x: 0, y: 0 }, page.view];
+  body.addEventListener("pointerdown", (event) => (pressed = event));
+  body.addEventListener("click", (event) => {
+    if (event.detail > 1) return;
+    before = page.view;
+    if (Math.hypot(event.x - pressed.x, event.y - pressed.y) < LEAST_DRAG) chart.select();
+  });
+  body.addEventListener("dblclick", () => {
+    const { step, run, metric, steps } = before; // its first click was not meant to select
+    page.change({ step, run, metric, steps });
+    chart.reset();
+  });
   body.addEventListener("blur", () => chart.pointAt(-10, null));
   body.addEventListener("wheel", (event) => {
-    if (!chart.plot || !(event.ctrlKey || event.metaKey)) return;
+    if (!chart.surface() || !(event.ctrlKey || event.metaKey)) return;
     event.preventDefault();
     zoomBy(Math.exp(Math.max(-0.4, Math.min(0.4, event.deltaY / 100))));
   }, { passive: false });
 
   body.addEventListener("keydown", (event) => {
-    const { plot, range: [low, high] } = chart;
-    if (!plot || event.ctrlKey || event.metaKey || event.altKey) return;
+    const [[low, high], width] = [chart.range, chart.surface()?.clientWidth];
+    if (!width || event.ctrlKey || event.metaKey || event.altKey) return;
     const direction = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    const width = plot.over.clientWidth;
     /** @param {number} left */
     const cursorTo = (left) => chart.pointAt(Math.max(0, Math.min(width, left)), null);
     if (direction && event.shiftKey) {
       const shift = (direction * (high - low)) / 5;
       chart.zoomTo([low + shift, high + shift]);
-    } else if (direction) cursorTo((plot.cursor.left ?? 0) + (direction * width) / 40);
+    } else if (direction) cursorTo(Math.max(0, chart.cursor()) + (direction * width) / 40);
+    else if (chart.toSpike && /^Arrow(Up|Down)$/.test(event.key)) chart.toSpike(event.key === "ArrowUp" ? -1 : 1);
+    else if (event.key === "Enter") chart.select();
     else if (event.key === "Home") cursorTo(0);
     else if (event.key === "End") cursorTo(width);
     else if (event.key === "+" || event.key === "=") zoomBy(0.5);
@@ -45,8 +60,9 @@ function listenTo(chart) {
   let held = [];
   /** @param {TouchEvent} event */
   const touched = (event) => {
-    if (!chart.plot) return;
-    const { left, top, width } = chart.plot.over.getBoundingClientRect();
+    const surface = chart.surface();
+    if (!surface) return;
+    const { left, top, width } = surface.getBoundingClientRect();
     const fingers = [...event.touches].map((touch) => touch.clientX - left);
     if (fingers.length === 1 && !held.length) chart.pointAt(Math.max(0, Math.min(width, fingers[0])), Math.max(0, event.touches[0].clientY - top));
     if (fingers.length !== 2) return;

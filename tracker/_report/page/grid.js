@@ -8,6 +8,8 @@ const matchesWords = (title, filter) => filter.toLowerCase().split(/\s+/).every(
 
 /** @template {{title: string}} Spec @template {{figure: Figure}} Card */
 class Grid {
+  /** Those that have a card. @type {Spec[]} */
+  specs = [];
   #cells = el("div", { class: "grid" });
   #length = PAGE_OF_CHARTS;
   #more = button("", () => {
@@ -43,7 +45,8 @@ class Grid {
   /** @param {Spec[]} specs */
   show(specs) {
     const matching = specs.filter((spec) => matchesWords(spec.title, this.page.view.charts));
-    const slots = matching.slice(0, this.#length).map((spec) => Object.assign(kept(this.#slots, spec.title, () => {
+    this.specs = matching.slice(0, this.#length);
+    const slots = this.specs.map((spec) => Object.assign(kept(this.#slots, spec.title, () => {
       const card = this.make(spec.title);
       card.figure.node.dataset.title = spec.title;
       this.#watcher.observe(card.figure.node);

@@ -117,7 +117,7 @@ function smoothedOf({ xs, ys, means, counts, seeds, scattered }, smoothing, zoom
 /** What a reader must know to trust these lines. @param {Line[]} lines @param {Span | null} zoom */
 function caveats(lines, zoom) {
   const members = lines.flatMap((line) => line.members);
-  const thinned = members.filter((member) => member.counts);
+  const thinned = members.filter((member) => isThinned(member, zoom));
   const [had, of] = [d3.sum(thinned, ({ xs }) => xs.length), d3.sum(thinned, ({ total }) => total)];
   /** @param {Line} line */
   const interpolated = ({ xs, seeds }) => seeds?.filled.subarray(...(zoom ? within(xs, zoom) : [0])).some(Boolean);

@@ -14,7 +14,6 @@ class Page {
   choice = null;
   /** @type {Styled[]} */
   styled = [];
-  #styles = new Styles();
   /** Each run's latest extras, which stay on show while newer ones load. @type {Map<string, Extras>} */
   #extras = new Map();
   /** @type {Set<Promise<unknown>>} */
@@ -33,14 +32,16 @@ class Page {
     this.source = source;
     this.controls = new Controls(this);
     this.table = new RunsCard(this);
+    this.stepCard = new StepCard(this);
     const lineCharts = [new CurvesPanel(this), new ClientsPanel(this), new SystemPanel(this)];
     const [curves, clients, system] = lineCharts;
-    const albums = Object.entries({ Images: "image", Audio: "audio", Video: "video", Tables: "table", Texts: "text", Output: "output" });
+    const albums = Object.entries({ Images: "image", Audio: "audio", Video: "video", Tables: "table", Texts: "text" });
     /** @type {Panel[]} */
     this.panels = [
-      curves, new SweepPanel(this), new ConfigPanel(this), new EventsPanel(),
+      curves, new SweepPanel(this), new ConfigPanel(this), new EventsPanel(this),
       new HeatPanel(this, "Histograms", "histogram", histogramMap), new HeatPanel(this, "Layers", "layers", layersMap),
-      ...albums.map(([title, kind]) => new AlbumsPanel(this, title, kind)), clients, system, new TimePanel(),
+      ...albums.map(([title, kind]) => new AlbumsPanel(this, title, kind)),
+      new ArtifactsPanel(this), new OutputPanel(this), clients, new RanksPanel(this), system, new TimePanel(),
     ];
     /** @type {Panel} */
     this.panel = curves;
@@ -58,8 +59,7 @@ class Page {
 
   /** @param {Partial<View>} changes */
   change(changes) {
-    this.view = { ...this.view, ...changes };
-    this.#address.write(this.view);
+    this.#remember(changes);
     const { fields, choice } = this;
     if (!fields || !choice || Object.keys(changes).some((name) => !TABLE_ONLY.includes(name))) return this.update();
     this.controls.update();
@@ -67,9 +67,21 @@ class Page {
     return this.#lacking.size ? this.update() : Promise.resolve();
   }
 
-  /** Changes which runs are listed, and draws those at once. Runs that were ticked stay ticked. @param {Partial<View>} changes */
-  narrow(changes) {
-    return this.change({ ...changes, draw: "auto", off: [] });
+  /** Selects a step in every tab, or with null none. @param {number | null} step */
+  select(step, run = this.view.run, metric = this.view.metric) {
+    return this.change(step === null ? { step, run: "", metric: "" } : { step, run, metric, steps: new Map() });
+  }
+
+  /** A tab's charts share the range of x, and each has its own of y. Null is all of it.
+   * @param {string} tab @param {Span | null} range @param {string} chart @param {Span | null} heights */
+  zoom(tab, range, chart, heights) {
+    return this.change({ zoom: withEntry(this.view.zoom, tab, range), heights: withEntry(this.view.heights, chart, heights) });
+  }
+
+  /** Notes something in the view that is on show already. @param {Partial<View>} changes */
+  #remember(changes) {
+    this.view = { ...this.view, ...changes };
+    this.#address.write(this.view);
   }
 
   /** The page says that it is busy until this work is done. @param {Promise<unknown>} work */
@@ -112,6 +124,10 @@ class Page {
       if (!this.#lacking.has(metric) && this.source.require(metric)) this.track(this.#refresh());
       this.#lacking.add(metric);
     });
+    // Newer runs push older ones out of the opening selection, but not one that is being watched.
+    const watched = this.choice?.chosen.filter(({ name, status }) => status === "running" || name === this.view.run) ?? [];
+    const selected = watched.length ? new Choice(this.view, this.fields).selected : new Set();
+    this.#remember({ on: [...this.view.on, ...watched.map(({ name }) => name).filter((name) => !selected.has(name))] });
     await this.update();
   }
 
@@ -130,7 +146,12 @@ class Page {
     this.choice = new Choice(view, fields);
     const { length } = this.choice.chosen;
     Object.assign(byId("save-scope"), { hidden: length === runs.length, textContent: `A saved page holds the ${format.count(length, "selected run")}` });
-    const styled = (this.styled = this.#styles.assign(this.choice.drawn));
+    const colors = colorsOf(this.choice.drawn, view.colors);
+    this.#remember({ colors });
+    const styled = (this.styled = this.choice.drawn.flatMap((setting) => {
+      const style = styleOf(colors.get(setting.key) ?? 0);
+      return setting.runs.map((run) => ({ run, setting, style }));
+    }));
     const asked = Promise.allSettled(styled.map(async (item) => ({ ...item, details: await source.details(item.run) })));
     await Promise.resolve(); // the request leaves now, and the server works while the table is built
     this.table.update(fields, this.choice, styled);
@@ -142,18 +163,21 @@ class Page {
     const loadExtras = () => Promise.all(loaded.map(({ run }) => source.extras(run).then(
       (extras) => this.#extras.set(run.name, extras), (error) => unread.push({ name: run.name, message: reasonOf(error) }))));
     // Finding the extras in a long log takes seconds, so only what shows them waits for them.
-    const needed = !["Curves", "Sweep", "Config", "Events"].includes(view.tab) || view.x === "epoch";
+    const needed = !["Curves", "Sweep", "Config", "Events", "Time"].includes(view.tab) || view.x === "epoch" || view.branches;
     if (needed) await loadExtras();
     if (turn !== this.#turn) return;
     this.#showPanel(shown());
+    this.stepCard.update(shown());
     this.#loadingExtras = (async () => {
-      if (!needed && source.live) await this.#settled();
+      if (!needed && source.live && view.step === null) await this.#settled();
       if (turn === this.#turn) await loadExtras();
       if (turn !== this.#turn) return;
       this.#failed = unread.length > 0;
-      this.controls.showTabs(this.#offered(shown()), this.panel);
+      this.controls.showTabs(this.#offered(shown()), this.panel, shown());
+      if (!needed) this.stepCard.update(shown());
       this.#showProblems(fields.overview, shown(), unread);
     })();
+    if (view.step !== null) await this.#loadingExtras;
   }
 
   /** Waits until the charts on the screen have been found, loaded and drawn. */
@@ -171,7 +195,7 @@ class Page {
   #showPanel(shown) {
     const offered = this.#offered(shown);
     const panel = (this.panel = offered.find(({ title }) => title === this.view.tab) ?? offered[0]);
-    this.controls.showTabs(offered, panel);
+    this.controls.showTabs(offered, panel, shown);
     byId("panel").ariaLabel = panel.title;
     const ready = shown.length > 0 || panel.standalone;
     arrange(byId("panel"), ready ? panel.node : Boolean(this.choice?.listed.length) && empty("Select runs in the table to see them here."));

@@ -8,7 +8,7 @@ const MOST_FAINT_LINES = 15;
 /** Each kind of mark, with its sign, its words and the class that colours it. */
 const MARKS = [
   ["checkpoint", "◆", "checkpoint"], ["best", "★", "best"], ["kill", "■", "kill or failure"], ["resume", "┊", "resume"],
-  ["fork", "○", "fork"], ["alert", "▼", "alert", "warning"], ["lost", "✕", "NaN or ∞", "bad"],
+  ["fork", "○", "fork"], ["rewind", "◁", "rewind"], ["alert", "▼", "alert", "warning"], ["lost", "✕", "NaN or ∞", "bad"],
 ];
 
 const marksKey = () => el("span", { class: "marks" }, MARKS.map(([, sign, words, kind]) => el("span", {}, el("b", { class: kind }, sign), words)));
@@ -51,18 +51,20 @@ function strokesOf(lines, range, width) {
   };
 }
 
-/** The edges of a line's band of one sd, as far out as they go in each column of pixels.
+/** The edges of a line's band, of one sd or of its ranks, as far out as they go in each column of pixels.
  * @param {Line} line @param {Span} range @param {number} width */
 function bandOf(line, range, width) {
-  const { xs, ys } = line.smoothed ?? line;
+  const { band } = line;
+  const { xs, ys } = (!band && line.smoothed) || line;
   const sds = line.smoothed ? line.smoothed.sds : line.seeds?.sds;
   /** @type {{x: number, low: number, high: number}[]} */
   const edges = [];
-  if (!sds || line.scattered) return edges;
+  if (!(sds || band) || line.scattered) return edges;
   const [first, end] = visible(xs, range);
   const column = (range[1] - range[0]) / width;
   for (let i = first; i < end; i++) {
-    const [low, high, last] = [ys[i] - (sds[i] || 0), ys[i] + (sds[i] || 0), edges[edges.length - 1]];
+    const [sd, last] = [sds?.[i] || 0, edges[edges.length - 1]];
+    const [low, high] = band ? [band.lows[i], band.highs[i]] : [ys[i] - sd, ys[i] + sd];
     if (!Number.isFinite(low + high)) continue;
     if (!last || xs[i] - last.x >= column) edges.push({ x: xs[i], low, high });
     else [last.low, last.high] = [Math.min(last.low, low), Math.max(last.high, high)];
@@ -111,6 +113,11 @@ function markShapes(lines, range, area) {
   return [...marks, { d: [...crosses].map((x) => `M${x - 4} -4l8 8m-8 0l8 -8`).join(""), stroke: theme().bad, width: 1.8 }];
 }
 
+/** The line at the selected step. @param {number} x @param {number} bottom @returns {Shape[]} */
+const selectionShapes = (x, bottom) => [
+  { d: `M${spot(x, 0)}V${bottom}`, stroke: theme().text, alpha: 0.7 }, { d: `M${spot(x - 5, bottom + 5)}h10l-5 -8Z`, fill: theme().text },
+];
+
 /** @param {string} kind @param {number} x @param {number} bottom @param {string} color @returns {Shape[]} */
 function markShape(kind, x, bottom, color) {
   /** @param {number} corners @param {number} outer @param {number} inner */
@@ -122,6 +129,7 @@ function markShape(kind, x, bottom, color) {
   switch (kind) {
     case "resume": return [{ d: upright, stroke: color, dash: [3, 3] }];
     case "fork": return [{ d: upright, stroke: color, dash: [3, 3] }, { d: disc(x, -2, 3.5), stroke: color, fill: theme().card, width: 1.5 }];
+    case "rewind": return [{ d: upright, stroke: color, dash: [3, 3] }, { d: `M${spot(x + 3, -6)}v8l-8 -4Z`, stroke: color, fill: theme().card, width: 1.5 }];
     case "kill": return [{ d: upright, stroke: color, alpha: 0.6 }, { d: box(x - 3, -5, x + 3, 1), fill: color }];
     case "deleted": return [{ d: `M${spot(x, bottom - 3)}v3`, stroke: "#8892a0" }];
     case "alert": return [{ d: `M${spot(x - 4.5, -7)}h9l-4.5 8Z`, fill: theme().warning }];

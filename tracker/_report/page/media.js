@@ -1,7 +1,8 @@
 "use strict";
-// The panels of things logged by name and step: images, sounds, videos, tables, texts and output.
+// The panels of things logged by name and step: images, sounds, videos, tables and texts.
 
 const PAGE_OF_ALBUMS = 20;
+const PAGE_OF_FRAMES = 64;
 
 /** @typedef {Album & Styled} RunAlbum */
 
@@ -28,46 +29,11 @@ function enlarge(src, words, loggedWidth = 0) {
 const thumbnail = (src, words, width = 0) => button(el("img", { src, alt: words, class: width <= 256 && "small" }),
   () => enlarge(src, words, width), { class: "plain enlarger", title: "Enlarge" });
 
-/** @param {TableData} data @param {string} name */
-function loggedTable({ columns, rows, total }, name) {
-  /** @type {Table<TableCell[]>} */
-  const table = new Table();
-  /** @type {HTMLInputElement} */
-  const filter = el("input", { type: "search", placeholder: "Filter rows", "aria-label": `Filter rows of ${name}`, input: () => show() });
-  /** @param {TableCell | undefined} cell */
-  const plain = (cell) => (typeof cell === "object" ? null : cell);
-  const show = () => table.show(columns.map((title, i) => {
-    const number = rows.some((row) => typeof row[i] === "number");
-    return {
-      title, key: `column ${i}`, number, class: number ? undefined : "text",
-      value: (row) => (row[i] === "NaN" ? NaN : number ? asValue(plain(row[i])?.toString()) : plain(row[i])),
-      cell: ({ [i]: cell }) => {
-        if (cell && typeof cell === "object") return thumbnail(cell.url, title);
-        return typeof cell === "number" && !Number.isInteger(cell) ? el("span", { title: cell }, format.number(cell, 6)) : cell;
-      },
-    };
-  }), rows.filter((row) => matchesWords(row.map(plain).join(" "), filter.value)));
-  show();
-  return [
-    el("div", { class: "controls" }, filter, muted(rows.length < total ? `the first ${format.whole(rows.length)} of ` : "", format.count(total, "row")),
-      button("CSV", () => saveCsv([columns, ...table.sorted.map((row) => row.map(plain))], name), { "aria-label": `Save ${name} as CSV` })),
-    table.node,
-  ];
-}
-
 /** @param {Source} source @param {RunAlbum} album @param {Frame} frame @param {string} words @returns {Promise<Child>} */
-async function frameBody(source, { kind, name, run }, { id, width, animated }, words) {
-  if (kind === "table") return loggedTable(await source.contents(run, id), name);
+async function frameBody(source, { kind, run }, { id, width, animated }, words) {
   if (kind === "text") {
     const { text, cut } = /** @type {TextData} */ (await source.contents(run, id));
     return [el("pre", { tabindex: 0 }, text), cut > 0 && muted(`The last ${format.count(cut, "character")} are left out.`)];
-  }
-  if (kind === "output") {
-    const { pieces, cut } = /** @type {OutputData} */ (await source.contents(run, id));
-    return [
-      cut > 0 && muted(`The first ${format.count(cut, "character")} are left out.`),
-      el("div", { class: "output", tabindex: 0 }, el("pre", {}, pieces.map(({ stream, text }) => el("span", { class: stream }, text)))),
-    ];
   }
   const src = await source.address(run, id);
   if (kind === "image" || animated) return thumbnail(src, words, width);
@@ -79,48 +45,79 @@ class Gallery {
   #turn = 0;
   /** @type {number[]} */
   #steps = [];
-  /** A figure lasts while it is on show, so that a live update stops no sound. @type {Map<string, Promise<HTMLElement>>} */
+  #length = PAGE_OF_FRAMES;
+  #order = { sort: "" };
+  /** A figure lasts while it is on show, so that a live update stops no sound.
+   * @type {Map<string, Promise<{node: HTMLElement, filter?(text: string): void}>>} */
   #figures = new Map();
+  /** The frames on show. @type {Focus[]} */
+  focus = [];
   #frames = el("div", { class: "frames" });
   #label = el("output", { class: "muted" });
+  #more = button("", () => {
+    this.#length += 4 * PAGE_OF_FRAMES;
+    this.page.update();
+  }, { hidden: true });
 
   /** @param {Page} page @param {string} kind @param {string} name */
   constructor(page, kind, name) {
     this.page = page;
+    this.name = name;
     this.key = `${kind} ${name}`;
-    // The last step is left out of the view, so that a live page follows the newest.
-    const turn = () => page.change({ steps: withEntry(page.view.steps, this.key, this.slider.value === this.slider.max ? null : this.#steps[this.slider.valueAsNumber]) });
+    const turn = () => {
+      // The last step is left out of the view, so that a live page follows the newest.
+      const follows = this.slider.value === this.slider.max && page.view.step === null;
+      page.change({ steps: withEntry(page.view.steps, this.key, follows ? null : this.#steps[this.slider.valueAsNumber]) });
+    };
     /** @type {HTMLInputElement} */
     this.slider = el("input", { type: "range", class: "steps", min: 0, "aria-label": `Step of ${name}`, input: turn });
+    /** @type {HTMLInputElement} */
+    this.filter = el("input", {
+      type: "search", placeholder: "Filter rows", "aria-label": `Filter rows of ${name}`,
+      input: () => page.change({ tables: withEntry(page.view.tables, name, this.filter.value || null) }),
+    });
     this.node = el("section", { class: `card ${kind}s` },
-      kind !== "output" && el("div", { class: "controls" }, el("h3", { title: name }, name), this.slider, this.#label), this.#frames);
+      el("div", { class: "controls" }, el("h3", { title: name }, name), this.slider, this.#label, kind === "table" && this.filter), this.#frames, this.#more);
   }
 
   /** A run shows its latest frames at or before the step. @param {RunAlbum[]} albums */
   async show(albums) {
+    const { step: selected, steps: turned, tables } = this.page.view;
     const steps = (this.#steps = d3.sort(new Set(albums.flatMap(({ frames }) => frames.map((frame) => frame.step)))));
-    const index = nearest(steps, this.page.view.steps.get(this.key) ?? Infinity);
+    const index = nearest(steps, turned.get(this.key) ?? selected ?? Infinity);
     Object.assign(this.slider, { max: steps.length - 1, value: index, disabled: steps.length < 2 });
-    this.#label.textContent = this.slider.ariaValueText = `step ${format.whole(steps[index])}`;
+    this.slider.ariaValueText = `step ${format.whole(steps[index])}`;
+    this.#label.textContent = selected === null || selected === steps[index] ? this.slider.ariaValueText : `${format.away(steps[index], selected)} than the selected one`;
+    const words = tables.get(this.name) ?? "";
+    if (this.filter.value !== words) this.filter.value = words;
     this.node.style.setProperty("--frames", `${d3.sum(albums, ({ frames }) => frames.filter(({ step }) => step === frames[frames.length - 1].step).length)}`);
 
-    const [turn, earlier] = [++this.#turn, this.#figures];
-    this.#figures = new Map(albums.flatMap((album) => {
+    const all = albums.flatMap((album) => {
       const step = album.frames.findLast((frame) => frame.step <= steps[index])?.step;
-      return album.frames.filter((frame) => frame.step === step).map((frame, place) => {
-        const key = JSON.stringify([album.run.name, album.style, frame, place]);
-        return /** @type {const} */ ([key, earlier.get(key) ?? this.#figure(album, frame)]);
-      });
+      return album.frames.filter((frame) => frame.step === step).map((frame, place) => ({ album, frame, place }));
+    });
+    const [turn, earlier, wanted] = [++this.#turn, this.#figures, all.slice(0, this.#length)];
+    Object.assign(this.#more, { hidden: wanted.length === all.length, textContent: `Show more (${format.whole(all.length - wanted.length)} left)` });
+    this.focus = wanted.map(({ album, frame }) => [album.run, frame.id, []]);
+    this.#figures = new Map(wanted.map(({ album, frame, place }) => {
+      const key = JSON.stringify([album.run.name, album.style, frame, place]);
+      return [key, earlier.get(key) ?? this.#figure(album, frame)];
     }));
     const figures = await Promise.all(this.#figures.values());
-    if (turn === this.#turn) arrange(this.#frames, figures);
+    if (turn !== this.#turn) return;
+    for (const figure of figures) figure.filter?.(words);
+    arrange(this.#frames, figures.map(({ node }) => node));
   }
 
   /** @param {RunAlbum} album @param {Frame} frame */
   async #figure(album, frame) {
-    const words = album.kind === "output" ? album.run.name : `${album.run.name}, step ${format.whole(frame.step)}`;
-    const body = await frameBody(this.page.source, album, frame, words).catch((error) => empty(reasonOf(error)));
-    return el("figure", {}, el("figcaption", { class: "cut", title: words }, swatch(album.style), words), body);
+    const { source } = this.page;
+    const words = `${album.run.name}, step ${format.whole(frame.step)}`;
+    /** @type {Promise<{body: Child, filter?(text: string): void}>} */
+    const loading = album.kind === "table" ? source.contents(album.run, frame.id).then((data) => loggedTable(data, album.name, this.#order))
+      : frameBody(source, album, frame, words).then((body) => ({ body }));
+    const { body, filter } = await loading.catch((error) => ({ body: empty(reasonOf(error)), filter: undefined }));
+    return { filter, node: el("figure", {}, el("figcaption", { class: "cut", title: words }, swatch(album.style), words), body) };
   }
 }
 
@@ -141,7 +138,6 @@ class AlbumsPanel {
     this.page = page;
     this.title = title;
     this.kind = kind;
-    if (kind === "output") this.controls = [];
   }
 
   /** @param {Shown[]} shown */
@@ -151,13 +147,16 @@ class AlbumsPanel {
 
   /** @param {Shown[]} shown */
   update(shown) {
-    const filter = this.controls.length ? this.page.view.charts : "";
-    const named = [...Map.groupBy(albumsOf(shown, this.kind), ({ name }) => name)].filter(([name]) => matchesWords(name, filter));
+    const named = [...Map.groupBy(albumsOf(shown, this.kind), ({ name }) => name)].filter(([name]) => matchesWords(name, this.page.view.charts));
     const nodes = named.slice(0, this.#length).map(([name, albums]) => {
       const gallery = kept(this.#galleries, name, () => new Gallery(this.page, this.kind, name));
       this.page.track(gallery.show(albums));
       return gallery.node;
     });
     arrange(this.node, nodes, named.length > nodes.length && this.#more, !named.length && empty("No name matches the filter."));
+  }
+
+  focus() {
+    return this.node.isConnected ? [...this.#galleries.values()].flatMap(({ node, focus }) => (node.isConnected ? focus : [])) : [];
   }
 }

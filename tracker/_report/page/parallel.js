@@ -4,6 +4,8 @@
 /** The room at the low end of an axis of numbers for settings that have no number. */
 const SPARE_SLOT = 26;
 const AXIS_SPACING = 76;
+const LONGEST_TITLE = 22;
+const FAILED_DASH = [2, 3];
 
 /** Places settings along one field: by number, on a log scale if they spread widely, or by text. */
 class SweepAxis {
@@ -62,17 +64,31 @@ class SweepAxis {
 const fieldName = ({ kind, title }) => (kind && kind !== "config" ? `${kind} ${title}` : title);
 /** @param {Setting} setting */
 const isPruned = ({ runs }) => runs.some((run) => run.status === "pruned");
+/** @param {Setting} setting */
+const hasFailed = ({ runs }) => runs.some((run) => run.failed);
+/** A trial that was stopped or is still running says nothing yet. @param {Run} run */
+const hasEnded = (run) => run.failed || run.status === "finished" || run.status === "pruned";
 
 /**
  * What a sweep's charts draw. `inside` tells which settings the brushes leave.
  * @typedef {{settings: Setting[], parameters: Field[], result: Field, colors: string[], inside: boolean[]}} Sweep
  */
 
+/** Breaks a long name after a separator. If it is still too long, it loses its start, which says the least.
+ * @param {string} name @param {number} most */
+function inTwoLines(name, most) {
+  if (name.length <= most) return [name];
+  const breaks = [...name.matchAll(/[\s./_-]/g)].map(({ index }) => index + 1);
+  const at = breaks.find((index) => name.length - index <= most) ?? breaks.at(-1) ?? 0;
+  const first = name.slice(0, at);
+  return [first.length > most ? `…${first.slice(1 - most)}` : first, shortened(name.slice(at), most)].filter(Boolean);
+}
+
 /** Makes a shape show its setting in the tooltip. @param {SVGElement} node @param {Setting} setting @param {Field[]} fields */
 function described(node, setting, fields) {
   /** @param {PointerEvent} event */
   const read = (event) => tooltip.show(node, [
-    el("p", {}, el("b", {}, setting.label), isPruned(setting) && " (pruned)"),
+    el("p", {}, el("b", {}, setting.label), isPruned(setting) && " (pruned)", hasFailed(setting) && ` (failed: ${shortened(setting.runs[0].reason, 120)})`),
     pairsTable(fields.map((field) => [fieldName(field), wordsIn(field, setting)])),
   ], event.clientX, event.clientY);
   return equipped(node, {
@@ -86,14 +102,15 @@ function described(node, setting, fields) {
  */
 function parallelCoordinates({ settings, parameters, result, colors, inside }, room, brushes, listener) {
   const fields = [...parameters, result];
-  const [width, height] = [Math.max(room.width, AXIS_SPACING * fields.length + 40), room.height + 80];
+  const longest = Math.min(LONGEST_TITLE, d3.max(fields, (field) => 0.6 * fieldName(field).length) ?? 0);
+  const [width, height] = [Math.max(room.width, Math.max(AXIS_SPACING, LETTER_WIDTH * (longest + 4)) * fields.length + 40), room.height + 80];
   const [top, bottom] = [40, height - 16];
   const uprights = fields.map((field) => new SweepAxis(field, settings, bottom, top));
   const [first, last] = width < 500 ? [Math.max(44, marginFor(uprights[0].ticks.map(({ label }) => label))), width - 44] : [84, width - 66];
   const lefts = fields.map((_, i) => first + (i * (last - first)) / (fields.length - 1));
   const lines = settings.map((setting, s) => described(svgShape({
     d: `M${uprights.map(({ places }, i) => spot(lefts[i], places[s])).join("L")}`,
-    stroke: colors[s], width: settings.length > 200 ? 1 : 1.6, dash: isPruned(setting) ? [4, 4] : [], alpha: inside[s] ? 0.85 : 0.07,
+    stroke: colors[s], width: settings.length > 200 ? 1 : 1.6, dash: hasFailed(setting) ? FAILED_DASH : isPruned(setting) ? [4, 4] : [], alpha: inside[s] ? 0.85 : 0.07,
   }), setting, fields));
 
   const groups = uprights.map((axis, i) => {
@@ -111,11 +128,12 @@ function parallelCoordinates({ settings, parameters, result, colors, inside }, r
       }).on("end", ({ selection }) => listener.end(key, selection && axis.allowed(selection)));
     } else if (chosen) holder.append(svgShape({ d: box(-8, chosen[0], 8, chosen[1]), fill: theme().muted, alpha: 0.3 }));
     const halo = { "text-anchor": "end", stroke: theme().card, "stroke-width": 3, "paint-order": "stroke", "pointer-events": "none", fill: theme().text };
-    const most = Math.min(22, (lefts[1] - lefts[0]) / LETTER_WIDTH - 1);
+    const most = Math.floor(Math.min(LONGEST_TITLE, 2 * Math.min(first, width - last) / LETTER_WIDTH, (lefts[1] - lefts[0]) / LETTER_WIDTH - 1));
     return shifted(lefts[i], 0,
       svgShape({ d: `M0 ${top}V${bottom}${axis.ticks.map(({ at }) => `M${spot(-3, at)}h3`).join("")}`, stroke: theme().muted }),
       axis.ticks.map(({ at, label }) => svgText(label, -6, at + 4, halo)),
-      svgText(shortened(fieldName(axis.field), most), 0, 20, { "text-anchor": "middle", fill: theme().text, "font-weight": 600 }),
+      inTwoLines(fieldName(axis.field), most).map((part, line, { length }) =>
+        svgText(part, 0, 26 + 12 * (line + 1 - length), { "text-anchor": "middle", fill: theme().text, "font-weight": 600 })),
       holder);
   });
   return picture(width, height, lines, groups);

@@ -2,6 +2,8 @@
 // The table at the top. Its rows are runs, or settings whose results are means over their seeds.
 
 const MOST_DECIMALS = 8;
+/** Longer config values would be cut off, so they show only the words in which they differ. */
+const LONGEST_CELL = 44;
 
 /** @param {Setting} setting */
 const notesOf = ({ notes }) => notes?.join("; ") || undefined;
@@ -33,7 +35,7 @@ class RunsCard {
     const { overview } = fields;
     // A zoom changes nothing here, and should not pay for building the rows.
     const signature = JSON.stringify([view.filter, view.rows, view.sort, view.columns, view.draw, view.on, view.off,
-      view.seeds, [...view.brushes], isDark()]);
+      view.seeds, [...view.brushes], [...view.colors], isDark()]);
     if (signature === this.#signature && overview === this.#overview) return;
     [this.#signature, this.#overview] = [signature, overview];
 
@@ -151,6 +153,8 @@ const openingColumns = ({ runs, columns, keys }) => [
   ...columns.map((name) => `last.${name}`),
   ...keys.map((key) => `config.${key}`),
   "step", "seconds",
+  ...(runs.some((run) => run.parent) ? ["parent"] : []),
+  ...(runs.some((run) => run.failed) ? ["reason"] : []),
   ...(runs.some((run) => chosenTags(run).length) ? ["tags"] : []),
 ];
 
@@ -178,16 +182,21 @@ function fieldColumn(field, overview, settings) {
       badge(length < runs.length ? `${length} ${status}` : status, status)).concat(runs.filter((run) => run.inexact).slice(0, 1)
       .map((run) => el("span", { class: "badge warning", title: run.inexact }, "inexact resume"))) };
   }
+  if (key === "parent") {
+    return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap(({ parent }) => (parent ? `${parent.name} at step ${format.whole(parent.step)}` : [])))].join(", ") };
+  }
   if (key === "tags") {
     return { ...plain, cell: ({ runs }) => [...new Set(runs.flatMap((run) =>
       chosenTags(run).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
   }
   if (kind === "config") {
+    const texts = [...new Set(settings.map((row) => wordsIn(field, row)))];
+    const brief = new Map(texts.some(({ length }) => length > LONGEST_CELL) ? d3.zip(texts, differingParts(texts)).map(([text, part]) => [text, part]) : []);
     // A sampler's draw has 17 digits, which would push the other columns off the screen.
     return { ...plain, cell: (row) => {
       const [value, words] = [valueIn(field, row), wordsIn(field, row)];
       const long = typeof value === "number" && !Number.isInteger(value) && words.length > 12 && !words.includes(",");
-      return long ? el("span", { title: words }, `≈ ${format.number(value)}`) : words;
+      return long ? el("span", { title: words }, `≈ ${format.number(value)}`) : brief.get(words) ?? words;
     } };
   }
   if (key !== "best") return plain;

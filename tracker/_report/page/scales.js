@@ -56,3 +56,14 @@ function fitHeights(all, { log, clip, heights: chosen }) {
   const margin = high - low < 1e-8 ? 0.2 : zoomed ? 0 : (high - low) * 0.07;
   return { scale, range: [low - margin, high + margin] };
 }
+
+/** A zoom that is widened to all of a chart is no zoom. @param {Span} wanted @param {Span} present @param {Span} whole */
+function zoomWithin(wanted, present, whole) {
+  const width = wanted[1] - wanted[0];
+  return width > 1.001 * (present[1] - present[0]) && width >= whole[1] - whole[0] ? null : wanted;
+}
+
+/** The heights at both ends of each piece of a stroke, as far as it lies in a range. @param {Stroke} stroke @param {Span} range */
+const piecesIn = ({ xs, ys }, [left, right]) => d3.range(1, xs.length).filter((i) => xs[i] >= left && xs[i - 1] <= right)
+  .map((i) => [xs[i - 1] < left ? interpolate(xs, ys, left) : ys[i - 1], xs[i] > right ? interpolate(xs, ys, right) : ys[i]])
+  .filter((ends) => ends.every(Number.isFinite));

@@ -98,22 +98,21 @@ function fitting(settings) {
   return settings.filter(({ runs }, i) => (count += runs.length) <= MOST_SHOWN || i === 0);
 }
 
-/** A setting keeps its style for as long as it is on show. A newcomer gets the first that is free. */
-class Styles {
-  /** @type {Map<string, number>} */
-  #indices = new Map();
-
-  /** @param {Setting[]} settings @returns {Styled[]} */
-  assign(settings) {
-    const keys = new Set(settings.map(({ key }) => key));
-    for (const key of this.#indices.keys()) if (!keys.has(key)) this.#indices.delete(key);
-    const firstFree = () => {
-      const used = new Set(this.#indices.values());
-      return d3.range(used.size + 1).find((index) => !used.has(index)) ?? 0;
-    };
-    return settings.flatMap((setting) => {
-      const style = styleOf(kept(this.#indices, setting.key, firstFree));
-      return setting.runs.map((run) => ({ run, setting, style }));
-    });
+/**
+ * A setting keeps its place in the palette for as long as it is on show, or takes that of one of
+ * its runs. A newcomer gets the first that is free.
+ * @param {Setting[]} settings @param {View["colors"]} earlier
+ */
+function colorsOf(settings, earlier) {
+  /** @type {View["colors"]} */
+  const colors = new Map();
+  const used = new Set();
+  for (const { key, runs } of settings) {
+    const place = [key, ...runs.map((run) => alone(run).key)].map((each) => earlier.get(each)).find((each) => each !== undefined && !used.has(each));
+    if (place === undefined) continue;
+    colors.set(key, place);
+    used.add(place);
   }
+  const free = d3.range(settings.length).filter((place) => !used.has(place));
+  return new Map(settings.map(({ key }) => [key, colors.get(key) ?? free.shift() ?? 0]));
 }

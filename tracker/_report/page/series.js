@@ -41,6 +41,9 @@ function visible(xs, range) {
   return [Math.max(0, first - 1), Math.min(xs.length, end + 1)];
 }
 
+/** Whether logged points are missing from a range. @param {Pick<Points, "xs" | "counts">} points @param {Span | null} range */
+const isThinned = ({ xs, counts }, range) => Boolean(counts && (!range || counts.subarray(...visible(xs, range)).some((count) => count > 1)));
+
 /** The mean and the sample standard deviation, which is NaN for one value. @param {number[]} values @returns {Spread} */
 function spreadOf(values) {
   const n = values.length;

@@ -2,7 +2,12 @@
 // Where the data comes from: this file itself, or the server of `tracker ui`.
 
 const TICKS_PER_SECOND = 10000;
-const KEPT_ANSWERS = 1500;
+const KEPT_ANSWERS = 5000;
+/** A server refuses a very long address, so a request names curves with this many characters at most. */
+const LONGEST_REQUEST = 12000;
+
+/** The whole steps around a range, as text. @param {Span} range */
+const wholeSteps = ([low, high]) => [BigInt(Math.floor(low)), BigInt(Math.ceil(high))].map(String);
 
 /** @param {string} text */
 function bytesOf(text) {
@@ -170,31 +175,38 @@ class LiveSource {
 
   /** @param {CurveKey[][]} sets @param {Span} [steps] @returns {Promise<Curve[]>[]} */
   curves(sets, steps, whole = false) {
-    const window = steps ? [["from", `${BigInt(Math.floor(steps[0]))}`], ["to", `${BigInt(Math.ceil(steps[1]))}`]] : [];
+    const window = steps ? d3.zip(["from", "to"], wholeSteps(steps)) : [];
     if (whole) window.push(["whole", ""]);
-    /** @type {string[]} */
-    const missing = [];
-    const answer = Promise.resolve().then(async () =>
-      missing.length && (await this.#get("curves", [["sets", `[${missing}]`], ...window])).json());
+    const newBatch = () => {
+      /** @type {string[]} */
+      const names = [];
+      const answer = Promise.resolve().then(async () => names.length && (await this.#get("curves", [["sets", `[${names}]`], ...window])).json());
+      return { names, answer, length: 0 };
+    };
+    let batch = newBatch();
     return sets.map((set) => {
       const names = JSON.stringify(set.map(([run, id]) => [run.name, id]));
       const ask = async () => {
-        const place = missing.push(names) - 1;
-        return LiveSource.#value((await answer)[place]).map(curveOf);
+        if (batch.length > LONGEST_REQUEST) batch = newBatch();
+        batch.length += names.length;
+        const place = batch.names.push(names) - 1;
+        return LiveSource.#value((await batch.answer)[place]).map(curveOf);
       };
-      return whole ? ask() : this.#cached(`${steps ? "close" : "far"} ${names}`, `${set.map(([run]) => run.version)} ${window}`, ask);
+      const look = !steps ? "far" : steps[0] === steps[1] ? "step" : "close";
+      return whole ? ask() : this.#cached(`${look} ${names}`, `${set.map(([run]) => run.version)} ${window}`, ask);
     });
   }
 
   /** @param {Run} run @param {string} id */
-  async address(run, id) {
-    return LiveSource.#address("attachment", [["run", run.name], ["id", id]]);
+  async address(run, id, route = "attachment") {
+    return LiveSource.#address(route, [["run", run.name], ["id", id]]);
   }
 
-  /** @param {Run} run @param {string} id */
-  contents(run, id) {
-    return this.#cached(`${id} ${run.name}`, `${run.version}`, async () =>
-      (await this.#get("attachment", [["run", run.name], ["id", id]])).json());
+  /** @param {Run} run @param {string} id @param {Span[]} windows */
+  contents(run, id, windows = []) {
+    const focus = JSON.stringify(windows.map(wholeSteps));
+    return this.#cached(`${id} ${windows.length} ${run.name}`, `${run.version} ${focus}`, async () =>
+      (await this.#get("attachment", [["run", run.name], ["id", id], ["focus", focus]])).json());
   }
 
   /** @param {string} metric */
@@ -203,9 +215,11 @@ class LiveSource {
     return true;
   }
 
-  /** @param {string} view @param {Run[]} runs */
-  async copy(view, runs) {
-    const body = JSON.stringify({ view, runs: runs.map((run) => run.name), metrics: [...this.#metrics] });
+  /** @param {string} view @param {Run[]} runs @param {Focus[]} seen */
+  async copy(view, runs, seen) {
+    const byRun = d3.rollup(seen, (looks) => looks.flatMap((look) => look[2].map(wholeSteps)), ([run]) => run.name, ([, id]) => id);
+    const focus = Object.fromEntries([...byRun].map(([name, byId]) => [name, Object.fromEntries(byId)]));
+    const body = JSON.stringify({ view, runs: runs.map((run) => run.name), metrics: [...this.#metrics], focus });
     return (await this.#get("report", [], { method: "POST", body })).blob();
   }
 

@@ -34,7 +34,8 @@ function scatter({ settings, parameters, result, colors, inside }, against, { wi
     const ends = [mean - sd, mean + sd].map((value) => Math.max(0, Math.min(area.height, up.scale?.(value) ?? NaN)) || (value < mean ? area.height : 0));
     return [
       sd > 0 && svgShape({ d: `M${spot(x, ends[0])}V${ends[1].toFixed(1)}`, stroke: colors[s], alpha }),
-      described(svgShape({ d: disc(x, y, 4), fill: isPruned(setting) ? theme().card : colors[s], stroke: colors[s], alpha }), setting, fields),
+      described(svgShape(hasFailed(setting) ? { d: `M${spot(x - 4, y - 4)}l8 8m-8 0l8 -8`, stroke: colors[s], width: 2.5, alpha }
+        : { d: disc(x, y, 4), fill: isPruned(setting) ? theme().card : colors[s], stroke: colors[s], alpha }), setting, fields),
     ];
   });
   return picture(width, area.height + 62, svgText(shortened(fieldName(result), 50), 8, 12),
@@ -45,7 +46,7 @@ function scatter({ settings, parameters, result, colors, inside }, against, { wi
 
 /** @param {Importance[]} ranked @param {number} width */
 function importanceBars(ranked, width) {
-  const names = ranked.map(({ field }) => shortened(field.title, 20));
+  const names = ranked.map(({ field }) => shortened(field.title, Math.floor(width / 2.5 / LETTER_WIDTH)));
   const left = marginFor(names);
   return picture(width, 30 + 22 * ranked.length,
     svgText("share", left, 16), svgText("rank correlation", width - 8, 16, { "text-anchor": "end" }),
@@ -65,6 +66,7 @@ class SweepPanel {
   controls = ["seeds"];
   standalone = true;
   #brushing = false;
+  #failures = new FailuresCard();
   #result = new Picker("Result", (result) => this.page.change({ result }));
   #against = new Picker("Scatter against", (against) => this.page.change({ against }));
   /** @type {{signature: string, ranked: Importance[], explained: number}} */
@@ -78,7 +80,7 @@ class SweepPanel {
     parallel.node.classList.add("wide");
     this.node = el("div", { class: "stack" },
       el("div", { class: "controls" }, el("label", {}, "Result", this.#result.node), el("label", {}, "Scatter against", this.#against.node)),
-      parallel.node, el("div", { class: "grid halves" }, points.node, bars.node));
+      parallel.node, el("div", { class: "grid halves" }, points.node, bars.node), this.#failures.node);
   }
 
   applies() {
@@ -103,7 +105,8 @@ class SweepPanel {
     // Colours go by rank, or one diverged trial would leave all others the same.
     const values = settings.map((setting) => Number(valueIn(result, setting)));
     const sorted = d3.sort(values.filter(Number.isFinite));
-    const colors = values.map((value) => (Number.isFinite(value) ? heat(d3.bisectLeft(sorted, value) / Math.max(1, sorted.length - 1)) : "#8892a0"));
+    const colors = values.map((value, s) => (hasFailed(settings[s]) ? theme().bad
+      : Number.isFinite(value) ? heat(d3.bisectLeft(sorted, value) / Math.max(1, sorted.length - 1)) : "#8892a0"));
     /** @type {Sweep} */
     const sweep = { settings, parameters, result, colors, inside: settings.map(({ runs }) => listed.has(runs[0])) };
     const key = () => [
@@ -111,6 +114,7 @@ class SweepPanel {
         label: `${end ? "highest" : "lowest"} ${fieldName(result)}, ${format.number(sorted.at(-end) ?? NaN)}`, style: { color: heat(end), dash: [] },
       })),
       ...(settings.some(isPruned) ? [{ label: "pruned (dashed or hollow)", style: { color: theme().muted, dash: [4, 4] } }] : []),
+      ...(settings.some(hasFailed) ? [{ label: "failed (dotted or ✕)", style: { color: theme().bad, dash: FAILED_DASH } }] : []),
     ];
     /** @param {Field[]} columns @returns {() => Row[]} */
     const rows = (columns) => () => [
@@ -129,7 +133,7 @@ class SweepPanel {
       start: () => (this.#brushing = true),
       end: (name, allowed) => {
         this.#brushing = false;
-        this.page.narrow({ brushes: withEntry(view.brushes, name, allowed) });
+        this.page.change({ brushes: withEntry(view.brushes, name, allowed) });
       },
     }));
     if (!parallel.content) parallel.body.scrollLeft = parallel.body.scrollWidth; // the result is the last axis
@@ -140,6 +144,7 @@ class SweepPanel {
     points.body.replaceChildren(scatter(sweep, against, size));
     points.drawn({ picture: () => scatter(sweep, against, size), key, rows: rows([against]) }, [means && `${means}, with bars of one sd`, ...notesOn(settings)]);
     this.#drawImportance(bars, settings, result);
+    this.#failures.update(choice.filtered, all);
   }
 
   #subject() {
@@ -152,15 +157,15 @@ class SweepPanel {
   }
 
   /**
-   * The settings that have ended, with their results. Leaving out the pruned and the diverged ones
-   * would hide the very parameters that ruined them, so a least or greatest value of NaN is the worst.
+   * The settings that have ended, with their results. Leaving out the pruned, failed and diverged ones
+   * would hide the very parameters that ruined them, so of least or greatest values the last two have the worst.
    * @param {Setting[]} settings @param {Field} result
    */
   #ended(settings, result) {
     const worst = { min: Infinity, max: -Infinity }[result.kind] ?? NaN;
-    return settings.filter(({ runs }) => runs.every(({ status }) => status === "finished" || status === "pruned")).flatMap((setting) => {
+    return settings.filter(({ runs }) => runs.every(hasEnded)).flatMap((setting) => {
       const own = valueIn(result, setting);
-      const value = Number.isNaN(own) ? worst : Number(own);
+      const value = Number.isNaN(own) || hasFailed(setting) ? worst : Number(own);
       return Number.isNaN(value) ? [] : { setting, value };
     });
   }
@@ -187,13 +192,14 @@ class SweepPanel {
   #drawImportance(figure, settings, result) {
     const [{ ranked, explained }, { width }, { length }] = [this.#estimate, figure.room(), this.#ended(settings, result)];
     figure.body.replaceChildren(ranked.length ? importanceBars(ranked, width)
-      : empty(`This needs ${LEAST_FOR_IMPORTANCE} finished or pruned settings with a result, and there are ${length}.`));
+      : empty(`This needs ${LEAST_FOR_IMPORTANCE} settings that have ended with a result, and there are ${length}.`));
     figure.drawn({
       picture: () => importanceBars(ranked, width),
       key: () => [],
       rows: () => [["parameter", "estimated share", "rank correlation"], ...ranked.map(({ field, share, correlation }) => [field.title, share, correlation])],
     }, ranked.length ? [
       `≈ estimated for ${fieldName(result)} from ${length} of ${settings.length} settings${settings.some(isPruned) ? ", the pruned ones as far as they got" : ""}`,
+      this.#ended(settings, result).some(({ setting }) => hasFailed(setting)) && "a failed one counts as the worst",
       `one by one, the parameters explain ≈ ${Math.round(100 * explained)}% of its ranking, and the rest is noise or their interplay`,
       length < FEW_SETTINGS && "with so few settings, noise alone can earn a share",
       ranked.some(({ numeric }) => !numeric) && "a parameter that is not always a number has no order, and so no correlation",

@@ -14,6 +14,24 @@ function compareValues(a, b, direction) {
   return direction * (rank(a) === 0 ? d3.ascending(Number(a), Number(b)) : byName(String(a), String(b)));
 }
 
+/** A table for long text. A phone shows each of its rows as a list. */
+const stackingTable = () => new Table(el("div", { class: "scroll stacks" }));
+
+/** @type {Column<Styled>} */
+const RUN_COLUMN = { title: "Run", value: (row) => row.run.name, cell: (row) => [swatch(row.style), row.run.name] };
+
+/** A step, as a button that selects it. @param {Page} page @returns {Column<Styled & {step: number}>} */
+const stepColumn = (page) => ({
+  title: "Step", number: true, value: (row) => row.step,
+  cell: ({ run, step }) => button(format.whole(step), () => page.select(step, run.name), { class: "plain link", "aria-label": `Select step ${step} of ${run.name}` }),
+});
+
+/** @type {Column<{time: number}>} */
+const CLOCK_COLUMN = { title: "When", value: (row) => row.time, cell: (row) => format.clock(row.time) };
+
+/** Marks the rows at the selected step. @param {Page} page @returns {(row: {step: number}) => Attributes} */
+const selectedRows = (page) => ({ step }) => ({ class: step === page.view.step && "selected" });
+
 /** @template R */
 class Table {
   /** A column's key, after a minus if it descends. */
@@ -36,6 +54,7 @@ class Table {
     const keyOf = (column) => column.key ?? `${column.kind ?? ""} ${column.title}`;
     /** @param {Column<R>} column */
     const classOf = (column) => column.class ?? (column.number ? "number" : null);
+    const stacks = this.node.classList.contains("stacks");
     const direction = this.sort.startsWith("-") ? -1 : 1;
     const by = columns.find((column) => keyOf(column) === this.sort.replace(/^-/, ""));
     this.sorted = !by ? rows : rows
@@ -52,7 +71,7 @@ class Table {
       const value = column.value(row);
       const content = column.cell ? column.cell(row) : typeof value === "number" ? format.number(value) : value;
       const long = typeof value === "string" && value.length > 30 && column.class !== "wrap";
-      return el("td", { class: classOf(column), title: long && value }, content);
+      return el("td", { class: classOf(column), title: long && value, "data-title": stacks && column.title }, content);
     })));
     const more = () => {
       this.#length += 500;

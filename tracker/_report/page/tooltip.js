@@ -3,10 +3,13 @@
 
 const MOST_TOOLTIP_ROWS = 14;
 const MOST_PHONE_ROWS = 4;
+const PHONE_WIDTH = 700;
 /** How far to either side the pointer reaches, in pixels. */
 const REACH = 4;
 /** How near the pointer must be to a seed's own point to mean it, in pixels. */
 const SEED_REACH = 12;
+/** Up to this far from the top, where the crosses are, the pointer means a value that is no number. */
+const CROSS_REACH = 14;
 
 const tooltip = {
   /** @type {unknown} */
@@ -21,8 +24,9 @@ const tooltip = {
     tip.hidden = false;
     const [width, height] = [tip.offsetWidth, tip.offsetHeight];
     const beside = x + 16 + width < innerWidth ? x + 16 : x - 16 - width;
-    // With no room beside the pointer it goes above, where a finger does not cover it.
-    const top = beside < 4 && y - height > 40 ? y - height - 36 : y + 16;
+    // With no room beside the pointer it goes above or below the chart, which it would otherwise hide.
+    const plot = document.elementFromPoint(x, y)?.closest(".plot")?.getBoundingClientRect() ?? { top: y - 30, bottom: y + 30 };
+    const top = innerWidth > PHONE_WIDTH && beside >= 4 ? y + 16 : plot.top > height + 8 ? plot.top - height - 4 : plot.bottom + 4;
     tip.style.left = `${Math.max(4, beside)}px`;
     tip.style.top = `${Math.max(4, Math.min(top, innerHeight - height - 4))}px`;
   },
@@ -96,12 +100,13 @@ function readout(lines, area, { axis, word }, x, perPixel, top) {
 
   /** @type {Wording} */
   const say = (y, digits = 5) => (Number.isFinite(y) ? word(y, digits) : format.number(y));
-  const rows = points.slice(0, innerWidth > 700 ? MOST_TOOLTIP_ROWS : MOST_PHONE_ROWS).map(({ line, name, i }) => {
-    const { seeds, smoothed } = line;
+  const rows = points.slice(0, innerWidth > PHONE_WIDTH ? MOST_TOOLTIP_ROWS : MOST_PHONE_ROWS).map(({ line, name, i }) => {
+    const { seeds, smoothed, band } = line;
     const [n, filled] = [seeds?.ns[i] ?? 1, seeds?.filled[i] ?? 0];
     const asides = [
       seeds && n > 1 && `± ${say(seeds.sds[i], 3)}`,
       seeds && `(n = ${n}${n < line.runs.length ? ` of ${line.runs.length}` : ""}${filled ? `, ${filled} interpolated` : ""})`,
+      band && `ranks ${say(band.lows[i], 4)} to ${say(band.highs[i], 4)}`,
       smoothed && `smoothed ≈ ${say(smoothed.ys[nearest(smoothed.xs, line.xs[i])], 4)}`,
     ];
     return el("tr", {},
@@ -110,16 +115,20 @@ function readout(lines, area, { axis, word }, x, perPixel, top) {
       el("td", { class: "muted" }, asides.filter(Boolean).join(" ")),
       el("td", { class: "muted number" }, placeOf(line, i, axis)));
   });
-  const remarks = lines.flatMap((line) => [
-    ...line.members.flatMap((member) => {
-      const i = d3.range(...within(member.xs, [x - reach, x + reach])).find((at) => !Number.isFinite(member.ys[at]));
-      return i === undefined ? [] : `${member.name}: ${format.number(member.ys[i])} at ${placeOf(member, i, axis)}`;
-    }),
-    ...line.marks.filter((mark) => Math.abs(mark.x - x) <= reach && mark.kind !== "deleted").map((mark) => mark.text),
-  ]);
-  const [marked, at] = touched ? [touched.member, touched.i] : [meant?.line, meant?.i];
+  const lost = lines.flatMap((line) => line.members.flatMap((member) => {
+    const i = d3.range(...within(member.xs, [x - reach, x + reach])).find((at) => !Number.isFinite(member.ys[at]));
+    return i === undefined ? [] : { line, member, i };
+  }));
+  const remarks = [
+    ...lost.map(({ member, i }) => `${member.name}: ${format.number(member.ys[i])} at ${placeOf(member, i, axis)}`),
+    ...lines.flatMap((line) => line.marks.filter((mark) => Math.abs(mark.x - x) <= reach && mark.kind !== "deleted").map((mark) => mark.text)),
+  ];
+  const cross = top !== null && top < CROSS_REACH ? lost[0] : undefined;
+  const [own, line] = [cross ?? touched, cross?.line ?? meant?.line];
+  const [marked, at] = own ? [own.member, own.i] : [line, meant?.i];
+  const run = line?.abandoned ? "" : ((own ?? seed)?.member ?? line?.members[0])?.name;
   return {
-    point: meant && { x: marked.xs[at], y: marked.ys[at], color: meant.line.style.color },
+    point: line && { x: marked.xs[at], y: marked.ys[at], step: marked.steps[at], run, color: line.style.color },
     words: [
       el("table", {}, el("tbody", {}, rows)),
       points.length > rows.length && el("p", {}, `and ${points.length - rows.length} more`),

@@ -39,6 +39,10 @@ interface Run {
   id: string;
   version?: string;
   status: string;
+  failed: boolean;
+  /** Why it ended. */
+  reason: string;
+  parent: { run_id: string; name: string; step: number } | null;
   started: number | null;
   updated: number | null;
   seconds: Float;
@@ -62,14 +66,23 @@ interface Run {
 interface Details {
   metrics: CurveName[];
   config: Record<string, string>;
+  /** The run as a word in a command. */
+  argument: string;
+  chapters: Chapter[];
+  goodput: Record<Spent | "share", Float>;
   moments: Moment[];
   problems: string[];
   omissions: string[];
 }
 interface Extras {
-  system: CurveName[];
+  system: (CurveName & { host: string })[];
   epochs: { steps: number[]; numbers: Float[] };
-  goodput: Record<string, Float>;
+  /** The last one has no `steps` if it has not ended. Outside epochs, `epoch` is 0. */
+  passes: { after: number; steps: number | null; epoch: number }[];
+  branches: (CurveName & { attempt: number })[];
+  ranks: { times: RankTime[]; extremes: { name: string; lowest?: string; highest?: string }[] };
+  artifacts: Artifact[];
+  inputs: Input[];
   albums: Album[];
   federation: Federation | null;
   problems: string[];
@@ -77,11 +90,28 @@ interface Extras {
 }
 interface CurveName { name: string; rank: number; id: string }
 
+/** story.py */
+type Spent = "kept" | "redone" | "saving" | "starting" | "down";
+interface Chapter {
+  number: number | null; began: number; ended: number; spent: Record<Spent, Float>; host: string; ranks: number;
+  kind: string; opening: string; first_step: number | null; last_step: number | null; verdict: string; check: string;
+  status: string; cause: string; traceback: string; command: { text: string; masked: boolean } | null; hangs: Hang[];
+}
+interface Hang {
+  step: number; time: number; seconds: Float; more: number;
+  places: { suspect: boolean; ranks: number[]; hosts: string; where: string; stacks: string }[];
+}
+
 /** timeline.py */
 interface Moment {
-  step: number; time: Float; kind: string; text: string; mark: string; level: string; more: string;
-  interruption: boolean;
+  step: number; time: number; elapsed: Float; kind: string; text: string; mark: string; level: string;
+  listed: boolean; rank: number | null;
 }
+
+/** ranks.py and artifacts.py. An artifact has no `id` if the page cannot get it. */
+interface RankTime { rank: number; steps: number; seconds: Float; data_seconds: Float }
+interface Artifact { name: string; word: string; id: string; step: number; time: number; size: number }
+interface Input { kind: string; name: string; step: number; time: number; run_id: string; run_name: string; source_step: number }
 
 /** federation.py */
 type Cost = "seconds" | "compute_seconds" | "copy_seconds" | "communication_seconds" | "bytes_up" | "bytes_down";
@@ -96,12 +126,13 @@ interface Federation {
   charts: { title: string; seconds: boolean; lines: { label: string; id: string; color: number }[] }[];
 }
 
-/** attachments.py and files.py */
+/** attachments.py, files.py, maps.py and output.py */
 interface Album { kind: string; name: string; frames: Frame[] }
 /** A frame that covers all steps counts its `events`, which tells a live page that it has grown. */
 interface Frame { step: number; id: string; width?: number; animated?: boolean; events?: number }
 interface TextData { text: string; cut: number }
-interface OutputData { pieces: { stream: string; text: string }[]; cut: number }
+type Piece = [attempt: number | null, rank: number, stream: string, step: number, text: string];
+interface OutputData { pieces: Piece[]; cut: number }
 type TableCell = string | number | null | { url: string };
 interface TableData { columns: string[]; rows: TableCell[][]; total: number }
 interface HistogramData {
@@ -131,6 +162,8 @@ interface Curve {
   means: Float64Array | null;
 }
 type CurveKey = [run: Run, id: string];
+/** A curve or an attachment that is on show, and the steps at which it is seen closely. */
+type Focus = [run: Run, id: string, windows: Span[]];
 
 interface Source {
   live: boolean;
@@ -139,13 +172,14 @@ interface Source {
   extras(run: Run): Promise<Extras>;
   /** The curves of a set are thinned alike where that is possible. `steps` asks for a closer look, and `whole` for every point. */
   curves(sets: CurveKey[][], steps?: Span, whole?: boolean): Promise<Curve[]>[];
-  /** The address of a picture, sound or video. */
-  address(run: Run, id: string): Promise<string>;
-  contents<T>(run: Run, id: string): Promise<T>;
+  /** The address of a picture, sound or video, or else of an artifact. */
+  address(run: Run, id: string, route?: "attachment" | "artifact"): Promise<string>;
+  /** A map has more of its steps in the `windows`, where that is possible. */
+  contents<T>(run: Run, id: string, windows?: Span[]): Promise<T>;
   /** Asks that the overview hold this metric, and tells whether it will. */
   require(metric: string): boolean;
   /** An offline page that holds only these runs, and opens at a view. */
-  copy(view: string, runs: Run[]): Promise<Blob>;
+  copy(view: string, runs: Run[], focus: Focus[]): Promise<Blob>;
 }
 
 /** Everything that a link restores. */
@@ -158,7 +192,16 @@ interface View {
   draw: string;
   on: string[];
   off: string[];
+  /** Each drawn setting's place in the palette. */
+  colors: Map<string, number>;
   seeds: boolean;
+  branches: boolean;
+  /** The selected step, and the run and the metric that it was selected in. */
+  step: number | null;
+  run: string;
+  metric: string;
+  /** The filter of each logged table. */
+  tables: Map<string, string>;
   tab: string;
   charts: string;
   /** step, epoch, time, or `metric:` and a name. */
@@ -221,6 +264,8 @@ interface Panel {
   standalone?: boolean;
   applies(shown: Shown[]): boolean;
   update(shown: Shown[]): void;
+  /** What a saved page must keep of it. */
+  focus?(): Focus[];
 }
 
 interface Column<Row> {
@@ -258,6 +303,9 @@ interface Line extends Points {
   style: Style;
   runs: string[];
   members: (Points & { name: string; total: number })[];
+  /** For a mean over ranks, the least and the greatest value at each point. */
+  band: { lows: Float64Array; highs: Float64Array } | null;
+  abandoned: boolean;
   smoothed: Smoothed | null;
   marks: Mark[];
 }
@@ -266,9 +314,32 @@ interface LineSpec {
   style: Style;
   /** The seeds of a setting, or one run. */
   members: { item: Shown; id: string }[];
+  /** The curves of the least and the greatest value over ranks. */
+  band?: string[];
+  abandoned?: boolean;
+  /** What to point at elsewhere to emphasise it, if that is not its run. */
+  tag?: string;
+}
+/** A logged point that can be selected. */
+interface Spot { x: number; y: number; step: number; run: string }
+/** What gestures.js steers. Places are in pixels from the corner of its `surface`. */
+interface Zoomable {
+  figure: Figure;
+  range: Span;
+  surface(): HTMLElement | undefined;
+  /** Where it is being read, or a negative number. */
+  cursor(): number;
+  xAt(left: number): number;
+  /** With no `top`, it reads what is nearest along x. */
+  pointAt(left: number, top: number | null): void;
+  zoomTo(range: Span): void;
+  reset(): void;
+  /** Selects the step that is being read. */
+  select(): void;
+  toSpike?(direction: number): void;
 }
 interface ChartSpec { title: string; lines(): LineSpec[]; word?: Wording; marked?: boolean; keyed?: boolean }
-interface ChartView { axis: string; range: Span | null; heights: Span | null; log: boolean; clip: boolean; word: Wording }
+interface ChartView { axis: string; range: Span | null; heights: Span | null; log: boolean; clip: boolean; word: Wording; step: number | null }
 interface Heights { to(y: number): number; from(height: number): number }
 /** A plotting area in CSS pixels, and where values lie in it. */
 interface Area { width: number; height: number; left(x: number): number; top(y: number): number }

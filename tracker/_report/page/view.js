@@ -4,7 +4,8 @@
 
 /** @returns {View} */
 const openingView = () => ({
-  filter: "", rows: "runs", sort: "", columns: null, draw: "auto", on: [], off: [], seeds: true,
+  filter: "", rows: "runs", sort: "", columns: null, draw: "auto", on: [], off: [], colors: new Map(), seeds: true,
+  branches: false, step: null, run: "", metric: "", tables: new Map(),
   tab: "Curves", charts: "", x: "step", smoothing: 0, log: false, clip: false,
   zoom: new Map(), heights: new Map(), large: [], steps: new Map(),
   result: "", against: "", brushes: new Map(), client: "", same: false, theme: "",
@@ -23,6 +24,7 @@ const isMapOf = (check) => (pairs) =>
 const VIEW_CHECKS = {
   columns: isTexts, on: isTexts, off: isTexts, large: isTexts,
   zoom: isMapOf(isSpan), heights: isMapOf(isSpan), steps: isMapOf(Number.isFinite),
+  colors: isMapOf((value) => Number.isInteger(value) && value >= 0), step: Number.isInteger, tables: isMapOf((value) => typeof value === "string"),
   brushes: isMapOf((value) => isSpan(value) || isTexts(value)),
   smoothing: (value) => typeof value === "number" && value >= 0 && value <= 1,
   x: (value) => /^(step|epoch|time|metric:.+)$/.test(value),
