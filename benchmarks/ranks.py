@@ -53,13 +53,11 @@ def _children(folder: Path, size: int, rounds: int) -> None:
         ranks = gloo.GlooRanks(_Part(folder, rank, size), "", 120)
         below = range(rank, size, gloo.CHILDREN)
         for index in range(rounds * (_POLLS + 1)):
-            is_boundary, rows = index % (_POLLS + 1) == _POLLS, pack(rank, _calls(2 * index, 2))
-            ranks._attachments += (
-                Batch(
-                    n, 0, [rows[0]._replace(rank=n, numbers=bytes(bytearray(rows[0].numbers)))], []
-                )
-                for n in below
-            )
+            is_boundary = index % (_POLLS + 1) == _POLLS
+            (rows,) = pack(rank, _calls(index // (_POLLS + 1) * _STEPS, _STEPS))
+            for n in below if is_boundary else ():
+                own = rows._replace(rank=n, numbers=bytes(bytearray(rows.numbers)))
+                ranks._attachments.append(Batch(n, 0, [own], []))
             reports = {
                 n: Requests(reports=[{"rank": n, "times": Times("a", 20, 20.0, 0.1, 0.1)}])
                 if is_boundary
@@ -117,7 +115,7 @@ def _train(rank: int, folder: Path, stretches: int, results: Any) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     layers = [torch.nn.Linear(256, 256) for _ in range(4)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
-    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(512, 256)
+    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(256, 256)
     alerts, seconds = Alerts(Alerts.Options()), {True: [], False: []}
     with tracker.start(folder / "run", plugins=[alerts]) as run:
         run.attach(model=model, optimizer=optimizer)
@@ -159,7 +157,7 @@ def measure(bench: Bench) -> Results:
     for size in bench.size((8, 64, 1024), (3,)):
         jobs = {"ours": Job(exchange, {"size": size, "rounds": bench.size(8, 2)})}
         label = f"{size:,} ranks: processor time for twenty one-second steps"
-        yield Figure(label, bench.rounds(3, jobs)["ours"]["ms"], "ms", Target("≤", 200))
-    times = bench.rounds(3, {"ours": Job(step, {"stretches": bench.size(40, 2)})})["ours"]
+        yield Figure(label, bench.rounds(2, jobs)["ours"]["ms"], "ms", Target("≤", 200))
+    times = bench.rounds(3, {"ours": Job(step, {"stretches": bench.size(30, 2)})})["ours"]
     label, target = "A step on two ranks, with 10 values", Target("≤", 1.01)
     yield Figure(label, times["True"], "ms", target, times["False"], "rank 0's values alone")

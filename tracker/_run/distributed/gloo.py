@@ -22,7 +22,9 @@ from tracker.errors import RankError
 
 _Result = TypeVar("_Result")
 _FOREVER = timedelta(days=3650)
-CHILDREN = 16
+CHILDREN = 8
+#: A message begins with its length, in a part of this size that holds most messages whole.
+_FIRST_BYTES = 4096
 #: Loops send a message every two seconds anyway, so this is for a script that has none, or hangs.
 _IDLE_SECONDS = 5.0
 
@@ -64,30 +66,34 @@ class GlooRanks(Ranks):
     def _send_all(self) -> None:
         while outgoing := self._outbox.get():
             peers, message = outgoing
-            data = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-            size = torch.tensor([len(data)], device="cpu")
+            data = bytearray((len(message).to_bytes(8) + message).ljust(_FIRST_BYTES))
+            whole = torch.frombuffer(data, dtype=torch.uint8)
+            parts = [part for part in (whole[:_FIRST_BYTES], whole[_FIRST_BYTES:]) if len(part)]
             for peer in peers:
                 with suppress(RuntimeError):  # its listener reports a dead peer
-                    for part in (size, data):
+                    for part in parts:
                         self._group.send([part], peer, 0).wait(timedelta(seconds=self._timeout))
 
     def _post(self, peers: Sequence[int], *message: Any) -> None:
         if peers:
             self._outbox.put((peers, pickle.dumps(((), *message))))
 
-    def _post_up(self, *message: Any) -> None:
+    def _post_up(self, *message: Any, attach: bool = True) -> None:
         with self._sending_up:
-            attachments = [*filter(None, [self._take()]), *self.attachments()]
+            attachments = [*filter(None, [self._take()]), *self.attachments()] if attach else []
             if attachments or message != ("nothing",):
                 self._outbox.put((self._parents, pickle.dumps((attachments, *message))))
             self._sent_at = time.monotonic()
 
     def _receive(self, peer: int) -> Any:
-        size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._group.recv([size], peer, 0).wait(_FOREVER)
-        data = bytearray(int(size))
-        self._group.recv([torch.frombuffer(data, dtype=torch.uint8)], peer, 0).wait(_FOREVER)
-        return pickle.loads(data)
+        def fill(memory: Any) -> None:
+            self._group.recv([torch.frombuffer(memory, dtype=torch.uint8)], peer, 0).wait(_FOREVER)
+
+        fill(data := bytearray(_FIRST_BYTES))
+        if (size := 8 + int.from_bytes(data[:8])) > _FIRST_BYTES:
+            data = data.ljust(size)
+            fill(memoryview(data)[_FIRST_BYTES:])
+        return pickle.loads(memoryview(data)[8:])
 
     def _listen(self, peer: int) -> None:
         """What is passed on is passed on here, so that every rank gets it in the same order."""
@@ -187,18 +193,20 @@ class GlooRanks(Ranks):
         self._note_left(serial, self.rank)
 
     def agree(self, label: str, report: Any, decide: Decide[_Result]) -> _Result:
-        result: _Result = self._exchange(None, label, report, decide)
+        result: _Result = self._exchange(None, label, report, decide, True)
         return result
 
     def agree_in_pass(
-        self, serial: int, label: str, report: Any, decide: Decide[_Result]
+        self, serial: int, label: str, report: Any, decide: Decide[_Result], *, attach: bool = True
     ) -> _Result | None:
         result: _Result | None = (
-            None if serial in self._left else self._exchange(serial, label, report, decide)
+            None if serial in self._left else self._exchange(serial, label, report, decide, attach)
         )
         return result
 
-    def _exchange(self, serial: int | None, label: str, report: Any, decide: Decide[Any]) -> Any:
+    def _exchange(
+        self, serial: int | None, label: str, report: Any, decide: Decide[Any], attach: bool
+    ) -> Any:
         if self._closed:
             return decide([report])
         reports = {self.rank: report}
@@ -207,7 +215,7 @@ class GlooRanks(Ranks):
                 return None
             reports |= theirs[0]
         if self.rank != 0:
-            self._post_up("agree", serial, label, reports)
+            self._post_up("agree", serial, label, reports, attach=attach)
             answer = self._await(self._parents[0], serial, label)
             return answer[0] if answer else None
         result = decide([reports[rank] for rank in range(self.size)])

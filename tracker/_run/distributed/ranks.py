@@ -35,9 +35,12 @@ class Ranks:
         return result
 
     def agree_in_pass(
-        self, serial: int, label: str, report: Any, decide: Decide[_Result]
+        self, serial: int, label: str, report: Any, decide: Decide[_Result], *, attach: bool = True
     ) -> _Result | None:
-        """This is ``agree``, but it returns None at once if some rank has left that pass."""
+        """This is ``agree``, but it returns None at once if some rank has left that pass.
+
+        Without ``attach``, attachments wait for a later message, since fewer and larger ones cost less.
+        """
         return decide([report])
 
     def collect(self, report: _Result) -> list[_Result]:

@@ -91,7 +91,7 @@ class Boundaries:
 
         wanted = bool(self._signals.received) or self.save_asked_from_outside
         due, self._poll_at = self._ranks.agree_in_pass(
-            serial, f"the poll at step {step}", wanted, answer
+            serial, f"the poll at step {step}", wanted, answer, attach=False
         ) or (False, sys.maxsize)
         self._poll_serial = serial
         return due
