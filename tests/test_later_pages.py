@@ -13,13 +13,16 @@ from tracker._cli import cli
 
 def test_the_page_about_ended_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(blocks("docs/later.md", "python")[0], {})
-    for line in blocks("docs/later.md", "sh")[0].splitlines():
+    monkeypatch.setenv("TRACKER_CACHE", str(tmp_path / "cache"))
+    exec("\n".join(blocks("docs/later.md", "python")), {})
+    for line in "".join(blocks("docs/later.md", "sh")).splitlines():
         done = CliRunner().invoke(cli, shlex.split(line, comments=True)[1:], catch_exceptions=False)
         assert done.exit_code == 0, done.output
     record = tracker.load("runs/ended")
     assert (record.tags, record.notes) == ({"paper": "", "dataset": "v2"}, ["Used in table 2"])
     assert (tmp_path / "ended.safetensors").is_file()
+    assert (tmp_path / "words.txt").read_text() == "a b c"
+    assert list(tracker.load_runs(["runs", "shared"]).index) == ["ended", "uses", "prepare"]
 
 
 def test_the_notebook_page_in_a_real_kernel(tmp_path):

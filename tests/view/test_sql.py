@@ -11,9 +11,10 @@ import pytest
 import tracker
 from support.commands import invoke, strict
 from support.handmade import HandmadeRun
+from support.manual import blocks
 from tracker._query import logs
 from tracker.errors import UsageError
-from tracker.events import Alert, Config, Metrics, Note, Supersede, Tags
+from tracker.events import Alert, Config, Input, Metrics, Note, Supersede, Tags
 
 
 def rows(query, *runs):
@@ -240,3 +241,26 @@ def test_ls_groups_runs_with_the_mean_and_spread_of_their_seeds(runs):
     assert lines[1].split()[:5] == ["adam", "valid/loss", "0.3", "0.14142", "2"]
     assert lines[2].endswith("old/d diverged")
     assert "tracker sql" in invoke("ls", "-g", "lr", "-s", "step", code=2).stderr
+
+
+def test_the_manuals_queries_answer_their_questions_and_no_diverged_run_wins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sweep = {
+        "calm": (0.01, [9, 30, 4, 3, 2], [0.5, 0.6, 0.7, 0.8, 0.9]),
+        "spiky": (0.01, [1, 1, 1, 9, 1], [0.5, 0.9, 0.9, 0.9, 0.95]),
+        "wild": (1, [1, 0.1, math.nan], [0.1, 0.89, math.nan]),
+    }
+    for name, (lr, losses, scores) in sweep.items():
+        made = HandmadeRun(tmp_path / "runs" / name).add(Config(values={"lr": lr, "warmup": 2}))
+        for step, (loss, score) in enumerate(zip(losses, scores, strict=True), 1):
+            made.add(Metrics(step=step, values={"loss": loss, "valid/accuracy": score}))
+        made.end()
+    made.add(Input(kind="artifact", name="tokenizer", run_id="", run_name="calm", source_step=0))
+    accurate, rates, spikes, soon, users = map(rows, blocks("docs/queries.md", "sql"))
+    assert accurate == [("spiky", 0.01, 0.95), ("calm", 0.01, 0.9)]
+    assert [(row[0], *row[3:]) for row in rates] == [(0.01, 2, 0), (1, 1, 1)]
+    assert spikes == [("spiky", 0.01, 4), ("wild", 1, 3)]
+    assert soon == [("spiky", 2), ("calm", 5)]
+    assert users == [("wild", "calm")]
+    exec(blocks("docs/queries.md", "python")[0], scope := {})
+    assert list(scope["frame"]["best"]) == [0.9, 0.95, 0.89]
