@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
+from ruamel.yaml import YAML, MappingNode, SequenceNode
 from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import YAMLError
 
 from tracker import events
 from tracker.errors import UsageError
