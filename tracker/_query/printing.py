@@ -35,7 +35,9 @@ def print_table(result: duckdb.DuckDBPyRelation) -> None:
     def cell(value: Any) -> str:
         if isinstance(value, datetime):
             return date_and_time(value.timestamp())
-        return "-" if value is None else number(value) if isinstance(value, float) else _text(value)
+        if isinstance(value, float):  # five digits would make all times look the same
+            return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else number(value)
+        return "-" if value is None else _text(value)
 
     rows = result.fetchall()
     numeric = {
