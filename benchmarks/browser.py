@@ -8,7 +8,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ _FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 _LONGEST_SECONDS = 120
+_STARTING = "from the command to its address"
 #: Each page tells in its own way that the charts on the screen have their data.
 _OURS_DRAWN = """document.body?.ariaBusy === "false" && document.querySelector(".chart canvas") &&
     ![...document.querySelectorAll(".chart[aria-busy=true]")]
@@ -72,15 +73,18 @@ _THEIRS = _Viewer(
 )
 
 
-def write(folder: Path, runs: int, lines: int, width: int, names: int) -> dict[str, float]:
-    """Writes the runs, and the same points as event files. The runs are a sweep of four seeds."""
+def write(
+    folder: Path, runs: int, lines: int, width: int, names: int, peer: bool = True
+) -> dict[str, float]:
+    """Writes a sweep of four seeds, and for the ``peer`` the same points as event files."""
     from benchmarks._logs import copy_to_event_file, write_run
 
     for index in range(runs):
         setting, run = index // 4, folder / "runs" / f"run-{index}"
         config = {"lr": 10 ** -(1 + setting % 25 / 8), "depth": setting // 25, "seed": index % 4}
         write_run(run, lines, width, names=names, config=config, seed=index)
-        copy_to_event_file(run, folder / "events" / run.name)
+        if peer:
+            copy_to_event_file(run, folder / "events" / run.name)
     return {}
 
 
@@ -156,6 +160,10 @@ def _visit(browser: Any, url: str, viewer: _Viewer, search: list[str] | None) ->
             plot["x"] + plot["width"] * 3 / 4, plot["y"] + plot["height"] * 3 / 4, steps=3
         )
         times["zoom"] = timed("mouseup", page.mouse.up)
+        if viewer is _OURS:
+            page.mouse.down()
+            shown = 'document.querySelector("#step [aria-label=Values]")'
+            times["select a step"] = timed("mouseup", page.mouse.up, shown)
         return times
 
 
@@ -179,11 +187,11 @@ def browse(folder: Path, rounds: int, search: list[str]) -> dict[str, Any]:
     last_step = int(tracker.load(runs / f"run-{count - 1}").metric("metric/0").to_numpy()[0][-1])
     times: Any = defaultdict(lambda: defaultdict(list))
     tensorboard = ["tensorboard.main", "--logdir=events", "--host=127.0.0.1", "--port=0"]
-    with (
-        sync_playwright() as playwright,
-        _served(folder, *tensorboard, "--reload_interval=3600") as theirs,
-    ):
-        _wait_for_tensorboard(theirs, count, last_step, "metric/0")
+    with sync_playwright() as playwright, ExitStack() as stack:
+        theirs = ""
+        if (folder / "events").exists():
+            theirs = stack.enter_context(_served(folder, *tensorboard, "--reload_interval=3600"))
+            _wait_for_tensorboard(theirs, count, last_step, "metric/0")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_FLAGS)
 
         def visit(name: str, url: str, viewer: _Viewer, search: list[str] | None) -> None:
@@ -191,7 +199,9 @@ def browse(folder: Path, rounds: int, search: list[str]) -> dict[str, Any]:
                 times[name][action].append(taken)
 
         for _ in range(rounds):
+            began = time.perf_counter()
             with _served(folder, "tracker", "ui", "runs", "--port=0") as ours:
+                times["ui"][_STARTING].append(1000 * (time.perf_counter() - began))
                 visit("ui, just started", ours, _OURS, None)
                 # The server goes on to search the log for media, and this waits for that.
                 build_opener(ProxyHandler({})).open(
@@ -199,7 +209,8 @@ def browse(folder: Path, rounds: int, search: list[str]) -> dict[str, Any]:
                 ).read()
                 visit("ui", ours, _OURS, search)
             visit("report", report.as_uri(), _OURS, search)
-            visit("TensorBoard", theirs, _THEIRS, search)
+            if theirs:
+                visit("TensorBoard", theirs, _THEIRS, search)
     return dict(times)
 
 
@@ -210,19 +221,19 @@ def measure(bench: Bench) -> Results:
         return
     runs, names, points = bench.size((1000, 5000, 10_000_000), (16, 20, 1000))
     folders = {
-        f"{runs:,} runs": ((runs, 100, 3, 3), ["runs", "run-12"]),
-        f"{names:,} names": ((1, 10 * names, 10, names), ["names", "metric/12"]),
-        f"{points:,} points": ((1, points, 1, 1), []),
+        f"{runs:,} runs": ((runs, 100, 3, 3, True), ["runs", "run-12"]),
+        f"{10 * runs:,} runs": ((10 * runs, 100, 3, 3, False), ["runs", "run-12"]),
+        f"{names:,} names": ((1, 10 * names, 10, names, True), ["names", "metric/12"]),
+        f"{points:,} points": ((1, points, 1, 1, True), []),
     }
     for what, (shape, search) in folders.items():
         folder = bench.folder()
-        bench.run(
-            Job(write, dict(zip(("runs", "lines", "width", "names"), shape, strict=True))), folder
-        )
+        keys = ("runs", "lines", "width", "names", "peer")
+        bench.run(Job(write, dict(zip(keys, shape, strict=True))), folder)
         times = bench.run(Job(browse, {"rounds": bench.size(3, 1), "search": search}), folder)
         for viewer, actions in times.items():
             for action, taken in actions.items():
                 limit = Target("≤", 2000 if action == "first screen" else 200)
-                target = None if viewer == "TensorBoard" else limit
+                target = None if viewer == "TensorBoard" or action == _STARTING else limit
                 yield Figure(f"{what}: {viewer}, {action}", taken, "ms", target)
         shutil.rmtree(folder)

@@ -354,6 +354,7 @@ def test_a_saved_page_holds_nothing_of_the_other_runs(browser, tmp_path, live):
         viewing(browser, server.url if live else report_of(folder)) as view,
     ):
         view.page.get_by_label("Filter runs").fill("-filtered")
+        view.page.evaluate("page.change({large: ['w · a-unticked'], step: 1, run: 'a-unticked'})")
         view.page.get_by_label("Show a-unticked").uncheck()
         (saved := tmp_path / "saved.html").write_bytes(view.download("Save page"))
     held = unpacked(saved.read_text())

@@ -78,8 +78,9 @@ class RunData:
         self.summary = summary
         self._history = history = History(summary.dir, Damage(quiet=True))
         columns = Columns(history)
-        self._story = Story(summary, history)
-        self._timeline = Timeline(self._story, history, columns)
+        # The story reads the log again, which a run that has had no trouble is spared for now.
+        is_plain = len(history.attempts) == 1 and summary.status in ("finished", "running")
+        self._timeline = Timeline([] if is_plain else self._story.chapters, history, columns)
         self._curves = {
             name: Curve(columns.count(name), partial(_read, columns, name))
             for name in columns.names
@@ -97,7 +98,6 @@ class RunData:
         config = part.first(
             [*flatten(self.summary.config).items()], limits.config_keys, "config keys"
         )
-        chapters = part.first(self._story.chapters[::-1], limits.events_of_a_kind, "attempts")
         part.data = {
             "metrics": [
                 {
@@ -111,9 +111,6 @@ class RunData:
                 line(key): paragraph(setting(value), limits.config_characters)
                 for key, value in config
             },
-            "argument": run_argument(self.summary.dir),
-            "chapters": [asdict(chapter) for chapter in reversed(chapters)],
-            "goodput": vars(self._story.goodput) | {"share": self._story.goodput.share},
             "moments": self._moments(part, limits),
             "problems": [
                 paragraph(text.replace(folder, ""), 600) for text in self._timeline.problems
@@ -125,7 +122,11 @@ class RunData:
     def extras(self, limits: Limits) -> Part:
         """Returns all the rest."""
         part, scan = Part(), self._scan
+        chapters = part.first(self._story.chapters[::-1], limits.events_of_a_kind, "attempts")
         part.data = {
+            "argument": run_argument(self.summary.dir),
+            "chapters": [asdict(chapter) for chapter in reversed(chapters)],
+            "goodput": vars(self._story.goodput) | {"share": self._story.goodput.share},
             "system": [
                 {
                     "name": line(name),
@@ -149,6 +150,10 @@ class RunData:
             "omissions": part.omissions,
         }
         return part
+
+    @cached_property
+    def _story(self) -> Story:
+        return Story(self.summary, self._history)
 
     @cached_property
     def _scan(self) -> _Scan:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,12 @@ from tracker._log.stamps import Stamp, stamp_of
 from tracker._record.summary import Summary, summarise
 from tracker._remote.views import Refresher
 from tracker._report.overview import overview, version
-from tracker._report.plain import digest, line
+from tracker._report.plain import digest, paragraph
 from tracker._shared.text import printable
 from tracker._view.discover import find_runs
+
+#: A look at the folder lasts this long for each run in it, so that looking takes little of the time.
+_FRESH_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Listing:
         self.runs: dict[str, Listed] = {}
         self._unlisted: list[str] = []
         self._overview: dict[str, Any] = {}
+        self._fresh_until = 0.0
 
     def refresh(self) -> None:
         with self._lock:
@@ -42,16 +47,20 @@ class Listing:
             folders = {self._name(run): run for run in find_runs([self._root], unlisted.append)}
             self.runs = {name: self._listed(name, folder) for name, folder in folders.items()}
             self._unlisted = unlisted
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS * len(self.runs)
 
     def overview(self, metrics: Sequence[str]) -> dict[str, Any]:
         """Its ``version`` changes whenever anything else in it does."""
-        self.refresh()
+        if time.monotonic() >= self._fresh_until:
+            self.refresh()
         with self._lock:
             states = [(name, run.version, run.summary.problems) for name, run in self.runs.items()]
-            current = digest(repr((states, self._unlisted, metrics)))
+            current = digest(repr((states, self._unlisted, list(metrics))))
             if self._overview.get("version") != current:
                 runs = {name: run.summary for name, run in self.runs.items()}
-                problems = [{"name": "", "message": line(text, 600)} for text in self._unlisted]
+                problems = [
+                    {"name": "", "message": paragraph(text, 600)} for text in self._unlisted
+                ]
                 table = overview(runs, problems, None, metrics)
                 for row in table["runs"]:
                     row["version"] = self.runs[row["name"]].version

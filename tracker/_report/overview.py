@@ -3,11 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from tracker._log.liveness import DIED
-from tracker._record.summary import Summary
+from tracker._record.summary import OVER_RANKS, Summary
 from tracker._report.plain import digest, line, paragraph, settings
 from tracker._view.configs import config_differences, distinguishing_keys, setting
 from tracker._view.groups import diverged, seed_groups
@@ -98,7 +98,7 @@ def overview(
         "keys": [line(key) for key in columns],
         "seeds": sorted({line(key) for _, seeds in split for key in seeds}),
         "metrics": list(metrics.values()),
-        "columns": list(islice(metrics.values(), _METRIC_COLUMNS)),
+        "columns": list(islice(filterfalse(OVER_RANKS.match, metrics.values()), _METRIC_COLUMNS)),
         "absent": absent,
         "shared": settings(islice(shared.items(), _CONFIG_KEYS), _CELL),
         "groups": [

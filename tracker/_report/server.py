@@ -5,8 +5,9 @@ import ipaddress
 import re
 import secrets
 import socket
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import uvicorn
@@ -16,10 +17,11 @@ from starlette.types import Receive, Scope, Send
 
 from tracker._report.folder import Folder
 from tracker._report.routes import application
-from tracker.errors import UsageError
+from tracker.errors import TrackerError, UsageError
 
 #: Checking the Host header stops DNS rebinding. Any port passes, since SSH may forward from another.
 _LOOPBACK = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
+_READ_AHEAD_SECONDS = 5
 _HEADERS = [
     ("Cache-Control", "no-store"),
     ("Content-Security-Policy", "frame-ancestors 'none'"),
@@ -85,7 +87,15 @@ def open_server(
     """Without a ``port``, it listens on the default one, or on any free port if that is taken."""
     folder = Folder(path)
     with _listen(host, default_port if port is None else port, or_any=port is None) as listener:
+        # The first look at thousands of runs takes seconds, and the page should not open on that.
+        (reader := threading.Thread(target=_read_ahead, args=(folder,), daemon=True)).start()
+        reader.join(_READ_AHEAD_SECONDS)
         yield Server(folder, listener)
+
+
+def _read_ahead(folder: Folder) -> None:
+    with suppress(TrackerError, OSError):  # the page will ask again, and show the error
+        folder.overview()
 
 
 def _listen(host: str, port: int, *, or_any: bool) -> socket.socket:

@@ -9,7 +9,7 @@ from tracker._checkpoints.index import best_of, read_index
 from tracker._log.columns import Columns
 from tracker._log.history import History
 from tracker._report.plain import line, paragraph
-from tracker._report.story import Chapter, Story
+from tracker._report.story import Chapter
 from tracker.errors import TrackerError
 
 _TYPES = frozenset({"checkpoint", "alert", "client_failure", "note", "request"})
@@ -32,7 +32,7 @@ class Entry:
 class Timeline:
     """Holds a run's entries by kind, and the problems met in reading them."""
 
-    def __init__(self, story: Story, history: History, columns: Columns) -> None:
+    def __init__(self, chapters: list[Chapter], history: History, columns: Columns) -> None:
         self.problems: list[str] = []
         self.by_kind: defaultdict[str, list[Entry]] = defaultdict(list)
         try:
@@ -45,7 +45,7 @@ class Timeline:
 
         entries = [
             *(entry for _, event in columns.events(_TYPES) if (entry := self._entry(event))),
-            *(entry for chapter in story.chapters for entry in _marks(chapter)),
+            *(entry for chapter in chapters for entry in _marks(chapter)),
         ]
         for entry in entries:
             self.by_kind["deleted" if entry.mark == "deleted" else entry.kind].append(entry)

@@ -51,8 +51,8 @@ class ArtifactsPanel {
   }
 
   /** A file is only ever saved, so nothing in it can run in the page. @param {Shown & Artifact} artifact */
-  #getter({ run, details, id, name, word, step }) {
-    if (!id) return [muted("This page has no room for it."), commandBox(`tracker get ${details.argument} --step ${step} -- ${word}`)];
+  #getter({ run, extras, id, name, word, step }) {
+    if (!id) return [muted("This page has no room for it."), commandBox(`tracker get ${extras?.argument} --step ${step} -- ${word}`)];
     const save = async () => el("a", { href: await this.page.source.address(run, id, "artifact"), download: name.split("/").at(-1) }).click();
     return button("Download", save, { "aria-label": `Download ${name} of ${run.name}, step ${step}`, "data-file": id });
   }

@@ -85,8 +85,13 @@ class Controls {
     if (!choice?.chosen.length) return alert("Select the runs that the page should hold.");
     const { chosen } = choice;
     // What chose the runs may name the others, and has no work left to do.
+    const others = new Set(fields?.overview.runs.map(({ name }) => name));
+    for (const { name } of chosen) others.delete(name);
+    /** A heat map has its run's name in its title. @param {string} title */
+    const isHeld = (title) => !title.includes(" · ") || !others.has(title.slice(title.lastIndexOf(" · ") + 3));
     const saved = {
       ...view, filter: "", draw: "all", on: [], off: [], brushes: new Map(),
+      large: view.large.filter(isHeld), heights: new Map([...view.heights].filter(([title]) => isHeld(title))),
       run: chosen.some(({ name }) => name === view.run) ? view.run : "",
       // A setting may be left with one run, which is then drawn under its own key.
       colors: new Map(styled.flatMap(({ run, setting }) => [setting.key, alone(run).key].map((key) => [key, view.colors.get(setting.key) ?? 0]))),

@@ -134,7 +134,7 @@ const NAME_ORDER = new Intl.Collator("en", { numeric: true });
 /** A collator reads 0.01 and 0.001 as the same two whole numbers, unless they are equally long. @param {string} name */
 const evenFractions = (name) => (name.includes("0.") ? name.replace(/(?<![\d.])0\.\d+/g, (number) => number.padEnd(20, "0")) : name);
 /** @param {string} a @param {string} b */
-const byName = (a, b) => NAME_ORDER.compare(evenFractions(a), evenFractions(b));
+const byName = (a, b) => (a === b ? 0 : NAME_ORDER.compare(evenFractions(a), evenFractions(b)));
 
 /** @param {Blob} contents @param {string} name @param {string} extension */
 function download(contents, name, extension) {

@@ -143,7 +143,7 @@ class Page {
     const { runs } = fields.overview;
     const running = runs.filter((run) => run.status === "running").length;
     byId("counts").textContent = format.count(runs.length, "run") + (running ? `, ${running} running` : "");
-    this.choice = new Choice(view, fields);
+    this.choice = this.choice?.isFor(view, fields) ? this.choice : new Choice(view, fields);
     const { length } = this.choice.chosen;
     Object.assign(byId("save-scope"), { hidden: length === runs.length, textContent: `A saved page holds the ${format.count(length, "selected run")}` });
     const colors = colorsOf(this.choice.drawn, view.colors);
@@ -163,7 +163,7 @@ class Page {
     const loadExtras = () => Promise.all(loaded.map(({ run }) => source.extras(run).then(
       (extras) => this.#extras.set(run.name, extras), (error) => unread.push({ name: run.name, message: reasonOf(error) }))));
     // Finding the extras in a long log takes seconds, so only what shows them waits for them.
-    const needed = !["Curves", "Sweep", "Config", "Events", "Time"].includes(view.tab) || view.x === "epoch" || view.branches;
+    const needed = !["Curves", "Sweep", "Config"].includes(view.tab) || view.x === "epoch" || view.branches;
     if (needed) await loadExtras();
     if (turn !== this.#turn) return;
     this.#showPanel(shown());

@@ -73,9 +73,11 @@ function bandOf(line, range, width) {
 }
 
 /** @param {Line} line @param {ReturnType<typeof bandOf>} edges @param {Area} area @returns {Shape[]} */
-function bandShapes({ style, runs }, edges, area) {
+function bandShapes({ style, runs, band }, edges, area) {
   const around = [...edges.map(({ x, high }) => spot(area.left(x), area.top(high))), ...edges.map(({ x, low }) => spot(area.left(x), area.top(low))).reverse()];
-  return edges.length ? [{ d: `M${around.join("L")}Z`, fill: style.color, alpha: 0.18, runs }] : [];
+  const d = `M${around.join("L")}Z`;
+  // One rank's spike is too narrow to fill, so a band over ranks has an outline.
+  return edges.length ? [{ d, fill: style.color, alpha: 0.18, runs }, ...(band ? [{ d, stroke: style.color, alpha: 0.4, runs }] : [])] : [];
 }
 
 /** Dots show the points of a short, sparse or scattered line, and any with no neighbour to join.

@@ -12,7 +12,8 @@ class Printout {
   node = el("section", { class: "card" }, this.#caption, this.#text);
 
   /** @param {Shown} item @param {OutputData} data @param {number | null} step */
-  show({ run, style, details }, { pieces, cut }, step) {
+  show(item, { pieces, cut }, step) {
+    const [{ run, style }, chapters] = [item, chaptersOf(item)];
     fill(this.#caption, el("h3", {}, swatch(style), run.name), cut > 0 && muted(`The first ${format.count(cut, "character")} are left out.`));
     const closest = step === null ? null : d3.least(pieces, (piece) => Math.abs(piece[3] - step))?.[3];
     /** @type {{piece: Piece, texts: string[], marked: boolean}[]} */
@@ -22,10 +23,10 @@ class Printout {
       if (last?.marked === marked && [0, 1, 2].every((i) => last.piece[i] === piece[i])) last.texts.push(piece[4]);
       else joined.push({ piece, texts: [piece[4]], marked });
     }
-    const isAlone = details.chapters.length < 2;
+    const isAlone = chapters.length < 2;
     fill(this.#text, joined.map(({ piece: [attempt, rank, stream, at], texts, marked }, i) => {
       const [attemptBefore, rankBefore] = joined[i - 1]?.piece ?? [undefined, 0];
-      const chapter = details.chapters.find(({ number }) => attempt !== null && number === attempt);
+      const chapter = chapters.find(({ number }) => attempt !== null && number === attempt);
       const title = chapter ? `Attempt ${attempt}, ${chapter.opening}, ${format.clock(chapter.began)}${chapter.host && ` on ${chapter.host}`}` : "Before the fork";
       return [
         attempt !== attemptBefore && !isAlone && el("b", { class: "divider" }, title),

@@ -19,8 +19,8 @@ class RunsCard {
   /** The key of a new column, until it has been scrolled to. */
   #added = "";
   #signature = "";
-  /** @type {Overview | null} */
-  #overview = null;
+  /** @type {Choice | null} */
+  #choice = null;
 
   /** @param {Page} page */
   constructor(page) {
@@ -34,10 +34,9 @@ class RunsCard {
     const { view } = this.page;
     const { overview } = fields;
     // A zoom changes nothing here, and should not pay for building the rows.
-    const signature = JSON.stringify([view.filter, view.rows, view.sort, view.columns, view.draw, view.on, view.off,
-      view.seeds, [...view.brushes], [...view.colors], isDark()]);
-    if (signature === this.#signature && overview === this.#overview) return;
-    [this.#signature, this.#overview] = [signature, overview];
+    const signature = JSON.stringify([view.rows, view.sort, view.columns, [...view.colors], isDark()]);
+    if (signature === this.#signature && choice === this.#choice) return;
+    [this.#signature, this.#choice] = [signature, choice];
 
     // A table that shrank would move the sweep's axes away from under the pointer.
     byId("runs").style.minHeight = view.brushes.size ? `${byId("runs").offsetHeight}px` : "";
@@ -190,7 +189,7 @@ function fieldColumn(field, overview, settings) {
       chosenTags(run).map(([name, value]) => (value ? `${name}=${value}` : name))))].map((text) => badge(text)) };
   }
   if (kind === "config") {
-    const texts = [...new Set(settings.map((row) => wordsIn(field, row)))];
+    const texts = [...new Set(settings.map(({ runs }) => field.text(runs[0]) ?? ""))];
     const brief = new Map(texts.some(({ length }) => length > LONGEST_CELL) ? d3.zip(texts, differingParts(texts)).map(([text, part]) => [text, part]) : []);
     // A sampler's draw has 17 digits, which would push the other columns off the screen.
     return { ...plain, cell: (row) => {

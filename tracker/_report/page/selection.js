@@ -56,10 +56,14 @@ const categoryIn = (field, setting) => wordsIn(field, { ...setting, runs: settin
 /** What a view makes of the runs. */
 class Choice {
   problem = "";
+  #signature = "";
+  /** @type {Fields} */
+  #fields;
 
   /** @param {View} view @param {Fields} fields */
   constructor(view, fields) {
     const { overview } = fields;
+    [this.#signature, this.#fields] = [Choice.#signatureOf(view), fields];
     /** The runs that pass the filter. @type {Run[]} */
     this.filtered = [];
     try {
@@ -68,10 +72,10 @@ class Choice {
       if (!(error instanceof FilterError)) throw error;
       this.problem = error.message;
     }
-    const brushed = new Set(settingsOf(this.filtered, overview, view.seeds)
+    const brushed = view.brushes.size > 0 && new Set(settingsOf(this.filtered, overview, view.seeds)
       .filter((setting) => isBrushed(setting, view.brushes, fields)).flatMap(everyRunOf));
     /** Those that the brushes of the sweep leave too. */
-    this.listed = this.filtered.filter((run) => brushed.has(run));
+    this.listed = brushed ? this.filtered.filter((run) => brushed.has(run)) : this.filtered;
 
     const offered = this.listed.filter((run) => run.detailed);
     const narrowed = this.listed.length < overview.runs.length;
@@ -82,6 +86,16 @@ class Choice {
     this.chosen = offered.filter((run) => this.selected.has(run.name));
     // A run that does not count in its group is drawn by itself.
     this.drawn = fitting(settingsOf(this.chosen, overview, view.seeds, "not selected").flatMap((setting) => [setting, ...setting.others.map(alone)]));
+  }
+
+  /** A zoom or another tab chooses the same runs, of which there may be thousands. @param {View} view @param {Fields} fields */
+  isFor(view, fields) {
+    return fields === this.#fields && Choice.#signatureOf(view) === this.#signature;
+  }
+
+  /** @param {View} view */
+  static #signatureOf({ filter, seeds, brushes, draw, on, off }) {
+    return JSON.stringify([filter, seeds, [...brushes], draw, on, off]);
   }
 }
 

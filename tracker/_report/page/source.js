@@ -18,7 +18,7 @@ function bytesOf(text) {
 }
 
 /** @param {string} text @returns {Promise<any>} */
-const unpacked = (text) => new Response(new Blob([bytesOf(text)]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+const unpacked = (text) => new Response(new Response(bytesOf(text)).body?.pipeThrough(new DecompressionStream("gzip"))).json();
 
 /** @param {unknown} data */
 async function repacked(data) {

@@ -79,11 +79,10 @@ class StepCard {
     const moments = item.details.moments.filter((moment) => moment.step === step && moment.mark !== "deleted");
     this.page.track(Promise.all(parts).then(([values, ranks, layers]) => turn === this.#turn && fill(this.#body,
       el("div", {},
-        facts("Batch", item.extras && el("p", {}, batchInWords(item.extras, step, item.run.step))),
-        facts("Values", values)),
-      facts("Ranks", ranks), facts("Layers", layers),
-      facts("Events", moments.map(({ kind, level, text }) => el("p", {}, badge(kind, level), text))),
-      facts("Train it again, for the batch itself and a debugger", this.#redo(item, step)))));
+        facts("Batch", item.extras && el("p", {}, batchInWords(item.extras, step, item.run.step))), facts("Ranks", ranks),
+        facts("Events", moments.map(({ kind, level, text }) => el("p", {}, badge(kind, level), text))),
+        facts("Train it again, for the batch itself", this.#redo(item, step))),
+      facts("Layers", layers), facts("Values", values))));
   }
 
   focus() {
@@ -146,10 +145,11 @@ class StepCard {
   }
 
   /** @param {Shown} item @param {number} step */
-  #redo({ details }, step) {
-    const command = (chapterAt(details, step) ?? details.chapters.findLast((chapter) => chapter.command))?.command;
+  #redo(item, step) {
+    if (!item.extras) return null;
+    const command = (chapterAt(item, step) ?? item.extras.chapters.findLast((chapter) => chapter.command))?.command;
     return [
-      commandBox(`tracker redo ${details.argument} --step ${step} -- ${command?.text ?? "COMMAND"}`),
+      commandBox(`tracker redo ${item.extras.argument} --step ${step} -- ${command?.text ?? "COMMAND"}`),
       !command && el("p", { class: "warning" }, "The log has no command, so put your own in place of COMMAND."),
       command?.masked && el("p", { class: "warning" }, "A secret in this command is masked as ***. Put it back before you run it."),
     ];

@@ -33,6 +33,9 @@ function timeBar({ began, spent }, all) {
   }));
 }
 
+/** @param {Shown} item */
+const chaptersOf = ({ extras }) => extras?.chapters ?? [];
+
 /** @param {Chapter} chapter */
 const costOf = ({ spent }) => d3.sum(LOST, (kind) => Number(spent[kind]));
 
@@ -40,7 +43,7 @@ const costOf = ({ spent }) => d3.sum(LOST, (kind) => Number(spent[kind]));
 const CHAPTER_COLUMNS = [
   RUN_COLUMN,
   { title: "Attempt", number: true, value: (row) => row.number },
-  { title: "Began", value: (row) => row.began, cell: (row) => [format.clock(row.began), timeBar(row, row.details.chapters)] },
+  { title: "Began", value: (row) => row.began, cell: (row) => [format.clock(row.began), timeBar(row, chaptersOf(row))] },
   { title: "Host", value: (row) => row.host, cell: ({ host, ranks }) => [host, ranks > 1 && el("p", { class: "muted" }, `${ranks} ranks`)] },
   {
     title: "Start", class: "text", value: (row) => row.opening,
@@ -95,16 +98,16 @@ class EventsPanel {
   /** @param {Shown[]} shown */
   update(shown) {
     const { step } = this.page.view;
-    this.#chapters.show(CHAPTER_COLUMNS, shown.flatMap((item) => item.details.chapters.map((chapter) => ({ ...item, ...chapter }))),
-      ({ began, details }) => ({ class: step !== null && chapterAt(details, step)?.began === began && "selected" }));
+    this.#chapters.show(CHAPTER_COLUMNS, shown.flatMap((item) => chaptersOf(item).map((chapter) => ({ ...item, ...chapter }))),
+      (row) => ({ class: step !== null && chapterAt(row, step)?.began === row.began && "selected" }));
     const moments = shown.flatMap((item) => item.details.moments.filter(({ listed }) => listed).map((moment) => ({ ...item, ...moment })));
     this.#others.hidden = !moments.length;
     this.#moments.show(momentColumns(this.page), moments, selectedRows(this.page));
   }
 }
 
-/** The attempt that trained a step last. @param {Details} details @param {number} step */
-const chapterAt = ({ chapters }, step) => chapters.findLast(({ number, first_step, last_step }) =>
+/** The attempt that trained a step last. @param {Shown} item @param {number} step */
+const chapterAt = (item, step) => chaptersOf(item).findLast(({ number, first_step, last_step }) =>
   number !== null && first_step !== null && first_step < Math.max(1, step) && step <= (last_step ?? Infinity));
 
 /** Where each run's wall time went. @implements {Panel} */
@@ -116,18 +119,18 @@ class TimePanel {
 
   /** @param {Shown[]} shown */
   applies(shown) {
-    return shown.some(({ details }) => Object.values(details.goodput).some(Boolean));
+    return shown.some(({ extras }) => Object.values(extras?.goodput ?? {}).some(Boolean));
   }
 
   /** @param {Shown[]} shown */
   update(shown) {
     /** @param {Spent | "share"} kind @param {string} title @param {Wording} word @returns {Column<Shown>} */
     const column = (kind, title, word) => (
-      { title, number: true, value: ({ details }) => Number(details.goodput[kind]), cell: ({ details }) => word(Number(details.goodput[kind])) });
+      { title, number: true, value: ({ extras }) => Number(extras?.goodput[kind]), cell: ({ extras }) => word(Number(extras?.goodput[kind])) });
     this.#table.show([
       RUN_COLUMN,
       column("share", "Goodput", (share) => `${Math.round(100 * share)}%`),
       ...SPENT.map(([kind, title]) => column(kind, title, format.duration)),
-    ], shown);
+    ], shown.filter(({ extras }) => extras));
   }
 }

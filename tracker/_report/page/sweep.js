@@ -66,6 +66,8 @@ class SweepPanel {
   controls = ["seeds"];
   standalone = true;
   #brushing = false;
+  /** @type {WeakMap<Choice, {settings: Setting[], parameters: Field[], usual: Field | undefined}>} */
+  #subjects = new WeakMap();
   #failures = new FailuresCard();
   #result = new Picker("Result", (result) => this.page.change({ result }));
   #against = new Picker("Scatter against", (against) => this.page.change({ against }));
@@ -128,7 +130,8 @@ class SweepPanel {
     const means = settings.some(({ runs }) => runs.length > 1) && "results are means over seeds";
 
     const { parallel, points, bars } = this.figures;
-    const room = parallel.room();
+    // Measuring after each drawing would lay out thousands of shapes again.
+    const [room, size, { width }] = [parallel, points, bars].map((figure) => figure.room());
     parallel.body.replaceChildren(parallelCoordinates(sweep, room, view.brushes, {
       start: () => (this.#brushing = true),
       end: (name, allowed) => {
@@ -136,24 +139,26 @@ class SweepPanel {
         this.page.change({ brushes: withEntry(view.brushes, name, allowed) });
       },
     }));
-    if (!parallel.content) parallel.body.scrollLeft = parallel.body.scrollWidth; // the result is the last axis
+    const isNew = !parallel.content;
     parallel.drawn({ picture: () => parallelCoordinates(sweep, room, view.brushes), key, rows: rows(parameters) },
       [means, ...notesOn(settings), parameters.length < all.length && `${parameters.length} of ${all.length} parameters are drawn`], true);
 
-    const size = points.room();
     points.body.replaceChildren(scatter(sweep, against, size));
     points.drawn({ picture: () => scatter(sweep, against, size), key, rows: rows([against]) }, [means && `${means}, with bars of one sd`, ...notesOn(settings)]);
-    this.#drawImportance(bars, settings, result);
+    this.#drawImportance(bars, width, settings, result);
     this.#failures.update(choice.filtered, all);
+    if (isNew) parallel.body.scrollLeft = parallel.body.scrollWidth; // the result is the last axis
   }
 
   #subject() {
     const { view, fields, choice } = this.page;
     if (!fields || !choice) return { settings: [], parameters: [], result: undefined };
-    const settings = settingsOf(choice.filtered, fields.overview, view.seeds);
+    const { settings, parameters, usual } = kept(this.#subjects, choice, () => {
+      const all = settingsOf(choice.filtered, fields.overview, view.seeds);
+      return { settings: all, parameters: parametersOf(fields, all), usual: fields.goal(choice.filtered) || fields.get(`last.${fields.metrics[0]}`) };
+    });
     const chosen = fields.get(view.result);
-    const result = (chosen?.measured && chosen) || fields.goal(choice.filtered) || fields.get(`last.${fields.metrics[0]}`);
-    return { settings, parameters: parametersOf(fields, settings), result };
+    return { settings, parameters, result: (chosen?.measured && chosen) || usual };
   }
 
   /**
@@ -188,9 +193,10 @@ class SweepPanel {
     return ranked;
   }
 
-  /** @param {Figure} figure @param {Setting[]} settings @param {Field} result */
-  #drawImportance(figure, settings, result) {
-    const [{ ranked, explained }, { width }, { length }] = [this.#estimate, figure.room(), this.#ended(settings, result)];
+  /** @param {Figure} figure @param {number} width @param {Setting[]} settings @param {Field} result */
+  #drawImportance(figure, width, settings, result) {
+    const [{ ranked, explained }, ended] = [this.#estimate, this.#ended(settings, result)];
+    const { length } = ended;
     figure.body.replaceChildren(ranked.length ? importanceBars(ranked, width)
       : empty(`This needs ${LEAST_FOR_IMPORTANCE} settings that have ended with a result, and there are ${length}.`));
     figure.drawn({
@@ -199,7 +205,7 @@ class SweepPanel {
       rows: () => [["parameter", "estimated share", "rank correlation"], ...ranked.map(({ field, share, correlation }) => [field.title, share, correlation])],
     }, ranked.length ? [
       `≈ estimated for ${fieldName(result)} from ${length} of ${settings.length} settings${settings.some(isPruned) ? ", the pruned ones as far as they got" : ""}`,
-      this.#ended(settings, result).some(({ setting }) => hasFailed(setting)) && "a failed one counts as the worst",
+      ended.some(({ setting }) => hasFailed(setting)) && "a failed one counts as the worst",
       `one by one, the parameters explain ≈ ${Math.round(100 * explained)}% of its ranking, and the rest is noise or their interplay`,
       length < FEW_SETTINGS && "with so few settings, noise alone can earn a share",
       ranked.some(({ numeric }) => !numeric) && "a parameter that is not always a number has no order, and so no correlation",

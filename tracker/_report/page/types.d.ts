@@ -66,15 +66,15 @@ interface Run {
 interface Details {
   metrics: CurveName[];
   config: Record<string, string>;
-  /** The run as a word in a command. */
-  argument: string;
-  chapters: Chapter[];
-  goodput: Record<Spent | "share", Float>;
   moments: Moment[];
   problems: string[];
   omissions: string[];
 }
 interface Extras {
+  /** The run as a word in a command. */
+  argument: string;
+  chapters: Chapter[];
+  goodput: Record<Spent | "share", Float>;
   system: (CurveName & { host: string })[];
   epochs: { steps: number[]; numbers: Float[] };
   /** The last one has no `steps` if it has not ended. Outside epochs, `epoch` is 0. */
