@@ -24,6 +24,7 @@ USUAL = (
     "follower",
     "checkpoint",
     "saving",
+    "frozen",
     "variables",
     "resumes",
     "guard",

@@ -8,6 +8,7 @@ from typing import Any
 
 from benchmarks._figures import Figure, Target
 from benchmarks._harness import Bench, Job, Results
+from benchmarks.saving import change
 
 _TENSORS = 30
 _SAVES = 3
@@ -63,6 +64,7 @@ def tracker_saves(folder: Path, megabytes: float, device: str) -> dict[str, floa
             next(steps)
             time.sleep(min(1.0, megabytes / 500) / _STEPS_BEFORE)
         for _ in range(_SAVES):
+            change(model)
             step, began = run.step, now(device)
             run.request_checkpoint()
             next(steps)

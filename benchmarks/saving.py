@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,12 @@ def _sharded_model(megabytes: float) -> Any:
     width = int((megabytes * 1e6 / 4 / _LAYERS) ** 0.5)
     model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(_LAYERS)))
     return fully_shard(model)
+
+
+def change(parameters: Iterable[Any]) -> None:
+    """Changes each tensor, as training would, so that none can be left out of a save."""
+    for each in parameters:
+        getattr(each.data, "to_local", each.data.detach)().view(-1)[0] += 1
 
 
 def training_step() -> Callable[[], None]:
@@ -71,10 +77,18 @@ def _saver(name: str, folder: Path, model: Any) -> Iterator[tuple[Save, Callable
     def asynchronous(index: int) -> Callable[[], bool]:
         return dcp.async_save(model.state_dict(), checkpoint_id=folder / str(index)).done
 
+    def copying(index: int) -> Callable[[], bool]:
+        for buffer, each in zip(buffers, model.parameters(), strict=True):
+            buffer.copy_(each.data.to_local())
+        return lambda: True
+
+    buffers = [each.data.to_local().clone() for each in model.parameters() if name == "copy"]
     if name != "tracker":
-        yield (blocking if name == "torch.save" else asynchronous), lambda: None
+        yield {"torch.save": blocking, "copy": copying}.get(name, asynchronous), lambda: None
         return
-    with tracker.start(folder / "run", plugins=[{"checkpoint": {"final": False}}]) as run:
+    with tracker.start(
+        folder / "run", plugins=[{"checkpoint": {"final": False, "last_every_minutes": None}}]
+    ) as run:
         run.attach(model=model)
 
         def request(index: int) -> Callable[[], bool]:
@@ -106,6 +120,7 @@ def lose_time(folder: Path, name: str, megabytes: float, saves: int) -> dict[str
 
         stretch(int(megabytes))
         for index in range(saves):
+            change(model.parameters())
             began = time.perf_counter()
             done = save(index)
             with_save, count = time.perf_counter() - began, 0
@@ -119,13 +134,15 @@ def lose_time(folder: Path, name: str, megabytes: float, saves: int) -> dict[str
 def measure(bench: Bench) -> Results:
     """Training time lost for each save of a sharded model."""
     arguments = {"megabytes": (size := bench.size(500, 4)), "saves": bench.size(8, 1)}
-    names = ("torch.save", "dcp.async_save", "tracker")
+    names = ("torch.save", "dcp.async_save", "copy", "tracker")
     jobs = {name: Job(lose_time, arguments | {"name": name}) for name in names}
-    blocking, theirs, ours = bench.rounds(5, jobs).values()
+    blocking, theirs, floor, ours = bench.rounds(3, jobs).values()
     yield Figure(f"{size} MB: torch.save with fsync", blocking["lost"], "ms")
     yield Figure(f"{size} MB: dcp.async_save", theirs["lost"], "ms")
+    label = f"{size} MB: the floor, which only copies it"
+    yield Figure(label, floor["lost"], "ms", None, theirs["lost"], "dcp.async_save")
     label = f"{size} MB: tracker"
-    yield Figure(label, ours["lost"], "ms", Target("≤", 1), theirs["lost"], "dcp.async_save")
+    yield Figure(label, ours["lost"], "ms", Target("≤", 0.1), theirs["lost"], "dcp.async_save")
     yield Figure(label, ours["lost"], "ms", Target("≤", 0.1), blocking["lost"], "torch.save")
     yield Figure("Extra memory: dcp.async_save", theirs["memory"], "copies")
     yield Figure("Extra memory: tracker", ours["memory"], "copies", Target("≤", 1.05))

@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks._figures import Figure, Target
 from benchmarks._harness import Bench, Job, Results
-from benchmarks.saving import training_step
+from benchmarks.saving import change, training_step
 
 _TENSORS = 30
 
@@ -32,13 +32,16 @@ def lose_time(
     step = training_step()
     # For each window, its length and the part of it between one step's end and the next one's start.
     lengths, holds = [0.0], [0.0]
-    with tracker.start(folder / "run", plugins=[{"checkpoint": {"final": False}}]) as run:
+    with tracker.start(
+        folder / "run", plugins=[{"checkpoint": {"final": False, "last_every_minutes": None}}]
+    ) as run:
         run.attach(model=model)
         done, wanted, ended = 0, window, time.perf_counter()
         for index in run.steps(range(10**9)):
             holds[-1] += time.perf_counter() - ended
             with_save = len(lengths) % 2 == 0
             if with_save and not done:
+                change(model)
                 run.request_checkpoint()
             step()
             run.log(value=dataset[index % len(dataset), 0], label=samples[index % len(samples)][1])

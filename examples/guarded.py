@@ -15,20 +15,26 @@ import tracker
 TEXT = np.frombuffer("".join(topics.values()).encode(), np.uint8)
 
 
-def train(folder, steps, *, poisoned=(), plugins=(), seed=0):
+def weighted_batches(poisoned, size=24):
     """A poisoned batch is noise with a huge weight, as a corrupt shard of weighted data would be."""
+    windows = torch.stack(list(Windows(TEXT[8192:])))
+    weights = torch.ones(len(windows))
+    for step in poisoned:
+        samples = slice((step - 1) * size, step * size)
+        windows[samples], weights[samples] = torch.randint_like(windows[samples], 256), 1000
+    return tracker.data.DataLoader(torch.utils.data.TensorDataset(windows, weights), size)
+
+
+def train(folder, steps, *, poisoned=(), plugins=("checkpoint",), seed=0):
     torch.manual_seed(seed)
     model = Transformer()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
-    batches = tracker.data.DataLoader(Windows(TEXT[8192:]), 24)
+    batches = weighted_batches(poisoned)
     with tracker.start(folder, plugins=plugins) as run:
         run.attach(model=model, optimizer=optimizer)
-        for windows in run.steps(batches, until=steps):
-            weight = 1
-            if run.step in poisoned:
-                windows, weight = torch.randint_like(windows, 256), 1000
+        for windows, weights in run.steps(batches, until=steps):
             optimizer.zero_grad()
-            (loss := weight * next_byte(model, windows)["loss"]).backward()
+            (loss := weights.mean() * next_byte(model, windows)["loss"]).backward()
             optimizer.step()
             run.log(loss=loss)
         with torch.no_grad():

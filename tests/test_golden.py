@@ -106,6 +106,27 @@ def with_variables(run_dir, crash_at=None):
     return rate
 
 
+def with_parts(run_dir, crash_at=None):
+    """Format 4 has it as it crashed at step 5. Equal tensors are stored once, which keeps it small."""
+    model = torch.nn.ParameterDict({f"frozen {n}": torch.arange(2048.0) for n in range(260)})
+    model["head"] = torch.zeros(1)
+    with tracker.start(run_dir, plugins=[{"checkpoint": {"last_every_steps": 2}}]) as run:
+        run.attach(model=model.requires_grad_(False))
+        for _ in run.steps(range(6)):
+            model["head"].add_(model["frozen 7"][run.step])
+            run.log(head=model["head"])
+            if run.step == crash_at:
+                raise Crash
+    return model["head"].item()
+
+
+def test_format_4_reads_whole():
+    state = tracker.checkpoints.read(GOLDEN / "format-4/parts")["model"]
+    assert state.pop("head") == 1 + 2 + 3 + 4
+    assert all(torch.equal(each, torch.arange(2048.0)) for each in state.values())
+    assert len(state) == 260
+
+
 def test_format_1_reads_whole(run_dir):
     record = tracker.load(shutil.copytree(GOLDEN / "format-1" / "own-loop", run_dir))
     assert (record.status, record.config, record.tags) == ("failed", {"lr": 0.5}, {"golden": ""})
@@ -124,6 +145,7 @@ SCRIPTS = {
     "format-1/fit": with_fit,
     "format-1/stages": in_stages,
     "format-3/variables": with_variables,
+    "format-4/parts": with_parts,
 }
 
 

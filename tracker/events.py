@@ -540,8 +540,14 @@ class Checkpoint(Event):
     size: int
     sha256: str
     shards: list[StoredFile] = []
+    #: Files in ``checkpoints/parts``, which other checkpoints may list too.
+    parts: list[StoredFile] = []
+    #: The ``.pt`` file is a link to this earlier one, and the last part has the rest of the state.
+    repeats: str = ""
     #: How long the save held the training loop.
     seconds: float = 0.0
+    #: How long it then took to write, in the background.
+    write_seconds: float = 0.0
 
     @property
     def scored_step(self) -> int:

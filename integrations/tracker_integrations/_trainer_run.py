@@ -18,6 +18,7 @@ import torch
 
 import tracker
 from tracker import events
+from tracker._shared import rehearsal
 from tracker._shared.files import run_path
 from tracker._shared.models import count_parameters
 from tracker._shared.plugins import RECORDERS, as_list
@@ -78,6 +79,7 @@ class TrainerRun:
         self._resume = check_resume_argument(resume)
         if not isinstance(config, Mapping | None):
             raise UsageError(f"config is a {type(config).__name__}; give a mapping")
+        rehearsal.refuse("a trainer's callback")
         self.dir = run_path(dir)
         #: What the trainer knows of the hyperparameters. The user's own config wins over it.
         self.hyperparameters: dict[str, Any] = {}

@@ -120,7 +120,7 @@ def test_the_demo(project):
 
     done = cli("demo")
     assert (done.returncode, done.stderr) == (0, "")
-    (folder,) = Path("runs").glob("demo_*")
+    (folder,) = Path("runs").glob("demo-*")
     accuracy = tracker.load(folder).metric("valid/accuracy").values
     assert accuracy[-1] >= 0.97 and f"valid/accuracy {accuracy[-1]:.4f}" in done.stdout
     assert "ETA" in done.stdout

@@ -227,7 +227,7 @@ def test_memory_set_aside_at_attach_serves_every_save_and_forks(run_dir):
 
 def test_every_snapshot_is_taken_into_the_same_memory():
     state, snapshot = {"model": [torch.zeros(2**19), torch.ones(2**19)]}, Snapshot()
-    snapshot.reserve(state)
+    snapshot.reserve(state["model"])
     first, second = ({each.data_ptr() for each in snapshot.take(state)["model"]} for _ in range(2))
     assert first == second
     assert first.isdisjoint(each.data_ptr() for each in state["model"])

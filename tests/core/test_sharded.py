@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import tracker
@@ -59,6 +60,8 @@ def two(tmp_path_factory):
         "tensor_parallel",
         "summaries",
         "slow_steps",
+        "frozen",
+        "at_a_url",
     )
     launch(folder, 2, *first, *EXACT, fails=True)
     shutil.copytree(folder / "killed_in_mid_save", folder / "after the kill", ignore=_pipes)
@@ -231,3 +234,30 @@ def test_reading_shards_runs_no_code_from_the_folder(run_dir, tmp_path):
     with pytest.raises(CheckpointError, match="is not data"):
         checkpoints.read(run_dir)
     assert not (tmp_path / "ran").exists()
+
+
+def test_frozen_shards_are_written_once_and_dcp_still_reads_the_folder(two):
+    cut, whole = results(two, "frozen")[0]
+    assert_equal(cut, whole)
+    run_dir = two / "frozen/cut"
+    assert len(list(run_dir.glob("checkpoints/parts/*"))) == 2
+    final = checkpoints.find(run_dir, "final")
+    assert sum(each.size for each in final.shards) < 100_000
+    loaded = {"model.0.weight": torch.empty(1000, 1100)}
+    dcp.load(loaded, checkpoint_id=(run_dir / final.path).with_suffix(".shards"), no_dist=True)
+    assert_equal(loaded["model.0.weight"], whole["0.weight"])
+
+
+def test_at_a_url_each_node_sends_its_own_shards(two, monkeypatch):
+    whole, folder = results(two, "frozen")[0][1], two / "at_a_url"
+    assert_equal(results(two, "at_a_url")[0], whole)
+    monkeypatch.setenv("TRACKER_CACHE", str(folder / "reader"))
+    url = f"file://{folder}/store"
+    assert [each.step for each in tracker.load(url).resumes] == [3]
+    assert_equal(saved(url, "final"), whole)
+    for rank in (0, 1):
+        own = {path.name.partition("__")[2] for path in folder.glob(f"disk-*-{rank}/**/*.distcp")}
+        assert own == {f"{rank}_0.distcp"}
+    listed = {part.path for each in checkpoints.kept(url) for part in each.parts}
+    stored = {str(path.relative_to(folder / "store")) for path in folder.glob("store/**/*.distcp")}
+    assert stored == listed

@@ -194,6 +194,36 @@ def separate_disks(folder):
     return _error_of(lambda: train(folder / f"node-{RANK}"))
 
 
+def _fine_tune(place, crash_at=None):
+    """Each rank has 2 MB of a frozen base."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(1100, 1000).requires_grad_(False), nn.Linear(1000, 2))
+    optimizer = torch.optim.AdamW(fully_shard(model).parameters(), 0.01)
+    with suppress(Crash), tracker.start(place, plugins=PLUGINS) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for x in run.steps(torch.randn(6, 3, 1100)):
+            optimizer.zero_grad()
+            model(x + RANK).square().mean().backward()
+            optimizer.step()
+            at(crash_at, crash)(run)
+    dist.barrier()
+    return whole(model, optimizer)
+
+
+def frozen(folder):
+    _fine_tune(folder / "cut", crash_at=4)
+    return [_fine_tune(folder / name) for name in ("cut", "whole")]
+
+
+def at_a_url(folder):
+    """Each rank has a disk of its own, and a new one after the crash."""
+    for start, crash_at in enumerate((4, None)):
+        os.environ["TRACKER_CACHE"] = str(folder / f"disk-{start}-{RANK}")
+        result = _fine_tune(f"file://{folder}/store", crash_at)
+    del os.environ["TRACKER_CACHE"]
+    return result
+
+
 def one_rank_tracks(folder):
     return _error_of(lambda: train(folder / str(RANK), distributed=False))
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from tracker.errors import CheckpointError
 
-FORMAT = 3
+#: A checkpoint that needs parts has the second format, which encloses one of the first.
+FORMAT, FORMAT_WITH_PARTS = 3, 4
+_NOTE = "Some tensors are in the folder 'parts'. Read them with tracker.checkpoints.read."
 #: One rank's state: each part's ``state_dict`` by the part's name. ``objects`` has the attached
 #: objects' states, and ``held`` may have some of them as they were at an earlier moment.
 RankState = dict[str, Any]
@@ -21,6 +23,21 @@ class Contents(TypedDict):
     #: The state of each attached object by name, for use outside the run.
     objects: dict[str, Any]
     ranks: list[RankState]
+    #: Once it has been read, this has the fields of each ``SharedTensor`` that it uses.
+    shared: NotRequired[list[Any]]
+
+
+def enclosed(contents: Contents, shared: Sequence[Any]) -> Mapping[str, Any]:
+    """Leaves no ``objects`` at the top, so that ``torch.load`` cannot give a part of a model."""
+    if not shared:
+        return contents
+    inner = {**contents, "shared": [tuple(each) for each in shared]}
+    return {"format": FORMAT_WITH_PARTS, "note": _NOTE, "incomplete": inner}
+
+
+def opened(stored: Any) -> Contents:
+    contents: Contents = stored["incomplete"] if stored["format"] == FORMAT_WITH_PARTS else stored
+    return contents
 
 
 def assemble(step: int, epoch: int, ranks: list[RankState]) -> Contents:
@@ -57,8 +74,8 @@ def objects_as_held(contents: Contents, rank: int, size: int) -> Mapping[str, An
 
 
 def check_format(path: object, version: int) -> None:
-    if version > FORMAT:
+    if version > FORMAT_WITH_PARTS:
         raise CheckpointError(
             f"{path} has checkpoint format {version} and this release reads up to format "
-            f"{FORMAT}; upgrade tracker to open it"
+            f"{FORMAT_WITH_PARTS}; upgrade tracker to open it"
         )

@@ -9,14 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tracker._checkpoints import index, loading, retention, storage
-from tracker._checkpoints.contents import Contents, RankState, assemble
+from tracker._checkpoints.contents import Contents, RankState
+from tracker._checkpoints.sending import ShardSender
 from tracker._log.writer import LogWriter
+from tracker._remote.fetching import delete_other_parts
 from tracker._shared.text import describe
+from tracker._shared.urls import url_of
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Goal, Position, Role, Score
 
 if TYPE_CHECKING:
-    from tracker._checkpoints.snapshot import Snapshot
+    from torch import Tensor
+
+    from tracker._checkpoints.mending import LostTensors
+    from tracker._checkpoints.writing import Writer
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,9 @@ class CheckpointManager:
         self._dir, self._ranks = run_dir, ranks
         self._abandoned, self._stale = abandoned, stale
         self._thread: threading.Thread | None = None
+        self._sender: ShardSender | None = None
+        #: The blanks of the checkpoint that the run resumes from, if a part of that is damaged.
+        self.lost: LostTensors | None = None
         if ranks.rank == 0:
             storage.delete_partial_files(run_dir)
 
@@ -95,29 +104,48 @@ class CheckpointManager:
             return next((each for each in self.kept if each.path == checkpoint.path), checkpoint)
 
         stored = self._ranks.agree_or_raise("reading a checkpoint", None, written)
-        if not loading.verify_on_ranks(self._dir, stored, self._ranks):
-            raise storage.damaged(self._dir, stored)
+        if damaged := loading.damaged_on_ranks(self._dir, stored, self._ranks):
+            raise storage.damaged(self._dir, damaged[0])
         return loading.read_on_ranks(self._dir, stored, self._ranks)
+
+    def resume_from(self, checkpoint: Checkpoint, lost_parts: Sequence[str]) -> Contents:
+        """Opens the verified checkpoint, whose parts later ones go on using. Every rank calls it."""
+        if lost_parts:
+            from tracker._checkpoints.mending import LostTensors
+
+            self.lost = LostTensors(self._dir)
+        lost = self.lost and (lost_parts, self.lost)
+        contents = loading.read_on_ranks(self._dir, checkpoint, self._ranks, lost)
+        intact = [each for each in checkpoint.parts if each.path not in lost_parts]
+        self._writer.adopt(self._dir, intact, contents.get("shared", ()))
+        return contents
 
     def use_shards(self) -> None:
         """From now on every rank writes its own shards. Every rank calls it."""
         if not self.sharded:
             self.wait()
-            loading.require_shared_storage(self._dir, self._ranks)
+            if not (url := url_of(self._dir)):
+                loading.require_shared_storage(self._dir, self._ranks)
+            elif loading.ranks_with_other_disks(self._dir, self._ranks, 0.0):
+                self._sender = ShardSender(url, self._dir)
             self.sharded = True
 
     @cached_property
-    def _snapshot(self) -> "Snapshot":
-        from tracker._checkpoints.snapshot import Snapshot
+    def _writer(self) -> "Writer":
+        from tracker._checkpoints.writing import Writer
 
-        return Snapshot()
+        return Writer(self._ranks.rank)
 
-    def reserve(self, states: Callable[[], Mapping[str, Any]]) -> None:
+    def reserve(self, states: Callable[[], Mapping[str, Any]], step: int | None) -> None:
         """Gets the memory for a snapshot ready, so that the first save is as quick as later ones."""
         first = self._ranks.rank == 0
         if first or self.sharded:
             state, shards, _ = self._split({"objects": states()})
-            self._snapshot.reserve({"state": state if first else {}, "shards": shards})
+            self._writer.prepare(state if first else {}, shards, step)
+
+    def copy(self, tensor: "Tensor") -> "Tensor":
+        """Returns a host copy that nothing will change, for a checkpoint that may be saved later."""
+        return self._writer.plain.lend(tensor.detach())
 
     def _split(self, state: RankState) -> tuple[RankState, dict[str, Any], list[Any]]:
         if not self.sharded:
@@ -126,8 +154,11 @@ class CheckpointManager:
 
         return split(state)
 
-    def release_memory(self) -> None:
-        vars(self).pop("_snapshot", None)
+    def close(self, seconds: float) -> None:
+        """Frees the snapshots, and gives this rank's shards that long to reach the URL."""
+        vars(self).pop("_writer", None)
+        if self._sender:
+            self._sender.close(seconds)
 
     def save(
         self,
@@ -149,20 +180,55 @@ class CheckpointManager:
             digests = duplicates.digests_of(state)
             first = ranks.agree("a checkpoint's digests", None, lambda _: {*digests.values()})
             state = duplicates.without(state, digests, first) if ranks.rank else state
-        staged = self._snapshot.take({"the state": state, "shards": shards})
-        draft, before = ranks.agree("a checkpoint", None, lambda _: self._draft(request)), self.kept
-        self.kept = retention.retained([*before, draft], request.keep)
-        send = partial(self._send, draft.path, staged["the state"], items, staged["shards"])
+        writer = self._writer
+        state, shards = writer.plain.take(state), writer.shards.take(shards)
+
+        def decide(are_idle: Sequence[bool]) -> tuple[Checkpoint, bool, list[str]]:
+            parts = [p.path for each in self.kept[::-1] for p in each.parts] if self._sender else []
+            return self._draft(request), all(are_idle), parts
+
+        is_idle = self._sender is not None and self._sender.is_idle
+        draft, is_agreed, needed = ranks.agree("a checkpoint", is_idle, decide)
+        before, self.kept = self.kept, retention.retained([*self.kept, draft], request.keep)
+
+        def send() -> list[Any]:
+            """Returns on rank 0 each rank's state and its shards' places, or its error's text."""
+            try:
+                writer.plain.wait()
+                writer.shards.wait()
+                self._prune_own_shards(needed)
+                own = writer.write_shards(self._dir, draft, items, shards) if self.sharded else None
+                if self._sender and own:
+                    self._sender.add([each.path for each in own.files], is_agreed=is_agreed)
+            except Exception as error:
+                return ranks.collect(
+                    f"rank {ranks.rank} could not write its shards ({describe(error)})"
+                )
+            return ranks.collect((state, own))
 
         def write() -> Checkpoint:
-            reports = send()
+            began, reports = time.perf_counter(), send()
             if errors := [each for each in reports if isinstance(each, str)]:
                 raise CheckpointError(errors[0])
             states = duplicates.with_shared([each[0] for each in reports], digests)
-            return self._write(draft, states, [each[1] for each in reports])
+            places = [each[1] for each in reports if each[1]]
+            written = writer.write(self._dir, draft, states, places, before[-1] if before else None)
+            return written.model_copy(update={"write_seconds": time.perf_counter() - began})
 
         commit = partial(self._commit, draft, write, before, request.keep, log, announce)
         self._start(send if ranks.rank else commit)
+
+    def _prune_own_shards(self, needed: list[str]) -> None:
+        """Rank 0 cannot prune another node's disk, so there each rank does that for itself."""
+        if self._sender:
+            rank, size = self._ranks.rank, self._ranks.size
+            own = [p for p in needed if storage.is_shard(p) and storage.writer_of(p) % size == rank]
+            self._sender.keep_only(own)
+            spared = {*needed, *(part.path for each in self._abandoned for part in each.parts)}
+            for file in (self._dir / storage.PARTS).glob("*.distcp"):
+                path = f"{storage.PARTS}/{file.name}"
+                if storage.writer_of(path) % size == rank and path not in spared:
+                    file.unlink(missing_ok=True)
 
     def _draft(self, request: SaveRequest) -> Checkpoint:
         taken = {each.path for each in (*self.kept, *self._abandoned, *self._stale)}
@@ -189,28 +255,6 @@ class CheckpointManager:
             write()
         else:
             self._thread = thread
-
-    def _send(self, path: str, state: RankState, items: list[Any], shards: Any) -> list[Any]:
-        """Returns on rank 0 each rank's state and the shards that it wrote, or its error's text."""
-        rank, part = self._ranks.rank, None
-        try:
-            self._snapshot.wait()
-            if self.sharded:
-                from tracker._checkpoints.sharded import write_part
-
-                part = write_part(self._dir, path, rank, items, shards)
-        except Exception as error:
-            return self._ranks.collect(
-                f"rank {rank} could not write its shards ({describe(error)})"
-            )
-        return self._ranks.collect((state, part))
-
-    def _write(self, draft: Checkpoint, states: list[RankState], parts: list[Any]) -> Checkpoint:
-        if self.sharded:
-            from tracker._checkpoints.sharded import finish
-
-            draft = draft.model_copy(update={"shards": finish(self._dir, draft.path, parts)})
-        return storage.write(self._dir, draft, assemble(draft.step, draft.epoch, states))
 
     def _commit(
         self,
@@ -248,6 +292,7 @@ class CheckpointManager:
         for each in (*stale, *before, written):
             if each.path not in staying:
                 storage.delete(self._dir, each.path)
+        delete_other_parts(self._dir, {p.path for c in (*self._abandoned, *kept) for p in c.parts})
 
     def wait(self) -> None:
         """Returns once this rank has no save in flight, or raises the error of one that failed."""

@@ -1,38 +1,31 @@
 """The sharded tensors of a checkpoint, in a folder that ``torch.distributed.checkpoint`` writes.
 
-The folder is an ordinary DCP checkpoint. Its planners and its file classes are called directly,
-because ``dcp.save`` and ``dcp.load`` use collectives, which a background thread must not do.
+The folder is an ordinary DCP checkpoint, whose metadata may point into the run's parts. Its planners
+and its file classes are called directly, because ``dcp.save`` and ``dcp.load`` use collectives, which
+a background thread must not do.
 """
 
 import os
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
+from tracker._checkpoints import storage
 from tracker._shared.files import fsync_path, inside
 from tracker.errors import CheckpointError
+from tracker.events import Checkpoint, StoredFile
 
 METADATA = ".metadata"
-
-
-class Written(NamedTuple):
-    """What one rank has written. Rank 0 makes the folder's metadata from all of these."""
-
-    plan: SavePlan
-    results: list[Any]
-
-    @property
-    def file_names(self) -> set[str]:
-        return {result.storage_data.relative_path for result in self.results}
 
 
 def items_to_write(tensors: Mapping[str, DTensor]) -> list[WriteItem]:
@@ -47,37 +40,19 @@ def items_to_write(tensors: Mapping[str, DTensor]) -> list[WriteItem]:
     return [item for key, each in own.items() for item in each.__create_write_items__(key, each)]
 
 
-class _StagedPlanner(DefaultSavePlanner):
-    """Hands the writer the host copy of each shard."""
-
-    def __init__(self, staged: Mapping[str, torch.Tensor]) -> None:
-        super().__init__(flatten_state_dict=False)
-        self._staged = staged
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._staged[write_item.index.fqn]
-
-
-def _writer(folder: Path) -> FileSystemWriter:
-    # Copying ahead would use a CUDA stream, and the shards are on the host already.
-    return FileSystemWriter(folder, per_thread_copy_ahead=0)
-
-
-def write(
-    folder: Path, rank: int, items: list[WriteItem], staged: Mapping[str, torch.Tensor]
-) -> Written:
-    """Writes and syncs one rank's shards."""
-    folder.mkdir(parents=True, exist_ok=True)
-    writer = _writer(folder)
-    plan = writer.prepare_global_plan([SavePlan(items)] * (rank + 1))[rank]  # which names the file
-    return Written(plan, writer.write_data(plan, _StagedPlanner(staged)).wait())
-
-
-def finish(folder: Path, parts: Sequence[Written]) -> None:
-    """Checks that the ranks' shards cover each tensor, and writes the metadata."""
-    _, metadata = _StagedPlanner({}).create_global_plan([part.plan for part in parts])
-    _writer(folder).finish(metadata, [part.results for part in parts])
-    fsync_path(folder)
+def finish(run_dir: Path, folder: str, ranks: Sequence[Any]) -> StoredFile:
+    """Checks that the ranks' ``RankShards`` cover each tensor, and writes the metadata."""
+    plans = [SavePlan(each.items) for each in ranks]
+    _, metadata = DefaultSavePlanner(flatten_state_dict=False).create_global_plan(plans)
+    results = [
+        WriteResult(item.index, length, _StorageInfo(os.path.relpath(path, folder), offset, length))
+        for each in ranks
+        for item, (path, offset, length) in zip(each.items, each.spans, strict=True)
+    ]
+    (target := inside(run_dir, folder)).mkdir(parents=True, exist_ok=True)
+    FileSystemWriter(target).finish(metadata, [results])
+    fsync_path(target)
+    return storage.describe_file(run_dir, f"{folder}/{METADATA}")
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -110,24 +85,43 @@ class _MetadataUnpickler(pickle.Unpickler):
 class ShardReader:
     """Reads tensors, or the parts of them that this rank needs. It owns the folder's metadata."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(
+        self, run_dir: Path, checkpoint: Checkpoint, open_file: Callable[[str], Any]
+    ) -> None:
+        self._dir, self._checkpoint, self._open = run_dir.absolute(), checkpoint, open_file
+        self._files = {str(self._dir / each.path): each for each in storage.files_of(checkpoint)}
 
     @cached_property
     def _metadata(self) -> Metadata:
-        path = inside(self._folder, METADATA)
+        folder = storage.shard_folder(self._checkpoint.path)
         try:
-            with path.open("rb") as file:
+            with self._open(f"{folder}/{METADATA}") as file:
                 metadata: Metadata = _MetadataUnpickler(file).load()
-            for name in {place.relative_path for place in metadata.storage_data.values()}:
-                inside(self._folder, name)
+            places = {place.relative_path for place in metadata.storage_data.values()}
+            paths = {
+                each: inside(self._dir, os.path.normpath(f"{folder}/{each}")) for each in places
+            }
+            if unlisted := {*map(str, paths.values())} - self._files.keys():
+                raise ValueError(f"it names {min(unlisted)}, which is no file of this checkpoint")
+            for key, place in metadata.storage_data.items():
+                path = str(paths[place.relative_path])
+                metadata.storage_data[key] = _StorageInfo(path, place.offset, place.length)
         except Exception as error:
-            raise CheckpointError(f"{path} is not a checkpoint's metadata: {error}") from error
+            name = self._dir / folder / METADATA
+            raise CheckpointError(f"{name} is not a checkpoint's metadata: {error}") from error
         return metadata
 
     def read_into(self, key: str, target: torch.Tensor) -> None:
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner({key: target}, self._metadata)
-        reader = FileSystemReader(self._folder)
+        plan = planner.create_local_plan()
+        for path in {
+            self._metadata.storage_data[i.storage_index].relative_path for i in plan.items
+        }:
+            # At a URL, a node has at first only the shards that it has written itself.
+            file = self._files[path]
+            if not (os.path.exists(path) or storage.obtain(self._dir, self._checkpoint, file)):
+                raise CheckpointError(f"{file.path} is neither on this node nor at the run's URL")
+        reader = FileSystemReader(self._dir)
         reader.set_up_storage_reader(self._metadata, False)
-        reader.read_data(planner.create_local_plan(), planner).wait()
+        reader.read_data(plan, planner).wait()

@@ -1,11 +1,11 @@
 """A checkpoint's files: naming, writing, verifying, reading and deleting them.
 
-Every checkpoint has one ``.pt`` file. ``sharded.py`` adds a folder beside it, and another kind of
-storage would likewise list its files in the ``Checkpoint`` event.
+Every checkpoint has one ``.pt`` file. Its event lists any others: a folder of shards beside it, and
+the parts that it shares with other checkpoints.
 """
 
 import hashlib
-import io
+import os
 import re
 import shutil
 from collections.abc import Container
@@ -14,14 +14,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tracker._checkpoints.contents import Contents, check_format
 from tracker._remote.fetching import fetch_checkpoint_file
+from tracker._remote.layout import PART, PARTS, files_of
 from tracker._shared.files import PARTIAL, inside, replacing
-from tracker._shared.text import describe
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, Score, StoredFile
 
+__all__ = ["PARTS", "files_of"]
+
 FOLDER = "checkpoints"
+#: A part with this in its name has only tensors that the script itself began with.
+INITIAL = "-initial"
 _SHARDS = ".shards"
 _OWN_NAME = re.compile(
     r"epoch=\d+-step=\d+(-\w+=(-?[\d.]+(e[-+]\d+)?|-?inf|nan))?(-final)?(-v\d+)?\.pt"
@@ -38,27 +41,36 @@ def new_path(epoch: int, step: int, score: Score | None, final: bool, taken: Con
     return next(path for path in paths if path not in taken)
 
 
-def write(run_dir: Path, draft: Checkpoint, contents: Contents) -> Checkpoint:
-    """Writes and syncs the file, and returns the draft with its size and checksum."""
-    import torch
+def new_part(draft: Checkpoint, ending: str) -> str:
+    """The name has the attempt, so that a machine which was replaced deletes no part of another's."""
+    return f"{PARTS}/{draft.position.attempt:04d}-{draft.step:08d}-{os.urandom(6).hex()}{ending}"
 
-    with replacing(inside(run_dir, draft.path), durable=True) as file:
-        hashing: Any = _HashingFile(file)
-        try:
-            torch.save(contents, hashing)
-        except RuntimeError as error:  # torch hides a full disk behind "unexpected pos"
-            raise hashing.error or error from None
-        return draft.model_copy(update={"size": file.tell(), "sha256": hashing.digest.hexdigest()})
+
+def is_part(path: str) -> bool:
+    return bool(PART.fullmatch(path))
+
+
+def shard_name(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def is_shard(path: str) -> bool:
+    return path.endswith(".distcp")
+
+
+def writer_of(path: str) -> int:
+    """Returns the rank that wrote a checkpoint's file."""
+    return int(match[1]) if (match := re.search(r"__([0-9]+)_[0-9]+\.distcp$", path)) else 0
+
+
+def write(run_dir: Path, path: str, contents: object) -> StoredFile:
+    with replacing(inside(run_dir, path), durable=True) as file:
+        (hashing := HashingFile(file)).save(contents)
+        return hashing.describe(path)
 
 
 def shard_folder(path: str) -> str:
     return path.removesuffix(".pt") + _SHARDS
-
-
-def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
-    """Lists all of a checkpoint's files, with the ``.pt`` file first."""
-    main = StoredFile(path=checkpoint.path, size=checkpoint.size, sha256=checkpoint.sha256)
-    return [main, *checkpoint.shards]
 
 
 def describe_file(run_dir: Path, path: str) -> StoredFile:
@@ -81,37 +93,20 @@ def obtain(run_dir: Path, checkpoint: Checkpoint, file: StoredFile) -> bool:
     return fetch_checkpoint_file(run_dir, checkpoint, file) and matches(run_dir, file)
 
 
-def is_intact(run_dir: Path, checkpoint: Checkpoint) -> bool:
-    return all(obtain(run_dir, checkpoint, file) for file in files_of(checkpoint))
+def damaged_files(run_dir: Path, checkpoint: Checkpoint) -> list[str]:
+    return [file.path for file in files_of(checkpoint) if not obtain(run_dir, checkpoint, file)]
 
 
-def damaged(run_dir: Path, checkpoint: Checkpoint) -> CheckpointError:
+def damaged(run_dir: Path, path: str) -> CheckpointError:
     return CheckpointError(
-        f"{run_dir / checkpoint.path} is damaged; `tracker check` lists the intact checkpoints"
+        f"{run_dir / path} is damaged; `tracker check` lists the intact checkpoints"
     )
 
 
 def require_intact(run_dir: Path, checkpoint: Checkpoint) -> Checkpoint:
-    if not is_intact(run_dir, checkpoint):
-        raise damaged(run_dir, checkpoint)
+    if paths := damaged_files(run_dir, checkpoint):
+        raise damaged(run_dir, paths[0])
     return checkpoint
-
-
-def read(run_dir: Path, checkpoint: Checkpoint, data: bytes | None = None) -> Contents:
-    """Loads the ``.pt`` file to the CPU, from disk or from its ``data``."""
-    import torch
-
-    from tracker._checkpoints.upgrade import upgraded
-
-    path = inside(run_dir, checkpoint.path)
-    try:
-        source = path if data is None else io.BytesIO(data)
-        contents: Contents = torch.load(source, map_location="cpu", weights_only=True)
-        version = contents["format"]
-    except Exception as error:
-        raise CheckpointError(f"{path} is not a checkpoint: {describe(error)}") from error
-    check_format(path, version)
-    return upgraded(contents)
 
 
 def delete(run_dir: Path, path: str) -> None:
@@ -130,7 +125,9 @@ def delete_unlisted(run_dir: Path, listed: Container[str]) -> None:
 
 def delete_partial_files(run_dir: Path) -> None:
     """Removes what a killed save left behind."""
-    for leftover in inside(run_dir, FOLDER).glob(f".*{PARTIAL}"):
+    for leftover in (
+        p for top in (FOLDER, PARTS) for p in inside(run_dir, top).glob(f".*{PARTIAL}")
+    ):
         with suppress(OSError):
             leftover.unlink()
     for folder in inside(run_dir, FOLDER).glob(f"epoch=*{_SHARDS}"):
@@ -138,20 +135,34 @@ def delete_partial_files(run_dir: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-class _HashingFile:
-    """Passes writes on to a file, and keeps their checksum and the first error."""
+class HashingFile:
+    """Passes writes on to a file, and keeps their size, their checksum and the first error."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self.digest = hashlib.sha256()
-        self.error: OSError | None = None
+        self.size = 0
+        self._digest = hashlib.sha256()
+        self._error: OSError | None = None
         self._file = file
 
+    def save(self, value: object) -> None:
+        import torch
+
+        target: Any = self
+        try:
+            torch.save(value, target)
+        except RuntimeError as error:  # torch hides a full disk behind "unexpected pos"
+            raise self._error or error from None
+
+    def describe(self, path: str) -> StoredFile:
+        return StoredFile(path=path, size=self.size, sha256=self._digest.hexdigest())
+
     def write(self, data: bytes) -> int:
-        self.digest.update(data)
+        self._digest.update(data)
+        self.size += len(data)
         try:
             return self._file.write(data)
         except OSError as error:
-            self.error = self.error or error
+            self._error = self._error or error
             raise
 
     def flush(self) -> None:

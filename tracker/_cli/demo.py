@@ -2,7 +2,6 @@ import os
 import shlex
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 
 import tracker
 from tracker._cli._common import say
+from tracker._shared.naming import new_name
 
 
 @click.command("demo")
@@ -20,7 +20,7 @@ def command() -> None:
     from tracker.training._config import load
 
     build("mlflow", {}, installed())  # a bad MLFLOW_TRACKING_URI is no fault of the demo's config
-    folder = Path("runs", f"demo_{time.strftime('%Y-%m-%d_%H-%M-%S')}_{os.urandom(2).hex()}")
+    folder = Path("runs", f"demo-{new_name()}")
     say(f"Training a small CNN on scikit-learn's digits, in {folder}")
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # more threads only slow so small a model
     experiment = load(Path(__file__).with_name("demo.yaml"), [f"run={folder}"])

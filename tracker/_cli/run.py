@@ -38,6 +38,7 @@ def command(
     from tracker._log.liveness import is_open
     from tracker._shared.files import run_path
     from tracker._shared.plugins import resolve
+    from tracker._shared.rehearsal import Rehearsal
     from tracker._shared.resume_policy import refusal
 
     if not module and not os.path.isfile(script):
@@ -46,7 +47,7 @@ def command(
         raise click.UsageError("--resume needs the run's folder; give it with --dir")
     # The run opens at the script's first logging call, which is too late to learn of these.
     resolve([])
-    if dir and os.environ.get("RANK", "0") == "0":
+    if dir and os.environ.get("RANK", "0") == "0" and not Rehearsal.from_environment():
         folder = run_path(dir)
         nearest = next(each for each in (folder, *folder.parents) if each.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):

@@ -81,8 +81,10 @@ def _checkpoints(history: History) -> Finding:
     except (OSError, ValueError):
         problems = [f"{index.INDEX} is unreadable; the log stands in for it until the next save"]
     listed = index.read_index(history)
-    broken = [each for each in listed if not storage.is_intact(history.dir, each)]
-    problems += [f"{each.path} does not match its checksum" for each in broken]
+    files = {file.path: (each, file) for each in listed for file in storage.files_of(each)}
+    damaged = [path for path, pair in files.items() if not storage.obtain(history.dir, *pair)]
+    broken = [each for each in listed if any(f.path in damaged for f in storage.files_of(each))]
+    problems += [f"{path} does not match its checksum" for path in damaged]
     kept = history.surviving(listed)
     steps = [
         f"step {each.step} ({', '.join(each.roles) if each in kept else 'abandoned'})"

@@ -19,7 +19,7 @@ from tracker._delivery.edits import only_edits_follow
 from tracker._delivery.uploads import CheckpointUpload, FileUpload, LogUpload
 from tracker._log.liveness import HEARTBEAT_SECONDS
 from tracker._record.remote_summary import send_summary
-from tracker._remote import layout
+from tracker._remote import cache, layout
 from tracker._remote.fetching import whole_lines
 from tracker._remote.layout import NOTES, Claim, Heartbeat
 from tracker._remote.store import Store, StoreError, open_store
@@ -95,6 +95,8 @@ class Mirror:
         self._files = FileUpload(store, run_dir, claim)
         self._files_due = 0.0
         self._newest_went_last = False
+        #: Whether a kept checkpoint lacks shards that another node is to send.
+        self.awaits_shards = False
 
     def finishing_line(self) -> int | None:
         """Returns where the log's last line begins, if that line says that the run is finished."""
@@ -129,7 +131,8 @@ class Mirror:
             chosen = (index.best_of(missing[::-1]) or missing[-1]) if older else missing[0]
             self._newest_went_last = chosen == local[-1]
             self._send_unless_overtaken(chosen, ending)
-        listed = self._checkpoints.index_for(local := self._checkpoints.local())
+        self.awaits_shards = self._checkpoints.awaits_shards(local := self._checkpoints.local())
+        listed = self._checkpoints.index_for(local)
         if not self._checkpoints.is_published(listed):
             self._files.send_media()
             self.send_log()
@@ -145,7 +148,7 @@ class Mirror:
 
         def send() -> None:
             try:
-                self._checkpoints.send(checkpoint, lambda: not overtaken.is_set())
+                self._checkpoints.send(checkpoint, lambda: not overtaken.is_set(), ending=ending())
                 upload.set_result(None)
             except Exception as error:
                 upload.set_exception(error)
@@ -238,6 +241,7 @@ class MirrorThreads:
 
         self._repeat(connect)
         self._start(self._send_files)
+        self._start(lambda: cache.trim(self._dir))
         self._repeat(beat)
         self._done.set()
 
@@ -247,12 +251,16 @@ class MirrorThreads:
                 time.sleep(_POLL_SECONDS)
                 return True
             if self._ending.is_set():
+                if self._mirror.send_checkpoint(lambda: True) or self._mirror.awaits_shards:
+                    time.sleep(_POLL_SECONDS * self._mirror.awaits_shards)
+                    return True
                 self._mirror.send_rest()
                 return False
             busy = self._mirror.send_checkpoint(self._ending.is_set)
             if not self._ending.is_set():
                 self._mirror.send_files()
-            self._ending.wait(0 if busy else _POLL_SECONDS)
+            pause = 5 * _POLL_SECONDS if self._mirror.awaits_shards else _POLL_SECONDS
+            self._ending.wait(0 if busy else pause)
             return True
 
         self._repeat(send)

@@ -22,10 +22,11 @@ from tracker._log.liveness import DIED, HEARTBEAT_SECONDS, hostname
 from tracker._log.metadata import read_metadata
 from tracker._log.reader import attempt_files, attempt_numbers
 from tracker._record.summary import summarise
-from tracker._remote import fetching, layout
+from tracker._remote import cache, fetching, layout
 from tracker._remote.layout import Claim, Index, Seal
 from tracker._remote.store import Store, StoreError, open_store
 from tracker._shared.files import run_path, write_atomically
+from tracker._shared.rehearsal import Rehearsal, redirected
 from tracker._shared.resume_policy import refusal
 from tracker._shared.text import warn
 from tracker._shared.urls import Url, cache_folder, url_of
@@ -41,6 +42,8 @@ _SILENT_SECONDS = 2 * HEARTBEAT_SECONDS
 def writable_folder(given: str | os.PathLike[str]) -> Path:
     """Returns the folder that a new attempt of this run writes to, which is never a reader's copy."""
     folder = run_path(given).resolve()
+    if Rehearsal.from_environment():
+        return redirected(url.folder() if (url := url_of(folder)) else folder)
     if url := url_of(folder):
         return url.folder()
     if os.path.isdir(folder / layout.CLAIMS) and any(folder.glob("heartbeat/[0-9]*.json")):
@@ -64,6 +67,7 @@ def take_over(url: Url, run_dir: Path, check: Callable[[], object]) -> None:
 
     ``check`` sees the folder before anything is claimed, so that a refusal replaces no attempt.
     """
+    cache.bound()  # which refuses a bad one now
     store = open_store(url)
     with _locked(run_dir):
         _send_past_edits(store, run_dir)

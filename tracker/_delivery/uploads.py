@@ -14,7 +14,7 @@ from tracker._remote.fetching import HISTORY, log_path, note_stamps, noted_stamp
 from tracker._remote.layout import Claim, Index, Segment
 from tracker._remote.store import Store, in_parallel
 from tracker._shared.files import inside
-from tracker.events import Checkpoint, Position, Role
+from tracker.events import Checkpoint, Position, Role, StoredFile
 
 _LARGEST_SEGMENT = 2**25
 #: This many segments are merged into one, twice over, so no byte is sent more than three times.
@@ -116,6 +116,10 @@ class FileUpload:
                     yield path
 
 
+def _may_be_elsewhere(file: StoredFile) -> bool:
+    return storage.is_part(file.path) and storage.is_shard(file.path)
+
+
 def _identity(checkpoint: Checkpoint) -> tuple[Position, str]:
     """A checkpoint stays the same one when it loses a role."""
     return checkpoint.position, checkpoint.sha256
@@ -129,6 +133,8 @@ class CheckpointUpload:
         self._published = layout.stored_checkpoints(store, attempt)
         self._stored = {_identity(each): each for each in self._published}
         self._pruned = False
+        #: Those whose files from this node are sent, while other nodes' shards are still to come.
+        self._awaited: dict[tuple[Position, str], Checkpoint] = {}
         self._local: list[Checkpoint] = []
         self._local_stamp: Stamp | None = None
 
@@ -141,33 +147,57 @@ class CheckpointUpload:
 
     def missing(self, local: list[Checkpoint]) -> list[Checkpoint]:
         """Returns those that the URL lacks and that this folder can supply, newest first."""
-        lacking = [each for each in reversed(local) if _identity(each) not in self._stored]
-        return [each for each in lacking if self._has_files(each)]
+        known = self._stored.keys() | self._awaited.keys()
+        return [
+            each
+            for each in reversed(local)
+            if _identity(each) not in known and self._has_files(each)
+        ]
 
     def _has_files(self, checkpoint: Checkpoint) -> bool:
         try:
-            files = storage.files_of(checkpoint)
+            files = [each for each in storage.files_of(checkpoint) if not _may_be_elsewhere(each)]
             return all(inside(self._dir, each.path).stat().st_size == each.size for each in files)
         except FileNotFoundError:
             return False
 
-    def send(self, checkpoint: Checkpoint, go_on: Callable[[], bool]) -> None:
+    def send(self, checkpoint: Checkpoint, go_on: Callable[[], bool], *, ending: bool) -> None:
         """Opens every file first, so that the trainer may prune them while they are on their way."""
+        wanted = {layout.checkpoint_key(checkpoint, f): f for f in storage.files_of(checkpoint)}
         with ExitStack() as stack:
-            try:
-                files = {
-                    layout.checkpoint_key(checkpoint, each): stack.enter_context(
-                        inside(self._dir, each.path).open("rb")
-                    )
-                    for each in storage.files_of(checkpoint)
-                }
-            except FileNotFoundError:
-                return  # it was pruned just now
-            in_parallel(
-                lambda key: self._store.upload(key, files[key], go_on), files, _FILES_AT_ONCE
-            )
-        if go_on():
+            files = {}
+            for key, each in wanted.items():
+                try:
+                    files[key] = stack.enter_context(inside(self._dir, each.path).open("rb"))
+                except FileNotFoundError:
+                    if not _may_be_elsewhere(each):
+                        return  # it was pruned just now
+            there = self._store.sizes(layout.CHECKPOINTS) if checkpoint.parts else {}
+            unsent = {key for key, each in wanted.items() if there.get(key) != each.size}
+            # Where nodes have their own disks, each rank sends its shards while it lives.
+            is_theirs = len(files) < len(wanted) and not ending
+            own = {
+                k for k in unsent & files.keys() if not (is_theirs and _may_be_elsewhere(wanted[k]))
+            }
+            in_parallel(lambda key: self._store.upload(key, files[key], go_on), own, _FILES_AT_ONCE)
+        if go_on() and own == unsent:
             self._stored = self._stored | {_identity(checkpoint): checkpoint}
+        elif go_on():
+            self._awaited = self._awaited | {_identity(checkpoint): checkpoint}
+
+    def awaits_shards(self, local: list[Checkpoint]) -> bool:
+        """Counts those whose shards have all arrived. Returns whether a kept one still lacks any."""
+        there = self._store.sizes(layout.PARTS) if self._awaited else {}
+        for identity, each in list(self._awaited.items()):
+            if all(there.get(part.path) == part.size for part in each.parts):
+                self._stored = self._stored | {identity: self._awaited.pop(identity)}
+        kept, newest = set(map(_identity, local)), max(self._stored, default=None)
+        self._awaited = {
+            identity: each
+            for identity, each in self._awaited.items()
+            if identity in kept or newest is None or identity > newest
+        }
+        return not kept.isdisjoint(self._awaited)
 
     def index_for(self, local: list[Checkpoint]) -> list[Checkpoint]:
         """Returns what the URL should list while the folder lists ``local``."""
@@ -194,11 +224,14 @@ class CheckpointUpload:
             return
         wanted = {
             layout.checkpoint_key(each, file)
-            for each in (*self._published, *local)
+            for each in (*self._published, *local, *self._awaited.values())
             for file in storage.files_of(each)
         }
-        there = filter(layout.CHECKPOINT_KEY.fullmatch, self._store.sizes(layout.CHECKPOINTS))
-        unwanted = set(there) - wanted
+        there = [*filter(layout.CHECKPOINT_KEY.fullmatch, self._store.sizes(layout.CHECKPOINTS))]
+        # Another node may have sent its shards of a checkpoint that the folder does not list yet.
+        newest = self._attempt, max((each.step for each in local[-1:]), default=0)
+        parts = filter(None, map(layout.PART.fullmatch, there))
+        unwanted = set(there) - wanted - {p[0] for p in parts if (int(p[1]), int(p[2])) >= newest}
         # An attempt that claims the run after this check reads the index that is there by now.
         if unwanted and layout.claimed(self._store)[-1:] == [self._attempt]:
             self._store.discard(unwanted)

@@ -51,7 +51,7 @@ class _Steps:
                         self.values[name].setdefault(event.step, value)
 
 
-class _Difference(NamedTuple):
+class Difference(NamedTuple):
     step: int
     text: str
     size: float
@@ -61,7 +61,7 @@ class _Comparison(NamedTuple):
     #: The last step whose evidence both attempts have, and the last that they share at all.
     proved: int
     last: int
-    difference: _Difference | None
+    difference: Difference | None
     #: The names of the logged values that differ, and do not count.
     listed: list[str]
 
@@ -92,6 +92,10 @@ class CheckedResume:
     def last_repeated_step(self) -> int:
         """The verdict is final once training has passed this step."""
         return self._earlier[1].last if self._earlier else self.step
+
+    @property
+    def difference(self) -> Difference | None:
+        return self._compared.difference
 
     @property
     def is_unintended(self) -> bool:
@@ -147,7 +151,7 @@ class CheckedResume:
             return "reproduced", f"reproduced {steps} exactly, but for the logged {names}"
         return "reproduced", f"reproduced {steps} exactly"
 
-    def _explained(self, difference: _Difference, steps: str) -> tuple[Verdict, str]:
+    def _explained(self, difference: Difference, steps: str) -> tuple[Verdict, str]:
         found = f"at step {difference.step:,}, {difference.text}"
         if change := self._intended_change():
             return "approximate", f"had {change}, and so differs: {found}"
@@ -185,7 +189,7 @@ class CheckedResume:
 
 def _compare(then: _Steps, now: _Steps, start: int) -> _Comparison:
     shared = sorted(then.evidence.keys() & now.evidence.keys())
-    found = [d for key in shared if (d := _in_state(then.evidence[key], now.evidence[key]))][:1]
+    found = [d for key in shared if (d := in_state(then.evidence[key], now.evidence[key]))][:1]
     last = proved = max((step for step, after in shared if after), default=start)
     listed, any_agrees = {}, False
     for name, first in then.values.items():
@@ -198,30 +202,30 @@ def _compare(then: _Steps, now: _Steps, start: int) -> _Comparison:
         any_agrees |= telling and not differing
         if differing:
             step = differing[0]
-            listed[name] = _in_value(name, step, first[step], second[step])
+            listed[name] = in_value(name, step, first[step], second[step])
             found += [listed.pop(name)] if telling and step > proved else []
     if proved == start < last - 1 and not any_agrees:
         found += listed.values()  # there is no evidence, and no value speaks for the resume
     return _Comparison(proved, last, min(found, key=lambda d: d.step, default=None), sorted(listed))
 
 
-def _in_state(then: Evidence, now: Evidence) -> _Difference | None:
+def in_state(then: Evidence, now: Evidence) -> Difference | None:
     """The size is that of the first difference, since the weights come before what is noisier."""
     names = [k for k, reading in then.state.items() if now.state.get(k, reading)[0] != reading[0]]
     if not names:
         return None
     (_, size, signed), (_, other_size, other_signed) = then.state[names[0]], now.state[names[0]]
     apart = max(abs(size - other_size), abs(signed - other_signed)) / size if size else 1.0
-    return _Difference(
+    return Difference(
         then.step, f"there is a difference in {', '.join(names[:_MOST_NAMED])}", apart
     )
 
 
-def _in_value(name: str, step: int, then: float, now: float) -> _Difference:
+def in_value(name: str, step: int, then: float, now: float) -> Difference:
     size = abs(then - now) / max(abs(then), abs(now), 1e-300)
     digits = 9 if size < 1e-3 else 5
     text = f"{name} is {then:.{digits}g} at first and {now:.{digits}g} now"
-    return _Difference(step, text, size if size == size else 1.0)
+    return Difference(step, text, size if size == size else 1.0)
 
 
 def resumes_of(history: History, only: int | None = None) -> list[CheckedResume]:

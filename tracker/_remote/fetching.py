@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tracker._log.format import LOG_DIR, MAX_LINE, MEDIA_DIR, file_name, file_of
 from tracker._log.stamps import stamp_of
-from tracker._remote import layout
+from tracker._remote import cache, layout
 from tracker._remote.layout import CHECKPOINTS, FILES, NOTES, Claim, Index, Segment
 from tracker._remote.store import Store, StoreError, in_parallel, open_store
 from tracker._shared.files import PARTIAL, inside, read_small, replacing, write_atomically
@@ -88,6 +89,14 @@ def adopt_index(run_dir: Path, checkpoints: list[Checkpoint]) -> None:
     for path in folder.glob("epoch=*"):
         if path.stem not in stems:
             remove(path)
+    delete_other_parts(run_dir, {part.path for each in checkpoints for part in each.parts})
+
+
+def delete_other_parts(run_dir: Path, needed: Container[str]) -> None:
+    for file in inside(run_dir, layout.PARTS).glob("*"):
+        if layout.PART.fullmatch(path := f"{layout.PARTS}/{file.name}") and path not in needed:
+            with suppress(OSError):
+                file.unlink()
 
 
 def remove(path: Path) -> None:
@@ -102,7 +111,9 @@ def fetch_checkpoint_file(run_dir: Path, checkpoint: Checkpoint, file: StoredFil
     if not (url := url_of(run_dir)) or not file.path.startswith(f"{CHECKPOINTS}/"):
         return False
     target = inside(run_dir, file.path)
-    return open_store(url).download(layout.checkpoint_key(checkpoint, file), target)
+    found = open_store(url).download(layout.checkpoint_key(checkpoint, file), target)
+    cache.trim(run_dir)
+    return found
 
 
 def stored_files(store: Store) -> dict[str, tuple[str, int]]:

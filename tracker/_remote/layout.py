@@ -21,8 +21,11 @@ CLAIMS, CHECKPOINTS, FILES = "attempts", "checkpoints", "files"
 #: The local folder's notes on how it relates to the URL.
 NOTES = ".remote"
 _CLAIM = re.compile(r"([0-9]{4,9})\.json")
+PARTS = f"{CHECKPOINTS}/parts"
+#: A part's name begins with the attempt and the step that wrote it.
+PART = re.compile(rf"{PARTS}/([0-9]{{4,9}})-([0-9]{{8,19}})-[0-9a-f]{{12}}[\w.-]*")
 #: The user may keep files of their own under ``checkpoints/``, and those are never deleted.
-CHECKPOINT_KEY = re.compile(rf"{CHECKPOINTS}/[0-9]{{4,9}}/[0-9a-f]{{12}}/.+")
+CHECKPOINT_KEY = re.compile(rf"{CHECKPOINTS}/[0-9]{{4,9}}/[0-9a-f]{{12}}/.+|{PART.pattern}")
 _SEGMENT = re.compile(r"([0-9]{4,9})-([0-9]+)-([0-9]+)\.jsonl")
 
 
@@ -102,8 +105,17 @@ def heartbeat_key(attempt: int) -> str:
     return f"heartbeat/{attempt:04d}.json"
 
 
+def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
+    """Lists all of a checkpoint's files, with the ``.pt`` file first."""
+    main = StoredFile(path=checkpoint.path, size=checkpoint.size, sha256=checkpoint.sha256)
+    return [main, *checkpoint.shards, *checkpoint.parts]
+
+
 def checkpoint_key(checkpoint: Checkpoint, file: StoredFile) -> str:
-    name = file.path.removeprefix(f"{CHECKPOINTS}/")
+    if PART.fullmatch(file.path):
+        return file.path
+    path = checkpoint.repeats if file.path == checkpoint.path and checkpoint.repeats else file.path
+    name = path.removeprefix(f"{CHECKPOINTS}/")
     return f"{CHECKPOINTS}/{checkpoint.position.attempt:04d}/{checkpoint.sha256[:12]}/{name}"
 
 
@@ -161,7 +173,7 @@ def segments(store: Store) -> dict[int, list[Segment]]:
     if any(map(ATTEMPT_FILE.fullmatch, names)):
         raise StoreError(
             f"{store.url} holds a plain run folder; open that by its path, or make a run at "
-            "another URL from it with `tracker fork`"
+            "another URL from it with `tracker cp`"
         )
     found = [Segment(*map(int, m.groups())) for m in map(_SEGMENT.fullmatch, names) if m]
     chains: dict[int, list[Segment]] = {}

@@ -280,7 +280,7 @@ class Attempt:
         writer, signals = self.parts.recorder.writer, self.parts.signals
         end = writer.position
         writer.close()
-        self.parts.manager.release_memory()
+        self.parts.manager.close(0.0 if signals.forced else self.deadline)
         self.parts.script.close()
         self.parts.stages.forget_end()
         open_runs.remove(self.plan.dir)

@@ -71,11 +71,9 @@ def fork(
         raise ResumeError(f"{url or target} is in use; fork into a new or empty folder")
 
     checkpoint = _intact_checkpoint(history, None if step is None else integer("step", step, 0))
-    parent = Parent(run_id=parent_id, name=encodable(history.dir.name), step=checkpoint.step)
     draft = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        _copy(history, checkpoint, draft)
-        _write_rewind(History(draft), target.name, checkpoint, parent)
+        copy_up_to(history, checkpoint, draft, name=target.name)
         if url:
             takeover.publish(url, draft)
         else:
@@ -97,8 +95,13 @@ def _intact_checkpoint(history: History, step: int | None) -> Checkpoint:
     return storage.require_intact(history.dir, index.at_step(history, step))
 
 
-def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
-    """The log is copied byte for byte, so the positions in it and in checkpoints stay true."""
+def copy_up_to(
+    history: History, checkpoint: Checkpoint, draft: Path, *, name: str = "", to_redo: bool = False
+) -> None:
+    """Makes a fork. One ``to_redo`` has no media, and has the checkpoints that callbacks keep.
+
+    The log is copied byte for byte, so the positions in it and in checkpoints stay true.
+    """
     last, cut = checkpoint.position
     for attempt in history.attempts.values():
         if attempt.number <= last:
@@ -108,7 +111,7 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
                 with copy.open("ab") as file:
                     file.write(encode(checkpoint))  # its own event came after the cut
     inherited = History(draft)
-    for event in inherited.events(metrics=False):
+    for event in () if to_redo else inherited.events(metrics=False):
         with suppress(LogError):  # an event's path is data, and may lead out of the folder
             if (path := file_of(with_file(history.dir, event))) and inside(
                 history.dir, path
@@ -117,15 +120,20 @@ def _copy(history: History, checkpoint: Checkpoint, draft: Path) -> None:
     earlier = [c for c in index.read_index(history) if c.position < checkpoint.position]
     earlier = inherited.surviving(earlier)
     best = index.best_of([*earlier, checkpoint])
-    kept = [
-        *(each for each in earlier if each == best or retention.serves_a_resume(each)),
-        checkpoint,
-    ]
+
+    def is_needed(each: Checkpoint) -> bool:
+        is_callbacks = to_redo and bool({*each.roles} - {"last", "best", "periodic", "final"})
+        return each == best or is_callbacks or retention.serves_a_resume(each)
+
+    kept = [*filter(is_needed, earlier), checkpoint]
     for each in kept[:-1] if url_of(history.dir) else ():
         storage.require_intact(history.dir, each)  # which fetches it
-    for stored in (stored for each in kept for stored in storage.files_of(each)):
-        _copy_file(history.dir, stored.path, draft)
+    for path in {stored.path for each in kept for stored in storage.files_of(each)}:
+        _copy_file(history.dir, path, draft)
     index.write_index(draft, kept)
+    first, source = read_metadata(history).start, encodable(history.dir.name)
+    parent = Parent(run_id=first.run_id if first else "", name=source, step=checkpoint.step)
+    _write_rewind(History(draft), name or draft.name, checkpoint, parent)
 
 
 def _copy_file(source: Path, relative: str, draft: Path) -> Path:

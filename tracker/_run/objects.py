@@ -14,11 +14,18 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     if any([script.attached.check(name, item) for name, item in objects.items()]):  # noqa: C419
         _require_all_ranks(parts.ranks.size)
         parts.manager.use_shards()
+    if lost := parts.manager.lost:
+        from tracker._checkpoints.mending import tensors_of
+
+        lost.fill_from({k: v.state_dict() for k, v in objects.items() if hasattr(v, "state_dict")})
+        lost.require_filled(tensors_of([script.saved.get(name) for name in objects]))
     stages.before_attaching(objects)
     place = stages.begun, parts.state.epoch if parts.state.running else 0
     restore = bool(parts.state.target) and not stages.replaying
+    for name, item in objects.items() if parts.script.may_be_saved and not parts.ranks.rank else ():
+        script.trained.note(name, item, is_untrained=not parts.state.target)
     script.attach(objects, place, restore=restore, staged=bool(stages.done))
-    parts.saving.reserve_memory()
+    parts.saving.reserve_memory(parts.counter.value)
     parts.config.set_parameters(script.attached.parameters())
 
 

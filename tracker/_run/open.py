@@ -3,14 +3,14 @@
 import os
 import sys
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from tracker._bus import Dispatcher, hooks_of, is_sink
-from tracker._checkpoints import loading
+from tracker._checkpoints import loading, storage
 from tracker._checkpoints.linked import adopt_linked_folder
 from tracker._checkpoints.manager import CheckpointManager
 from tracker._delivery.takeover import give_up, take_over, writable_folder
@@ -31,9 +31,11 @@ from tracker._run.recording.rerun import Rerun
 from tracker._run.run import Run
 from tracker._shared import plugins as registry
 from tracker._shared.config import normalise
+from tracker._shared.files import run_path
 from tracker._shared.job import Job, numbered
 from tracker._shared.naming import new_name
 from tracker._shared.plugins import Plugin
+from tracker._shared.rehearsal import Rehearsal
 from tracker._shared.resume_policy import (
     ResumeOption,
     TrainerCheckpoint,
@@ -42,7 +44,7 @@ from tracker._shared.resume_policy import (
 )
 from tracker._shared.secrets import SECRET_KEYS, mask_command
 from tracker._shared.text import encodable, warn
-from tracker._shared.urls import url_of
+from tracker._shared.urls import location_of, url_of
 from tracker._state import frames
 from tracker.errors import LogError, UsageError
 from tracker.events import Start
@@ -68,14 +70,14 @@ class Options:
     cuda: Cuda = field(default_factory=Cuda)
     edit: bool = False
 
-    def plan(self, run_dir: Path, damaged: Container[str] = ()) -> Plan:
+    def plan(self, run_dir: Path, damaged: Mapping[str, str] | None = None) -> Plan:
         if self.edit:
             return plan_edit(run_dir)
         resume, rewind_to, job = self.resume, self.rewind_to, Job.from_environment()
         goes_back = resume == "restart" or rewind_to is not None
         if goes_back and job and job.started_earlier(_latest_launch(run_dir)):
             resume, rewind_to = True, None  # to go back again would lose what the job has trained
-        return make_plan(run_dir, self.config, resume, rewind_to, self.step, damaged)
+        return make_plan(run_dir, self.config, resume, rewind_to, self.step, damaged or {})
 
 
 def start(
@@ -139,8 +141,24 @@ def start(
         transient=frozenset(text("transient", name) for name in registry.as_list(transient)),
         rank_timeout=rank_timeout,
     )
+    if rehearsal := Rehearsal.from_environment():
+        options = _rehearsed(options, rehearsal)
     frames.claim(sys._getframe(1))
     return open_run(options)
+
+
+def _rehearsed(options: Options, rehearsal: Rehearsal) -> Options:
+    from tracker._run.rehearsing import plugins_for
+
+    run_dir = options.dir or rehearsal.folder_for(None)
+    is_redone = run_dir == rehearsal.target
+    return replace(
+        options,
+        dir=run_dir,
+        plugins=plugins_for(rehearsal, run_dir, options.plugins),
+        resume="auto" if is_redone or options.resume == "must" else options.resume,
+        rewind_to=None,
+    )
 
 
 def open_run(options: Options) -> Run:
@@ -152,7 +170,7 @@ def open_run(options: Options) -> Run:
     with ExitStack() as on_failure:
         on_failure.callback(ranks.close, "failed", "it could not open the run")
 
-        def take_folder(_: object) -> Path:
+        def take_folder(_: object) -> str:
             nonlocal lock
             named = options.dir and (options.dir.is_dir() or url_of(options.dir))
             if options.resume == "must" and not named:
@@ -168,15 +186,15 @@ def open_run(options: Options) -> Run:
             if url := url_of(run_dir):
                 take_over(url, run_dir, lambda: options.plan(run_dir))
                 on_failure.callback(give_up, url, run_dir)
-            return run_dir
+            return location_of(run_dir)
 
         taken = ranks.agree_or_raise("tracker.start", None, take_folder)
-        run_dir = options.dir or taken  # nodes may mount the folder in different places
+        run_dir = options.dir or run_path(taken)  # nodes may mount the folder in different places
         plan = _verified_plan(run_dir, options, ranks)
         manager = CheckpointManager(run_dir, ranks, plan.kept, plan.abandoned, plan.stale)
         contents = None
         if plan.checkpoint:
-            contents = loading.read_on_ranks(run_dir, plan.checkpoint, ranks)
+            contents = manager.resume_from(plan.checkpoint, plan.lost_parts)
         rerun = plan_rerun(plan, contents, ranks.rank)
         first = _start_event(plan, rerun, sinks, ranks.size, options.secret_keys, began)
         writer = LogWriter(plan.dir, first, plan.metadata, ranks.rank)
@@ -204,16 +222,22 @@ def open_run(options: Options) -> Run:
 
 def _verified_plan(run_dir: Path, options: Options, ranks: Ranks) -> Plan:
     """Has rank 0 plan the attempt, and plan again for as long as its checkpoint proves damaged."""
-    damaged: set[str] = set()
+    damaged: dict[str, str] = {}
     while True:
         plan = ranks.agree_or_raise("tracker.start", None, lambda _: options.plan(run_dir, damaged))
-        if not plan.checkpoint or loading.verify_on_ranks(run_dir, plan.checkpoint, ranks):
+        files = loading.damaged_on_ranks(run_dir, plan.checkpoint, ranks) if plan.checkpoint else []
+        is_mendable = all(storage.INITIAL in path for path in files)
+        if is_mendable:
+            cure = "the script's own frozen weights will stand in for it, if they are the same"
+        else:
+            cure = "looking for an earlier checkpoint"
+        if files and ranks.rank == 0 and (is_mendable or options.rewind_to is None):
+            warn(f"{run_dir / files[0]} is damaged; {cure}")
+        if is_mendable or not plan.checkpoint:
             if plan.warning and ranks.rank == 0:
                 warn(f"{run_dir}: {plan.warning}")
-            return replace(plan, dir=run_dir)
-        damaged.add(plan.checkpoint.path)
-        if ranks.rank == 0 and options.rewind_to is None:
-            warn(f"{run_dir / plan.checkpoint.path} is damaged; looking for an earlier checkpoint")
+            return replace(plan, dir=run_dir, lost_parts=files)
+        damaged[plan.checkpoint.path] = files[0]
 
 
 def _start_event(

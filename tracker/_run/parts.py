@@ -57,7 +57,12 @@ class Parts:
 
             plugins, changes = dispatcher.stateful, config.changes_since
             return Script(
-                objects, transient, plugins, changes, may_set_by_hand=plan.may_change_rates
+                objects,
+                transient,
+                plugins,
+                changes,
+                manager.copy,
+                may_set_by_hand=plan.may_change_rates,
             )
 
         source = StepSource.ARGUMENT if plan.edit else StepSource.CALLS
@@ -110,6 +115,7 @@ class Parts:
             "attached": script.attached,
             "variables": script.variables,
             "settings": script.settings,
+            "trained": script.trained,
             "config": self.config,
             "names": self.recorder.filter,
             "means": self.recorder.means,

@@ -1,7 +1,7 @@
 """Deciding from a folder how the next attempt begins, or refusing. Nothing is written here."""
 
 import uuid
-from collections.abc import Container
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -46,6 +46,8 @@ class Plan:
     loops_start: int = 0
     #: The checkpoint to go on from.
     checkpoint: Checkpoint | None = None
+    #: Its damaged parts, which the script's own frozen weights are to stand in for.
+    lost_parts: Sequence[str] = ()
     #: The history goes on from this place in the log, or after this step. The rest is abandoned.
     from_position: Position | None = None
     from_step: int | None = None
@@ -74,9 +76,9 @@ def make_plan(
     resume: ResumeOption,
     rewind_to: int | None,
     step: int | TrainerCheckpoint | None,
-    damaged: Container[str],
+    damaged: Mapping[str, str],
 ) -> Plan:
-    """``damaged`` has the paths of the checkpoints that earlier plans chose and could not use."""
+    """``damaged`` has a damaged file of each checkpoint that earlier plans chose, by its path."""
     origin = None
     if isinstance(step, TrainerCheckpoint):
         origin, step = step, None if step.own_axis else step.step
@@ -106,7 +108,7 @@ def make_plan(
         plan = replace(plan, from_position=Position(min(history.attempts), 0))
     elif rewind_to is not None:
         if (checkpoint := at_step(history, rewind_to)).path in damaged:
-            raise storage.damaged(run_dir, checkpoint)
+            raise storage.damaged(run_dir, damaged[checkpoint.path])
         plan = _going_on_from(plan, checkpoint, checkpoint.position)
     else:
         plan = _going_on(plan, history, history.surviving(listed), damaged)

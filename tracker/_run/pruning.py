@@ -8,10 +8,10 @@ from tracker._checkpoints import index, retention, storage
 from tracker._log.format import MEDIA_DIR, file_of
 from tracker._log.history import History
 from tracker._log.metadata import read_metadata
+from tracker._remote.fetching import delete_other_parts
 from tracker._run.editing import open_to_edit
 from tracker._shared.files import inside
 from tracker._shared.urls import url_of
-from tracker.events import Checkpoint
 
 
 class Unneeded(NamedTuple):
@@ -38,13 +38,15 @@ def unneeded_files(run_dir: Path) -> list[Unneeded]:
         ]
     if needed[0] is None:
         needed += [each for each in surviving if "candidate" in each.roles]
-    found = [
-        Unneeded(
-            each.path, _size(each), ", ".join(each.roles) if each in surviving else "abandoned"
-        )
-        for each in listed
-        if each not in needed
-    ]
+    found, counted = [], {part.path for each in filter(None, needed) for part in each.parts}
+    linked = {each.repeats or each.path for each in filter(None, needed)}
+    for each in (each for each in listed if each not in needed):
+        files = storage.files_of(each)[(each.repeats or each.path) in linked :]
+        size = sum(file.size for file in files if file.path not in counted)
+        counted.update(file.path for file in files)
+        linked.add(each.repeats or each.path)
+        reason = ", ".join(each.roles) if each in surviving else "abandoned"
+        found.append(Unneeded(each.path, size, reason))
     used = set(map(file_of, history.events(metrics=False)))
     # A damaged line may name a file, and a URL's media are never deleted.
     if not history.damage.messages and not url_of(run_dir):
@@ -54,10 +56,6 @@ def unneeded_files(run_dir: Path) -> list[Unneeded]:
     return found
 
 
-def _size(checkpoint: Checkpoint) -> int:
-    return sum(file.size for file in storage.files_of(checkpoint))
-
-
 def prune(location: str | Path, agreed: Container[str]) -> int:
     """Deletes those of the ``agreed`` paths that are still unneeded, and returns their bytes."""
     with open_to_edit(location, feed_sinks=False) as run:
@@ -65,7 +63,8 @@ def prune(location: str | Path, agreed: Container[str]) -> int:
         listed = index.read_index(History(run.dir))
         checkpoints = {each.path for each in listed} & going.keys()
         if checkpoints:  # the index goes first, so that it never names a missing file
-            index.write_index(run.dir, [each for each in listed if each.path not in going])
+            index.write_index(run.dir, kept := [each for each in listed if each.path not in going])
+            delete_other_parts(run.dir, {part.path for each in kept for part in each.parts})
         for path in going:
             if path in checkpoints:
                 storage.delete(run.dir, path)

@@ -144,6 +144,8 @@ class Run:
         return self._attempt.guard(self._parts.steps.run(source, options))
 
     def _require_training(self) -> None:
+        if self._parts.manager.lost:
+            self._parts.manager.lost.require_filled()
         if self._attempt.plan.edit:
             raise UsageError(
                 "an edit cannot train; give steps a phase such as 'test', or go on with "

@@ -27,6 +27,10 @@ class PlannedPass:
         """Returns plain data from which the pass can go on, now that ``done`` batches are used."""
         return None
 
+    def indices(self, number: int) -> Any:
+        """Returns the indices of this rank's batch with that number, from 1, if it has any."""
+        return None
+
 
 class Resumable:
     """A loader whose batches depend only on its settings and on the number of the pass."""

@@ -18,10 +18,8 @@ def is_average(name: str, state: Any) -> bool:
     return isinstance(state, Mapping) and (name == "ema" or _COUNT in state)
 
 
-def model_weights(
-    objects: Mapping[str, Any], name: str | None = None, *, averaged: bool = False
-) -> dict[str, Any]:
-    """Returns a state dict with the plain model's keys. Without a name there must be one model."""
+def model_name(objects: Mapping[str, Any], name: str | None, *, averaged: bool) -> str:
+    """Without a name there must be one model."""
     models = [key for key, state in objects.items() if _has_tensors(state)]
     if name is None:
         found = [key for key in models if is_average(key, objects[key]) == averaged]
@@ -35,7 +33,14 @@ def model_weights(
         name = found[0]
     if name not in models:
         raise CheckpointError(f"the checkpoint holds no model {name!r}; {choices(name, models)}")
-    state = dict(objects[name])
+    return name
+
+
+def model_weights(
+    objects: Mapping[str, Any], name: str | None = None, *, averaged: bool = False
+) -> dict[str, Any]:
+    """Returns a state dict with the plain model's keys."""
+    state = dict(objects[model_name(objects, name, averaged=averaged)])
     if state.pop(_COUNT, None) is not None:
         state = {key.removeprefix("module."): value for key, value in state.items()}
     return {without_compile_prefix(key): value for key, value in state.items()}

@@ -4,12 +4,14 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tracker._checkpoints.codec import pack_copy, unpack
+from tracker._checkpoints.codec import pack, unpack
 from tracker._state import readings, settings, values
 from tracker._state.attached import Attached, Place
+from tracker._state.trained import Trained
 from tracker._state.variables import ATTACHED, PASS, Variables
 
 #: The old and the new value of each config key that has changed, or None if none has.
@@ -27,6 +29,7 @@ class Script:
         transient: Collection[str],
         plugins: Iterable[Any],
         config_changes: Callable[[Any], ConfigChanges],
+        copy_tensor: Callable[[Tensor], Tensor],
         *,
         may_set_by_hand: bool,
     ) -> None:
@@ -37,7 +40,8 @@ class Script:
         #: The state of each object that is yet to be restored, and the config that trained them.
         self.saved: dict[str, Any] = {}
         self.saved_config: Any = None
-        self._config_changes = config_changes
+        self.trained = Trained(objects)
+        self._config_changes, self._copy_tensor = config_changes, copy_tensor
 
     def _roots(self, names: Iterable[str] | None = None) -> dict[str, Any]:
         objects = self.attached.by_name
@@ -128,7 +132,7 @@ class Script:
         with suppress(Exception):
             states = self.attached.states(only=None if and_small else (names := set(names)))
             return {
-                name: pack_copy(state, name)
+                name: pack(state, self._copy_tensor, name)
                 for name, state in states.items()
                 if name in names
                 or sum(each.nbytes for each in values.leaves(state)) <= _MOST_HELD_BYTES

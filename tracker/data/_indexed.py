@@ -94,6 +94,11 @@ class JobPass(PlannedPass):
         """Yields this rank's jobs, from the first one that is not done."""
         raise NotImplementedError
 
+    def indices(self, number: int) -> Any:
+        assert self.length is not None
+        jobs = [job[0] for job in self.jobs()]
+        return jobs[number - 1 - (self.length - len(jobs))]
+
 
 class IndexedPass(JobPass):
     """Owns one pass's order, and the bounds of the batches that are dealt to the ranks in turn.

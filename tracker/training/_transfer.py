@@ -149,6 +149,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise CheckpointError(f"{path} cannot be read as plain weights; {advice}") from error
     if not isinstance(held, Mapping):
         raise CheckpointError(f"{path} holds a {type(held).__name__}; {advice}")
+    if {"format", "incomplete"} <= held.keys():
+        return checkpoints.read(path.parent.parent, path.name)
     return dict(held["objects"] if {"format", "objects"} <= held.keys() else held)  # one of ours
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import tracker
+from tracker._shared import rehearsal
 from tracker._shared.config import normalise
 from tracker._shared.job import numbered
 from tracker._shared.naming import new_name
@@ -60,6 +61,7 @@ class Request:
         return next((each for each in folders if (r := load(each)) and self.is_for(r)), None)
 
     def new_folder(self) -> Path:
+        rehearsal.refuse("an adapter")
         first = self.parent / (_file_name(self.name or self.resumes) or new_name())
         return next(folder for folder in numbered(first) if _reserve(folder))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import tracker
+from tracker._shared import rehearsal
 from tracker._shared.plugins import RECORDERS, resolve
 from tracker._shared.urls import location_of
 from tracker._watchdog.finding import place_in_job
@@ -52,6 +53,7 @@ class Session:
     @classmethod
     def open(cls, dir: Path, **options: Any) -> "Session":
         """Takes the options of ``tracker.start``, and raises what that raises."""
+        rehearsal.refuse("an adapter")
         record = load(dir)
         session = cls(dir, record.status if record else None)
         session._start({"plugins": PLUGINS, "resume": True} | options)

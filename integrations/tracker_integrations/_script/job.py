@@ -13,6 +13,7 @@ from tracker._shared.files import run_path
 from tracker._shared.job import Job, Launcher, become_rank, note, note_error
 from tracker._shared.naming import new_name
 from tracker._shared.plugins import ENVIRONMENT
+from tracker._shared.rehearsal import Rehearsal
 from tracker.plugin import warn
 from tracker_integrations._adapters import other_ranks, runs, session
 from tracker_integrations._adapters.inbox import Inbox
@@ -79,7 +80,7 @@ def _script() -> runs.Script:
 
 def _open_if_unused() -> None:
     """A script that logged nothing still leaves its output and status, unless it has its own run."""
-    if _script().had_jobs:
+    if _script().had_jobs or Rehearsal.from_environment():
         return
     folder = _script().launch.dir
     if printing.early or (any(_given_dir) and folder and session.load(folder) is None):

@@ -123,7 +123,7 @@ class Boundaries:
             self.saving.restore(*decision.restore)
             for item in map(self.saving.script.objects.get, decision.restore[1]):
                 getattr(item, "zero_grad", lambda: None)()
-            self._evidence.steps_left = 0  # the steps after a signal would not have been undone
+            self._evidence.call_off()
         self._stages.save_if_due()
         for keep, score, held in self._scored.files(decision):
             self.saving.save(keep, score, began, decision.candidates, held=held)

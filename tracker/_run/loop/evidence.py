@@ -5,6 +5,7 @@ those steps again and does the same, and ``_record/resumes.py`` compares the two
 signal the steps are trained for this alone, and nothing else of them is recorded.
 """
 
+import sys
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -51,13 +52,18 @@ class Evidence:
     _step: int = 0
     _is_first: bool = False
     _is_slow: bool = False
+    _steps_to_read: int = CHECKED_STEPS
     #: The step after which the verdict on this attempt's resume is next worth reading.
     _verdict_due: float = float("inf")
 
+    def read_every_step(self) -> None:
+        self.steps_left = self._steps_to_read = sys.maxsize
+        self._is_first = True
+
     def begin(self, *, resumed: bool = False) -> None:
-        self.steps_left, self._is_first = CHECKED_STEPS, True
+        self.steps_left, self._is_first = self._steps_to_read, True
         if resumed and self.ranks.size == 1 and self._loses_state():
-            self.steps_left = _MOST_STEPS
+            self.steps_left = max(self.steps_left, _MOST_STEPS)
         if resumed and self.ranks.rank == 0:
             self._verdict_due = self.recorder.counter.value + CHECKED_STEPS
 
@@ -65,7 +71,7 @@ class Evidence:
         return bool(self.script.objects) and self.script.state.variables.loses_state
 
     def begin_epoch(self) -> None:
-        self.steps_left = min(self.steps_left, CHECKED_STEPS)
+        self.steps_left = min(self.steps_left, self._steps_to_read)
 
     def add_batch(self, batch: Any, serial: int) -> None:
         from tracker._shared.digests import Digest
@@ -127,6 +133,11 @@ class Evidence:
         if self.recorder.hints.once(message):
             self.recorder.emit(Alert(kind="inexact_resume", message=message))
 
+    def call_off(self) -> None:
+        """The steps after a signal would not be undone by a restore, so they would prove nothing."""
+        if self._steps_to_read == CHECKED_STEPS:
+            self.steps_left = 0
+
     def train_on(self, signal: int, step_seconds: float, *, in_epoch: bool) -> None:
         """Follows the checkpoint that a signal asked for. It raises if no evidence is wanted."""
         wanted = (
@@ -138,7 +149,7 @@ class Evidence:
             return max(each[0] for each in reports), min(each[1] for each in reports)
 
         wanted, fitting = self.ranks.agree("the last steps", (wanted, fitting), decide)
-        self.steps_left, self._is_slow = min(wanted, fitting or 1), not fitting
+        self.steps_left, self._is_slow = min(wanted, fitting or 1, _MOST_STEPS), not fitting
         self.stopped_at = self.recorder.counter.value
         self.signals.received = self.signals.received or signal
         if not self.steps_left:

@@ -55,10 +55,10 @@ class Saving:
             if name in saved:
                 part.load_state_dict(unpack(saved[name]))
 
-    def reserve_memory(self) -> None:
+    def reserve_memory(self, attached_at: int | None = None) -> None:
         """Runs at ``attach``, and again after the first step, when the optimizer has its state."""
         if self.script.is_saved:
-            self.manager.reserve(self._objects)
+            self.manager.reserve(self._objects, attached_at)
 
     def _objects(self) -> dict[str, Any]:
         main = self.state.main_pass

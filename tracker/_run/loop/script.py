@@ -29,8 +29,12 @@ class LazyScript:
         return saves or "state" in vars(self)
 
     @property
+    def may_be_saved(self) -> bool:
+        return self._dispatcher.saves_checkpoints
+
+    @property
     def is_saved(self) -> bool:
-        return bool(self.objects) and self._dispatcher.saves_checkpoints
+        return bool(self.objects) and self.may_be_saved
 
     def close(self) -> None:
         if "state" in vars(self):

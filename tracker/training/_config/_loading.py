@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from tracker._shared.config import MAX_DEPTH
+from tracker._shared.rehearsal import redirected
 from tracker._shared.secrets import MASK
 from tracker._shared.urls import parse_url
 from tracker.errors import UsageError
@@ -109,7 +110,7 @@ def experiment_of(
     if settings.augment is not None:
         augment = call_of(sections["augment"], "augment", AUGMENTATIONS)
     return Experiment(
-        dir=_folder(settings.run) if settings.run else _default_folder(file),
+        dir=redirected(_folder(settings.run) if settings.run else _default_folder(file)),
         recipe=settings.recipe,
         federated=federated,
         aggregate=rule,

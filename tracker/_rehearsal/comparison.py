@@ -1,0 +1,82 @@
+"""Where two runs of the same steps part, by their evidence and by their logged values."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from tracker._log.columns import Columns
+from tracker._log.history import History
+from tracker._log.reader import read_events
+from tracker._record.resumes import Difference, in_state, in_value
+from tracker._shared.direction import OVER_RANKS
+from tracker.events import Evidence
+
+
+class Steps(NamedTuple):
+    """What the surviving history of a run has of some steps."""
+
+    #: By its step, and whether it is from after that step.
+    evidence: dict[tuple[int, bool], Evidence]
+    values: dict[str, dict[int, float]]
+
+    @property
+    def last(self) -> int:
+        return max((step for step, is_after in self.evidence if is_after), default=0)
+
+
+def read(run_dir: Path, after: int, last: int) -> Steps:
+    history = History(run_dir)
+    evidence, values, rules = {}, {}, history.rules()
+    for number, attempt in history.attempts.items():
+        rule = rules[number]
+        for at, _, event in read_events(
+            attempt.path, 0, attempt.size, history.damage, metrics=False
+        ):
+            is_wanted = isinstance(event, Evidence) and after < event.step <= last
+            if (
+                is_wanted
+                and isinstance(event, Evidence)
+                and rule.keeps(at, event.step, rule.last_step)
+            ):
+                evidence[event.step, not event.before] = event
+    columns = Columns(history)
+    for name in columns.digest().metrics:
+        steps, numbers = columns.array(name, "steps"), columns.array(name, "values")
+        wanted = (steps > after) & (steps <= last) & (not name.startswith(OVER_RANKS))
+        # A step's first value counts, since a later one may come after the rehearsal has ended.
+        values[name] = dict(
+            zip(steps[wanted][::-1].tolist(), numbers[wanted][::-1].tolist(), strict=True)
+        )
+    return Steps(evidence, values)
+
+
+def is_generator(name: str) -> bool:
+    return name.endswith(" generator")
+
+
+def in_evidence(then: Steps, now: Steps) -> Difference | None:
+    """A generator that nothing draws from differs between any two starts, so it alone is no sign."""
+    for key in sorted(then.evidence.keys() & now.evidence.keys()):
+        own = then.evidence[key]
+        state = {name: reading for name, reading in own.state.items() if not is_generator(name)}
+        if found := in_state(own.model_copy(update={"state": state}), now.evidence[key]):
+            return found
+    return None
+
+
+def in_values(then: Steps, now: Steps) -> dict[str, Difference]:
+    """Returns the first difference of each name that has one."""
+    found = {}
+    for name, first in then.values.items():
+        second = now.values.get(name, {})
+        steps = sorted(first.keys() & second.keys())
+        for step in [each for each in steps if repr(first[each]) != repr(second[each])][:1]:
+            found[name] = in_value(name, step, first[step], second[step])
+    return found
+
+
+def unseeded_generators(one: Steps, other: Steps) -> list[str]:
+    """Names the generators that differ between two starts, and that are drawn from in the steps."""
+    keys = sorted(one.evidence.keys() & other.evidence.keys())
+    own, theirs = [one.evidence[key].state for key in keys], other.evidence[keys[0]].state
+    differing = [k for k in own[0] if is_generator(k) and own[0][k] != theirs.get(k, own[0][k])]
+    return [name for name in differing if len({each.get(name) for each in own}) > 1]

@@ -1,0 +1,127 @@
+"""``tracker redo``: training up to a step again, to look at it or to see whether it comes out alike."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tracker._checkpoints import index, storage
+from tracker._log.history import History
+from tracker._log.metadata import read_metadata
+from tracker._record.resumes import Difference
+from tracker._record.summary import summarise
+from tracker._rehearsal import comparison, take
+from tracker._rehearsal.comparison import Steps
+from tracker._rehearsal.take import DidNotTrain, Take
+from tracker._run.branching import copy_up_to
+from tracker._shared.rehearsal import Rehearsal
+from tracker._shared.urls import location_of, url_of
+from tracker.errors import UsageError
+from tracker.events import Checkpoint, Layers
+
+Say = Callable[[str], object]
+#: Over this many steps, a timing cannot come out the same twice by chance.
+_STEPS_TO_TELL = 5
+_MOST_INDICES = 256
+
+
+def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> bool:
+    """``wanted`` has the step and what to do there. Returns whether the record was reproduced."""
+    history, last = History(run_dir), wanted.last_step
+    metadata, name = read_metadata(history), location_of(run_dir)
+    if not metadata.used_loops:
+        raise UsageError(f"{name} has made no pass with run.steps, so no step can be trained again")
+    if (
+        last
+        > (reached := max(summarise(run_dir).step, metadata.end.step if metadata.end else 0)) + 1
+    ):
+        raise UsageError(f"{name} has only reached step {reached:,}; give an earlier one")
+    checkpoint = _nearest(history, last)
+    first = checkpoint.step if checkpoint else 0
+    origin = f"the checkpoint of step {first:,}" if checkpoint else "the beginning"
+    count = f"{last - first:,} steps" if last - first > 1 else "one step"
+    say(f"Training {count} again, from {origin} to step {last:,}.")
+    original = str(url.folder()) if (url := url_of(run_dir)) else str(run_dir)
+    wanted = wanted._replace(original=original, name=metadata.start.name if metadata.start else "")
+
+    with tempfile.TemporaryDirectory(prefix="tracker-redo-") as folder:
+
+        def start(rehearsal: Rehearsal, *, quiet: bool) -> tuple[Take, Steps]:
+            if checkpoint:
+                copy_up_to(history, checkpoint, rehearsal.target, to_redo=True)
+            done = take.run(command, rehearsal, quiet=quiet)
+            steps = comparison.read(done.folder, first, rehearsal.last_step)
+            if steps.last < rehearsal.last_step:
+                raise DidNotTrain(f"the command ended at step {steps.last:,}", done.output)
+            return done, steps
+
+        done, again = start(wanted._replace(scratch=f"{Path(folder).resolve()}/first"), quiet=False)
+        _describe_step(done, last, say)
+        recorded = comparison.read(run_dir, first, last)
+        found, values = (
+            comparison.in_evidence(recorded, again),
+            comparison.in_values(recorded, again),
+        )
+        timings: list[str] = []
+        if values and not found:
+            until = min(last, max(each.step for each in values.values()) + _STEPS_TO_TELL)
+            say(f"Training to step {until:,} once more, to tell timings from other values.")
+            plain = Rehearsal(f"{Path(folder).resolve()}/second", until, 0, original, wanted.name)
+            _, control = start(plain, quiet=True)
+            if not comparison.in_evidence(again, control):
+                timings = sorted(values.keys() & comparison.in_values(again, control).keys())
+            found = _first([each for name, each in values.items() if name not in timings])
+    return _judge(recorded, again, found, timings, (first + 1, last), say)
+
+
+def _nearest(history: History, step: int) -> Checkpoint | None:
+    kept = history.surviving(index.read_index(history))
+    earlier = [each for each in kept if each.step < step and "final" not in each.roles]
+    return next((c for c in earlier[::-1] if not storage.damaged_files(history.dir, c)), None)
+
+
+def _first(differences: Sequence[Difference]) -> Difference | None:
+    return min(differences, key=lambda each: each.step, default=None)
+
+
+def _judge(
+    recorded: Steps,
+    again: Steps,
+    found: Difference | None,
+    timings: Sequence[str],
+    span: tuple[int, int],
+    say: Say,
+) -> bool:
+    steps = f"steps {span[0]:,}-{span[1]:,}" if span[0] < span[1] else f"step {span[1]:,}"
+    names = [k for k, v in recorded.values.items() if v.keys() & again.values.get(k, {}).keys()]
+    if found:
+        say(f"That did not reproduce the record: at step {found.step:,}, {found.text}.")
+        return False
+    if not ({*names} - {*timings} or recorded.evidence.keys() & again.evidence.keys()):
+        say(f"The record has nothing of {steps} to compare with.")
+        return False
+    but = f", but for {', '.join(timings)}, which differ from one start to the next" * bool(timings)
+    say(f"That reproduced {steps} of the record exactly{but}.")
+    return True
+
+
+def _describe_step(done: Take, step: int, say: Say) -> None:
+    batches = sorted(
+        (each for each in done.notes if "batch" in each), key=lambda each: each["rank"]
+    )
+    for each in batches:
+        rank = f" on rank {each['rank']}" * bool(batches[-1]["rank"])
+        line = f"Step {step:,}{rank} has batch {each['batch']:,}"
+        line += f" of epoch {each['epoch']:,}" * bool(each["epoch"])
+        if indices := each["indices"]:
+            more = ", ..." * bool(indices[_MOST_INDICES:])
+            line += f", with the samples {', '.join(map(str, indices[:_MOST_INDICES]))}{more}"
+        say(f"{line}.")
+    for file in dict.fromkeys(each["file"] for each in batches if each["file"]):
+        say(f"Wrote it to {file}")
+    for event in History(done.folder).events(metrics=False):
+        if isinstance(event, Layers) and event.step == step:
+            width = max(map(len, [event.name, *event.blocks]))
+            say(event.name.ljust(width) + "".join(f"{key:>16}" for key in event.values))
+            for block, *numbers in zip(event.blocks, *event.values.values(), strict=True):
+                cells = ("-" if each is None else f"{each:.4g}" for each in numbers)
+                say(block.ljust(width) + "".join(f"{each:>16}" for each in cells))

@@ -1,0 +1,117 @@
+"""``tracker verify``: would this script survive an interruption?"""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tracker._log.history import History
+from tracker._record.resumes import ROUNDING, Difference, resumes_of
+from tracker._rehearsal import comparison, take
+from tracker._rehearsal.comparison import Steps
+from tracker._rehearsal.take import DidNotTrain, Take
+from tracker._shared.rehearsal import Rehearsal
+from tracker.events import PassEnd
+
+_SEEDS = {
+    "the torch generator": "torch.manual_seed(0)",
+    "the cuda generator": "torch.manual_seed(0)",
+    "the numpy generator": "numpy.random.seed(0)",
+    "the python generator": "random.seed(0)",
+}
+
+
+def verify(command: Sequence[str], steps: int, say: Callable[[str], object]) -> bool:
+    with tempfile.TemporaryDirectory(prefix="tracker-verify-") as folder:
+
+        def start(name: str, stop_step: int = 0) -> Take:
+            rehearsal = Rehearsal(str(Path(folder, name).resolve()), steps, stop_step)
+            return take.run(command, rehearsal, quiet=True, may_fail=bool(stop_step))
+
+        say(f"Training {steps} steps straight through, twice.")
+        first = start("first")
+        if not first.opening["can_save"]:
+            say("No checkpoint would be saved. Call run.attach, and keep the checkpoint plugin on.")
+            return False
+        one = comparison.read(first.folder, 0, steps)
+        other = comparison.read(start("second").folder, 0, steps)
+        unrepeatable = _why_unrepeatable(one, other)
+        say(unrepeatable or "The two agree.")
+
+        stop_step = _middle_of_an_epoch(first.folder, one.last)
+        say(f"Stopping it after step {stop_step}, and resuming it.")
+        stopped = start("stopped", stop_step)
+        try:
+            resumed = start("stopped")
+        except DidNotTrain as error:
+            raise DidNotTrain(f"on its second start, {error}", error.output) from None
+        lost = _why_not_resumed(stopped, resumed, stop_step)
+        timings = comparison.in_values(one, other).keys()
+        lost = lost or _why_inexact(resumed.folder, None if unrepeatable else one, set(timings))
+        verdict = "loses no state" if unrepeatable else "equals the uninterrupted ones"
+        say(lost or f"The resumed run {verdict}.")
+        return not (unrepeatable or lost)
+
+
+def _at(difference: Difference) -> str:
+    return f"at step {difference.step}, {difference.text}"
+
+
+def _why_unrepeatable(one: Steps, other: Steps) -> str:
+    if not (difference := comparison.in_evidence(one, other)):
+        return ""
+    if seeds := dict.fromkeys(_SEEDS[name] for name in comparison.unseeded_generators(one, other)):
+        cure = f"Call {' and '.join(seeds)} before the model and the data are made"
+    elif difference.step == 1 and "the weights" in difference.text and difference.size > ROUNDING:
+        cure = "Call torch.manual_seed(0) before the model is made, and seed your own generators"
+    elif difference.size > ROUNDING:
+        cure = (
+            "Seed every generator, your own too, such as numpy.random.default_rng(0). The order "
+            "of a set of strings, or of a folder's files, also differs between starts"
+        )
+    else:
+        return (
+            f"The script is not deterministic: {_at(difference)}, by rounding only. Call "
+            "torch.use_deterministic_algorithms(True)."
+        )
+    return f"The script is not seeded: two starts differ {_at(difference)}. {cure}."
+
+
+def _middle_of_an_epoch(run_dir: Path, last: int) -> int:
+    if last < 2:
+        raise DidNotTrain("the script trains for fewer than two steps, so it cannot be stopped")
+    events = History(run_dir).events(metrics=False)
+    ends = {each.step for each in events if isinstance(each, PassEnd) and each.phase == "train"}
+    return min(range(1, last), key=lambda step: (step in ends, abs(step - last / 2)))
+
+
+def _why_not_resumed(stopped: Take, resumed: Take, stop_step: int) -> str:
+    if resumed.folder != stopped.folder:
+        return (
+            "The script does not resume, because it names another folder at each start. Give "
+            "tracker.start the same one, or none under `tracker run`."
+        )
+    if resumed.opening["first_step"] <= stop_step:
+        return (
+            f"The script does not resume: its second start began at step "
+            f'{resumed.opening["first_step"]}. Leave out resume="restart".'
+        )
+    return ""
+
+
+def _why_inexact(run_dir: Path, straight: Steps | None, timings: set[str]) -> str:
+    """The resume's own check serves even a script that is not seeded."""
+    resumed = comparison.read(run_dir, 0, straight.last if straight else 2**62)
+    causes = [*dict.fromkeys(cause for each in resumed.evidence.values() for cause in each.causes)]
+    found = [each.difference for each in resumes_of(History(run_dir))]
+    if straight:
+        found = [comparison.in_evidence(straight, resumed)]
+        values = comparison.in_values(straight, resumed)
+        found += [difference for name, difference in values.items() if name not in timings]
+    difference = min(filter(None, found), key=lambda each: each.step, default=None)
+    if not difference or (not straight and difference.size <= ROUNDING):
+        return ""
+    why = "; ".join(causes) or "Check that transient= names nothing that the loop needs"
+    return (
+        f"The script loses state in a resume: {_at(difference)}. {why}. Give what cannot be saved "
+        "a state_dict and pass it to run.attach, or make it anew in each step."
+    )
