@@ -18,7 +18,7 @@ from benchmarks._figures import Figure
 from benchmarks._offline import OFFLINE
 
 ROOT = Path(__file__).parents[1]
-_LONGEST_SECONDS = 1800
+_LONGEST_SECONDS = 4 * 3600
 _Size = TypeVar("_Size")
 
 #: What a benchmark's ``measure`` gives: figures, and remarks to print under them.

@@ -16,7 +16,11 @@ def kill_repeatedly(folder: Path, kills: int, faulty: bool) -> dict[str, Any]:
 def measure(bench: Bench) -> Results:
     """SIGKILL at random moments."""
     for server, faulty in {"Sound server": False, "Faulty proxy": True}.items():
-        counts = bench.run(Job(kill_repeatedly, {"kills": bench.size(200, 5), "faulty": faulty}))
+        counts = bench.run(
+            Job(
+                kill_repeatedly, {"kills": bench.size(200 if faulty else 1000, 5), "faulty": faulty}
+            )
+        )
         checks = counts.pop("checks")
         for name, count in counts.items():
             yield Figure(f"{server}: {name}", [count], "")

@@ -38,7 +38,8 @@ def _train(run_dir: Path, epochs: int, uri: str | None, pause: float = 0, hold_a
 
     plugins: list[object] = ["tensorboard", "stats", {"checkpoint": {"last_every_steps": 3}}]
     plugins += [{"mlflow": {"uri": uri}}] if uri else []
-    options = {"plugins": plugins, "ballast": 2**20, "loader": {"workers": 1}, "deadline": 300}
+    options = {"plugins": plugins, "loader": {"workers": 1}, "deadline": 300}
+    options |= {"ballast": 2**20, "frozen": 2**20}
     jobs.train(run_dir, epochs=epochs, during=during, **options)
 
 

@@ -45,7 +45,8 @@ def _train(url: str, epochs: int, hold_at: int = 0) -> None:
             time.sleep(600 if run.step >= hold_at else 0.1)
 
     plugins = ["tensorboard", "stats", {"checkpoint": {"last_every_steps": 2}}]
-    jobs.train(url, epochs=epochs, during=during, plugins=plugins, ballast=2**16, deadline=300)
+    sizes = {"ballast": 2**16, "frozen": 2**19}
+    jobs.train(url, epochs=epochs, during=during, plugins=plugins, deadline=300, **sizes)
 
 
 def _until(condition: Callable[[], object]) -> bool:
@@ -109,6 +110,8 @@ def run(kills: int = 200, seed: int = 0, endpoint: str = "") -> dict[str, Any]:
         )
         local, record = cache / "mirrored/s3" / bucket / "runs/a", tracker.load(url)
         stored = s3.client(endpoint).list_objects_v2(Bucket=bucket, Prefix="runs/a/checkpoints/")
+        kept = tracker.checkpoints.kept(url)
+        needed = {each.path for each in kept} | {part.path for each in kept for part in each.parts}
         checks = {
             "finished": record.status == "finished",
             "weights": _weights(url) == _weights(whole),
@@ -116,7 +119,7 @@ def run(kills: int = 200, seed: int = 0, endpoint: str = "") -> dict[str, Any]:
             "tensorboard": tensorboard.scalars(local) == tensorboard.logged_scalars(whole),
             "stats": _stats(local) == _stats(whole),
             "files": processes.cli("check", url).returncode == 0,
-            "nothing left over": stored["KeyCount"] == len(tracker.checkpoints.kept(url)),
+            "nothing left over": stored["KeyCount"] == len(needed),
             "no warning": output.read_text() == "",
         }
         steps = {event.step for event in record.events() if event.type == "start"}
@@ -129,7 +132,7 @@ def kill_repeatedly(folder: Path, kills: int) -> dict[str, Any]:
 
 def measure(bench: Bench) -> Results:
     """SIGKILL at random moments, with the disk lost each time."""
-    counts = bench.run(Job(kill_repeatedly, {"kills": bench.size(200, 2)}))
+    counts = bench.run(Job(kill_repeatedly, {"kills": bench.size(1000, 2)}))
     checks = counts.pop("checks")
     for name, count in counts.items():
         yield Figure(name.capitalize(), [count], "")

@@ -55,6 +55,7 @@ def train(
     wrap=lambda loader: loader,
     attach_loader=False,
     ballast=0,
+    frozen=0,
     loader=None,
     data=None,
     during=lambda run, where: None,
@@ -82,6 +83,8 @@ def train(
         run.attach(model=model, optimizer=optimizer, schedule=schedule)
         if ballast:  # floats that make a save last
             run.attach(ballast=nn.ParameterList([torch.zeros(ballast)]))
+        if frozen:  # floats that go into a shared part
+            run.attach(frozen=nn.ParameterList([torch.arange(float(frozen))]))
         if attach_loader:
             run.attach(loader=batches)
         validate()
@@ -98,6 +101,8 @@ def train(
                     optimizer.step()
                     optimizer.zero_grad()
                     run.log(loss=loss, n=len(y))
+                if ballast:
+                    run.attached["ballast"][0].data[0] += 1
                 during(run, "step")
             during(run, "between")
             validate()

@@ -24,6 +24,7 @@ class Job:
         nodes = [(folder, *scenarios) for folder in self.folders]
         codes, self.output = torchrun(ranked.__file__, *nodes, ranks=self.size // len(nodes))
         assert any(codes) == fails, self.output
+        assert f"rank 0: {scenarios[-1]}" in self.output, self.output
         return self
 
     def dir(self, scenario):

@@ -45,7 +45,9 @@ class GlooRanks(Ranks):
         self._collected: dict[int, queue.SimpleQueue[Any]] = {
             rank: queue.SimpleQueue() for rank in range(1, 0 if self.rank else self.size)
         }
-        self._outbox: queue.SimpleQueue[tuple[Sequence[int], Any] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Sequence[int], str, bytes] | None] = (
+            queue.SimpleQueue()
+        )
         self._take: Callable[[], Any] = lambda: None
         self._attachments: deque[Any] = deque()
         self._sending_up, self._sent_at = threading.Lock(), time.monotonic()
@@ -64,8 +66,11 @@ class GlooRanks(Ranks):
     # The threads
 
     def _send_all(self) -> None:
+        closed: set[int] = set()  # nobody there would take another message
         while outgoing := self._outbox.get():
-            peers, message = outgoing
+            peers, kind, message = outgoing
+            peers = [peer for peer in peers if peer not in closed]
+            closed.update(peers if kind == "close" else ())
             data = bytearray((len(message).to_bytes(8) + message).ljust(_FIRST_BYTES))
             whole = torch.frombuffer(data, dtype=torch.uint8)
             parts = [part for part in (whole[:_FIRST_BYTES], whole[_FIRST_BYTES:]) if len(part)]
@@ -76,13 +81,13 @@ class GlooRanks(Ranks):
 
     def _post(self, peers: Sequence[int], *message: Any) -> None:
         if peers:
-            self._outbox.put((peers, pickle.dumps(((), *message))))
+            self._outbox.put((peers, message[0], pickle.dumps(((), *message))))
 
     def _post_up(self, *message: Any, attach: bool = True) -> None:
         with self._sending_up:
             attachments = [*filter(None, [self._take()]), *self.attachments()] if attach else []
             if attachments or message != ("nothing",):
-                self._outbox.put((self._parents, pickle.dumps((attachments, *message))))
+                self._outbox.put((self._parents, message[0], pickle.dumps((attachments, *message))))
             self._sent_at = time.monotonic()
 
     def _receive(self, peer: int) -> Any:
@@ -145,7 +150,7 @@ class GlooRanks(Ranks):
             self._wake()
 
     def _others(self, source: int) -> list[int]:
-        return [peer for peer in self._peers if peer != source and peer not in self._close_sent]
+        return [peer for peer in self._peers if peer != source]
 
     def _wake(self) -> None:
         for inbox in self._inboxes.values():
@@ -168,7 +173,7 @@ class GlooRanks(Ranks):
 
     def send_attachments_if_idle(self) -> None:
         is_idle = time.monotonic() > self._sent_at + _IDLE_SECONDS
-        if self.rank and is_idle and self._parents[0] not in self._close_sent:
+        if self.rank and is_idle:
             self._post_up("nothing")
 
     # The thread that saves
