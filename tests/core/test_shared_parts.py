@@ -15,7 +15,7 @@ import tracker
 from support.jobs import Crash
 from support.processes import cli
 from tracker import checkpoints
-from tracker._checkpoints import snapshot
+from tracker._checkpoints import snapshot, storage
 from tracker._cli import cli as commands
 from tracker.errors import CheckpointError
 
@@ -172,6 +172,7 @@ def test_a_part_goes_with_the_last_checkpoint_that_needs_it(run_dir):
 
 def test_a_damaged_part_is_named_and_the_scripts_own_weights_stand_in(run_dir, whole, caplog):
     crashed(run_dir)
+    (listed,) = checkpoints.find(run_dir).parts
     with (part := parts(run_dir)[0]).open("r+b") as file:
         file.seek(BASE_BYTES // 2)
         file.write(b"rot")
@@ -181,8 +182,9 @@ def test_a_damaged_part_is_named_and_the_scripts_own_weights_stand_in(run_dir, w
         checkpoints.read(run_dir)
     with pytest.raises(CheckpointError, match=f"{part.name} is damaged, and the script does not"):
         train(run_dir, seed=1)
-    assert_equal(train(run_dir), whole)
+    assert_equal(train(run_dir, plugins=[{"checkpoint": {"keep_last": 9}}]), whole)
     assert "will stand in for it" in caplog.text
+    assert storage.matches(run_dir, listed), "the part itself is mended too"
     assert_equal(checkpoints.read(run_dir)["model"], whole)
 
 

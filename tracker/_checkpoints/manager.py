@@ -113,8 +113,9 @@ class CheckpointManager:
         if lost_parts:
             from tracker._checkpoints.mending import LostTensors
 
-            self.lost = LostTensors(self._dir)
-        lost = self.lost and (lost_parts, self.lost)
+            files = [each for each in checkpoint.parts if each.path in lost_parts]
+            self.lost = LostTensors(self._dir, files if self._ranks.rank == 0 else [])
+        lost = (lost_parts, self.lost) if self.lost else None
         contents = loading.read_on_ranks(self._dir, checkpoint, self._ranks, lost)
         intact = [each for each in checkpoint.parts if each.path not in lost_parts]
         self._writer.adopt(self._dir, intact, contents.get("shared", ()))

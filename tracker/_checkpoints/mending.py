@@ -5,15 +5,20 @@ script began with, such as a pretrained base, is built again by every start of t
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from tracker._checkpoints import tensor_files
 from tracker._checkpoints.codec import map_leaves
 from tracker._checkpoints.sharing import SharedTensor, digest_of, sample_of
 from tracker._checkpoints.snapshot import is_plain
+from tracker._checkpoints.storage import PARTS
+from tracker._shared.files import PARTIAL
 from tracker.errors import CheckpointError
+from tracker.events import StoredFile
 
 
 def tensors_of(state: Any) -> list[Tensor]:
@@ -25,8 +30,10 @@ def tensors_of(state: Any) -> list[Tensor]:
 class LostTensors:
     """Owns the blanks that a checkpoint was opened with, until each has been filled."""
 
-    def __init__(self, run_dir: Path) -> None:
-        self._dir = run_dir
+    def __init__(self, run_dir: Path, files: Iterable[StoredFile]) -> None:
+        """``files`` are written again once they can be, which mends the earlier checkpoints too."""
+        self._dir, self._files = run_dir, files
+        self._filled: dict[SharedTensor, Tensor] = {}
         self.blanks: dict[int, tuple[Tensor, SharedTensor]] = {}
 
     def fill_from(self, states: Mapping[str, Any]) -> None:
@@ -35,8 +42,23 @@ class LostTensors:
         found = {digest_of(each): each.detach() for each in own}
         for key, (blank, shared) in list(self.blanks.items()):
             if shared.digest in found:
-                blank.copy_(found[shared.digest])
+                self._filled[shared] = blank.copy_(found[shared.digest])
                 del self.blanks[key]
+        if not self.blanks:
+            for file in self._files if self._filled else ():
+                self._write_again(file)
+            self._filled = {}
+
+    def _write_again(self, file: StoredFile) -> None:
+        own = sorted(
+            (each for each in self._filled if each.path == file.path), key=lambda e: e.offset
+        )
+        draft = f"{PARTS}/.mended{PARTIAL}"
+        with suppress(OSError):
+            written, _ = tensor_files.write(self._dir, draft, map(self._filled.__getitem__, own))
+            if written.sha256 == file.sha256:
+                (self._dir / draft).replace(self._dir / file.path)
+            (self._dir / draft).unlink(missing_ok=True)
 
     def require_filled(self, tensors: Iterable[Tensor] | None = None) -> None:
         """Raises if one of these tensors, or by default any, is still blank."""

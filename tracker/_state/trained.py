@@ -32,8 +32,7 @@ class Trained:
         with suppress(Exception):  # without these, only `tracker weights --trainable` is refused
             self._adapters[name] = describe_adapters(item)
         with suppress(Exception):
-            if is_untrained:
-                self._initial.pop(name, None)
+            if is_untrained and name not in self._initial:
                 state = objects.state_of(name, item)
                 if not any(map(is_dtensor, state.values())):
                     self._initial[name] = digests_of(state)
