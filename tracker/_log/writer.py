@@ -94,7 +94,13 @@ class LogWriter:
 
     def write(self, event: Event) -> bool:
         """Returns False if the disk refused the event, which is then counted as lost."""
-        line = encode(_masked(event) if event._quotes else event)
+        is_written = self.append(encode(_masked(event) if event._quotes else event))
+        if is_written and event._persistent:
+            with suppress(OSError):
+                self.metadata.apply(event, self.position)
+        return is_written
+
+    def append(self, line: bytes) -> bool:
         try:
             if self._backlog:
                 raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
@@ -105,9 +111,6 @@ class LogWriter:
                 return self._lose(error)
             self._backlog.append(line)
             self.write_backlog()
-        if event._persistent:
-            with suppress(OSError):
-                self.metadata.apply(event, self.position)
         return True
 
     def _undo(self, written: int) -> NoReturn:

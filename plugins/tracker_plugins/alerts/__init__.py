@@ -1,11 +1,11 @@
 """Notices trouble, and records it as ``Alert`` events that the console and a webhook pass on."""
 
-import math
 import os
 import re
 import time
 from collections.abc import Mapping
 from functools import partial
+from math import inf, isfinite
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
@@ -94,21 +94,22 @@ class Alerts:
 
     @hookimpl
     def on_log(self, run: Run, event: events.Metrics, phase: str | None) -> None:
-        if not event.n:
-            return
         values = event.values
         # If the sum is finite then so is every value, and no name has to be looked at.
-        if self._non_finite or not math.isfinite(sum(values.values())):
+        if (self._non_finite or not isfinite(sum(values.values()))) and event.n:
             self._check_finite(run, phase, values, event.step, is_own=True)
             if phase is None:  # no pass is running, so a boundary may never come
                 self._stop_if_wanted(run)
-        if self._divergence and phase in ("train", None) and run.rank == 0:
-            for name in self._loss_names:
-                if (loss := values.get(name)) is not None:
-                    self._loss_names = (name,)
-                    if math.isfinite(loss) and (message := self._divergence.add(loss)):
-                        self._alert(run, "divergence", f"{name} {message}")
-                    break
+        for name in self._loss_names:
+            if name in values:
+                self._follow_loss(run, name, event, phase)
+                break
+
+    def _follow_loss(self, run: Run, name: str, event: events.Metrics, phase: str | None) -> None:
+        if self._divergence and phase in ("train", None) and event.n and not run.rank:
+            self._loss_names, loss = (name,), event.values[name]
+            if isfinite(loss) and (message := self._divergence.add(loss)):
+                self._alert(run, "divergence", f"{name} {message}")
 
     @hookimpl
     def on_step(self, run: Run, progress: plugin.Progress) -> None:
@@ -165,7 +166,7 @@ class Alerts:
         self, run: Run, phase: str | None, values: Mapping[str, float], step: int, *, is_own: bool
     ) -> None:
         for name, value in values.items():
-            if math.isfinite(value):
+            if isfinite(value):
                 self._non_finite.discard((phase, name))
             elif (phase, name) not in self._non_finite and self._watches(run, phase, name):
                 self._non_finite.add((phase, name))
@@ -194,7 +195,7 @@ class Alerts:
     ) -> None:
         """``is_own`` says that it is about this rank, and not about the job."""
         now = time.monotonic()
-        if now - self._last_raised.get(kind, -math.inf) < self._options.period:
+        if now - self._last_raised.get(kind, -inf) < self._options.period:
             return
         self._last_raised[kind] = now
         rank = run.rank if is_own and run.world_size > 1 else None

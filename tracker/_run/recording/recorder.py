@@ -83,6 +83,7 @@ class Recorder:
         self.counter, self.hints, self._dispatcher, self._cuda = counter, hints, dispatcher, cuda
         self._pending: PendingQueue[_Call | tuple[Event, bool]] = PendingQueue(cuda)
         self._validate = Metrics.__pydantic_validator__.validate_python  # skips a Python __init__
+        self._to_json = Metrics.__pydantic_serializer__.to_json
         self._due_hooks: deque[tuple[Any, ...]] = deque()
         self._announced: deque[Event] = deque()
         self._in_background = False
@@ -302,7 +303,8 @@ class Recorder:
             scope.sums.add(values, event.n)
         if scope is None or scope.training:
             if known or self.filter.known_metrics.issuperset(values):
-                self.writer.write(event)
+                # These names have been written before, so the line needs none of `encode`'s checks.
+                self.writer.append(self._to_json(event) + b"\n")
             elif isinstance(kept := self.filter.write(event, own_step=own_step), Metrics):
                 event = kept
                 self.filter.note_known(kept)
