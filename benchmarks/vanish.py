@@ -18,8 +18,8 @@ from typing import Any
 from unittest import mock
 
 import tracker
-from benchmarks._figures import Figure, Target
 from benchmarks._harness import Bench, Job, Results
+from benchmarks._kills import KILLS_IN_A_RUN, add_up
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import jobs, processes, s3, tensorboard
@@ -126,17 +126,11 @@ def run(kills: int = 200, seed: int = 0, endpoint: str = "") -> dict[str, Any]:
         return {"kills": kills, **seen, "steps resumed from": len(steps - {0}), "checks": checks}
 
 
-def kill_repeatedly(folder: Path, kills: int) -> dict[str, Any]:
-    return run(kills)
+def kill_repeatedly(folder: Path, kills: int, seed: int) -> dict[str, Any]:
+    return run(kills, seed)
 
 
 def measure(bench: Bench) -> Results:
     """SIGKILL at random moments, with the disk lost each time."""
-    counts = bench.run(Job(kill_repeatedly, {"kills": bench.size(1000, 2)}))
-    checks = counts.pop("checks")
-    for name, count in counts.items():
-        yield Figure(name.capitalize(), [count], "")
-    failed = [name for name, held in checks.items() if not held]
-    yield Figure(f"Checks that failed, of {len(checks)}", [len(failed)], "", Target("≤", 0))
-    if failed:
-        yield f"These failed: {', '.join(failed)}."
+    kills, seeds = bench.size(KILLS_IN_A_RUN // 2, 2), range(bench.size(40, 1))
+    yield from add_up(bench.run(Job(kill_repeatedly, {"kills": kills, "seed": n})) for n in seeds)

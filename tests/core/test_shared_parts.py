@@ -235,6 +235,9 @@ def test_trainable_weights_are_those_that_changed_since_the_run_began(run_dir, t
     train(run_dir)
     command("weights", run_dir, "--trainable", "-o", tmp_path / "head.safetensors")
     found = load_file(tmp_path / "head.safetensors")
+    assert (tmp_path / "head.safetensors").stat().st_mode == (
+        run_dir / "config.yaml"
+    ).stat().st_mode
     statistics = ["1.num_batches_tracked", "1.running_mean", "1.running_var"]
     assert sorted(found) == [*statistics, "2.bias", "2.weight"]
     (model := make_model()).load_state_dict(found, strict=False)

@@ -41,10 +41,12 @@ FAULTS = {
     "term": lambda: os.kill(os.getpid(), signal.SIGTERM),
     "raise": lambda: fail(f"a bug at {time.time()}"),
     "cuda": lambda: fail("CUDA error: uncorrectable ECC error encountered"),
+    "exit": lambda: sys.exit(3),
     "gil": hold_the_gil,
     "stop": get_stopped,
     "sleep": lambda: time.sleep(3),
     "evaluate": evaluate_slowly,
+    "evaluate at the top": lambda: exec("for k in range(30): time.sleep(0.1)", {"time": time}),
     "debug": breakpoint,
 }
 

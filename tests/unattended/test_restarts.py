@@ -79,9 +79,19 @@ def test_the_same_error_at_the_same_step_twice_ends_the_job_with_its_traceback(t
     assert "rank 1" in cli("ls", "--json", tmp_path / "runs").stdout
 
 
-def test_a_bug_before_the_run_opens_ends_the_job_too(tmp_path):
-    job = Job(tmp_path, "--restarts 9", "+import:0:any")
-    assert (job.wait(), job.starts) == (1, 2)
+def test_a_rank_that_exits_is_named_and_not_those_that_lose_it(tmp_path):
+    job = Job(tmp_path, "--nproc 2", "exit:1:7")
+    assert job.wait() == 3
+    assert [each.message for each in job.events("failure")] == [
+        f"rank 1 on {HOST} exited with code 3"
+    ]
+
+
+@pytest.mark.parametrize(("argument", "code"), [("+import:0:any", 1), ("--misspelt", 2)])
+def test_a_bug_before_the_run_opens_ends_the_job_too(tmp_path, argument, code):
+    job = Job(tmp_path, "--restarts 9", argument)
+    assert (job.wait(), job.output.count("starting the job again")) == (code, 1)
+    assert not (tmp_path / "runs").exists()
 
 
 def test_without_progress_the_budget_runs_out(tmp_path):

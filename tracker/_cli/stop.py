@@ -12,7 +12,8 @@ from tracker._cli._launching import timeout_option
 def command(run: Path, timeout: float | None) -> None:
     """Ask a live run to save and end, and wait until it has.
 
-    Nothing of tracker's starts it again. To go on later, run its command again.
+    Nothing of tracker's starts it again. To go on later, run its command again, with
+    'tracker run --dir RUN' if the script names no folder.
     """
     from tracker._launch.steering import ask
 

@@ -106,12 +106,12 @@ def _fill(draft: Path, history: History, is_for_url: bool) -> None:
         # A draft for a URL is only read, so it may share the files. Its log may be added to.
         shares = is_for_url and not path.startswith(f"{LOG_DIR}/")
         _copy_file(inside(source, path), inside(draft, path), shares)
-    for path, (_, file) in stored.items():
+    for path, (checkpoint, file) in stored.items():
         if not storage.matches(draft, file):
             inside(draft, path).unlink(missing_ok=True)
             raise CheckpointError(
-                f"{path} of {location_of(source)} is damaged; restore it, or delete that "
-                "checkpoint to copy the run without it"
+                f"{path} of {location_of(source)} is damaged; restore it, or delete "
+                f"{checkpoint.path} to copy the run without that checkpoint"
             )
     if kept:
         index.write_index(draft, kept)

@@ -84,14 +84,22 @@ def _checkpoints(history: History) -> Finding:
     files = {file.path: (each, file) for each in listed for file in storage.files_of(each)}
     damaged = [path for path, pair in files.items() if not storage.obtain(history.dir, *pair)]
     broken = [each for each in listed if any(f.path in damaged for f in storage.files_of(each))]
-    problems += [f"{path} does not match its checksum" for path in damaged]
+    for path in damaged:
+        users = [
+            each.path for each in broken if path in {f.path for f in (*each.parts, *each.shards)}
+        ]
+        needed = f"; it is needed by {', '.join(users)}" * bool(users)
+        problems.append(f"{path} does not match its checksum{needed}")
     kept = history.surviving(listed)
     steps = [
         f"step {each.step} ({', '.join(each.roles) if each in kept else 'abandoned'})"
         for each in listed
         if each not in broken
     ]
-    return _finding("checkpoints", "; ".join(steps) or "none", problems)
+    intact = "; ".join(steps) or "none"
+    return _finding(
+        "checkpoints", f"and these are intact: {intact}" if problems else intact, problems
+    )
 
 
 def _is_between_lines(history: History, position: Position) -> bool:

@@ -163,8 +163,11 @@ class _Agent(LocalElasticAgent):
 
     def _explain(self, cause: Cause, gave_up: str) -> None:
         if not gave_up:
-            count = f" ({self._budget.used} of {self._settings.restarts})" * bool(self._budget.used)
-            lines = [f"tracker: {cause.message}; starting the job again{count}"]
+            what = "ending the hang" if cause.kind == "hang" else cause.message
+            count = f"restart {self._budget.used} of {self._settings.restarts} without progress"
+            lines = [
+                f"tracker: {what}; starting the job again" + f" ({count})" * bool(self._budget.used)
+            ]
         elif not self._settings.restarts:
             advice = "; run this again to resume" * (cause.kind != "error")
             lines = [f"Error: {cause.own_message or cause.message + advice}"]

@@ -53,17 +53,22 @@ def cause_of(
     signalled: float | None,
 ) -> Cause | None:
     """``signalled`` is when the launcher began to end this rank, after which nothing is its fault."""
-    if not code:
-        return None
     latest = max((at for at, each in enumerate(notes) if each["kind"] == "ending"), default=0)
     errors = [each for each in notes[latest:] if each["kind"] == "error"]
     signals = [each for each in notes if each["kind"] == "signal"]
+    endings = [each for each in notes[latest:] if each["kind"] == "ending"]
+    exits = [each for each in notes if each["kind"] == "exit"] + [
+        e for e in endings if e.get("is_early")
+    ]
+    if not code and not any(each.get("is_early") for each in endings):
+        return None
+    # The others lose their connections to a rank before its process has gone.
     who, when = (
         f"rank {rank} on {hostname()}",
-        min([exited, *(n["time"] for n in errors + signals)]),
+        min([exited, *(n["time"] for n in errors + signals + exits)]),
     )
     fields: dict[str, Any] = {"rank": rank, "host": hostname(), "time": when}
-    fields["exit_code"] = code if code > 0 else 128 - code
+    fields["exit_code"] = 128 - code if code < 0 else code or 1
     if signals:
         fields |= {"kind": "signal", "message": f"{who} received {_name(signals[0]['number'])}"}
     elif errors and (code > 0 or signalled):
@@ -85,8 +90,9 @@ def cause_of(
     elif code < 0:
         fields |= {"kind": "signal", "message": f"{who} died of {_name(-code)}"}
     else:
-        is_follower = any(each["kind"] == "ending" and each["follows_another"] for each in notes)
+        is_follower = any(each["follows_another"] for each in endings)
         fields |= {"kind": "error", "message": f"{who} exited with code {code}"}
+        fields["message"] += "" if code else " in the middle of its loop"
         fields |= {"order": 2 if is_follower else 1, "origin": [f"exit code {code}"]}
     if signalled and when >= signalled:
         fields["order"] = 3

@@ -116,6 +116,10 @@ def _describe_step(done: Take, step: int, say: Say) -> None:
             more = ", ..." * bool(indices[_MOST_INDICES:])
             line += f", with the samples {', '.join(map(str, indices[:_MOST_INDICES]))}{more}"
         say(f"{line}.")
+    if any(each["is_counter"] for each in batches):
+        say(
+            "That batch is only a number, since the loop fetches its data itself; see it with --pdb."
+        )
     for file in dict.fromkeys(each["file"] for each in batches if each["file"]):
         say(f"Wrote it to {file}")
     for event in History(done.folder).events(metrics=False):

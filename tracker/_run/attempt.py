@@ -156,6 +156,7 @@ class Attempt:
     def abandon(self, reason: str) -> None:
         if not self._ending:
             self._ending = True
+            job.note("ending", follows_another=False, is_early=True)
             self._close(End(status="killed", reason=reason))
 
     def end_at_exit(self) -> None:
@@ -176,10 +177,11 @@ class Attempt:
             return
         self._ending = True
         self.parts.signals.cancel_interrupt()
+        is_early = isinstance(error, SystemExit) and self.parts.state.left_open
         if isinstance(error, SystemExit) and error.code in (None, 0):
             error = None
         if not self.plan.edit:
-            job.note("ending", follows_another=bool(self.parts.signals.received))
+            job.note("ending", follows_another=bool(self.parts.signals.received), is_early=is_early)
             job.note_error(error, self.parts.counter.value)
         if error is not None or self.parts.signals.received:
             self._close(self._outcome_of(error), refused=isinstance(error, _REFUSALS))

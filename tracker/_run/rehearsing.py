@@ -93,6 +93,7 @@ class _Rehearser:
             torch.save(self._batches if self._batches[1:] else self._batches[0], path)
         main = run._parts.state.main_pass
         place = {"rank": run.rank, "epoch": run.epoch, "batch": run.batch}
+        place["is_counter"] = isinstance(batch, int)
         self._rehearsal.note(
             **place, indices=main and _indices_of(main.source), file=path.name and str(path)
         )
@@ -106,7 +107,7 @@ class _Rehearser:
     @hookimpl
     def on_report(self, run: Run) -> None:
         if self._has_trained and run.step >= self._rehearsal.last_step:
-            run.finish(KeyboardInterrupt())
+            run._parts.ranks.close("finished", "")  # which sees the last messages off
             self._rehearsal.leave()
 
 

@@ -73,4 +73,7 @@ def write_weights(
         storage = value.untyped_storage().data_ptr()
         tensors[key] = value.clone() if storage in seen else value
         seen.add(storage)
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would make a file that only its owner can read
     save_file(tensors, path, {"format": "pt", **metadata})
+    path.chmod(mode)

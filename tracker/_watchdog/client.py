@@ -59,7 +59,7 @@ class Watchdog:
         self._token = ""
         self._process: subprocess.Popen[bytes] | None = None
         self._link: Link | None = None
-        self._has_peers = False
+        self._has_peers, self._thread = False, 0
         self._reader: threading.Thread | None = None
         _watchdogs.add(self)
 
@@ -109,11 +109,12 @@ class Watchdog:
     def _start(self, settings: dict[str, Any], descriptors: list[int]) -> None:
         self._has_peers = bool(settings["rank"] or self._listener)
         thread = threading.current_thread()
+        self._thread = (threading.main_thread() if thread.daemon else thread).ident or 0
         settings |= {
             "pid": os.getpid(),
             "host": hostname(),
             "answer_seconds": 0.5 * self._has_peers,
-            "thread": (threading.main_thread() if thread.daemon else thread).ident,
+            "thread": self._thread,
             "path": [str(Path(__file__).parents[2]), *map(str, sys.path)],
         }
         shared = self._file.fileno()
@@ -150,11 +151,13 @@ class Watchdog:
     def answer(self) -> None:
         """Call it now and then. A flight recorder may hang too, so it is read on a thread."""
         link, is_reading = self._link, self._reader and self._reader.is_alive()
-        if link and self._has_peers and link.flush() and link.receive() and not is_reading:
-            self._reader = threading.Thread(
-                target=lambda: link.send({"collectives": _collectives()}), daemon=True
-            )
-            self._reader.start()
+        if link and link.flush() and link.receive():
+            link.send({"globals": _fingerprint_of_globals(self._thread)})
+            if self._has_peers and not is_reading:
+                self._reader = threading.Thread(
+                    target=lambda: link.send({"collectives": _collectives()}), daemon=True
+                )
+                self._reader.start()
 
     def close(self) -> None:
         """Afterwards the log has the other ranks' last lines, and gets nothing more."""
@@ -202,6 +205,16 @@ def _allow_reading_by(pid: int) -> None:
     """Under Ubuntu's defaults, a process may otherwise be read only by its ancestors."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(pid), 0, 0, 0)
+
+
+def _fingerprint_of_globals(thread: int) -> int:
+    """A loop at the top of a script keeps its variables where py-spy does not look."""
+    frame, values = sys._current_frames().get(thread), []
+    while frame:
+        if frame.f_code.co_name == "<module>":
+            values += frame.f_globals.copy().values()
+        frame = frame.f_back
+    return hash(tuple(repr(each) if type(each) in (int, float) else id(each) for each in values))
 
 
 def _collectives() -> list[str]:

@@ -32,6 +32,7 @@ class Rank:
         self._settings, self._cells = settings, shared.cells
         self._looked = time.monotonic()
         self._states: set[tuple[int, int]] = set()
+        self._has_changed = False
         self._lines: deque[Message] = deque()
         self._characters = 0
 
@@ -44,6 +45,11 @@ class Rank:
             self.moves, self.still, self.collectives = cells[position.MOVES], 0.0, []
             self._states.clear()
         self.place = cells[position.PLACE]
+
+    def add_state(self, owner: int, fingerprint: int) -> None:
+        """A loop that only waits soon comes back to a state that it has had, and work does not."""
+        self._has_changed |= (owner, fingerprint) not in self._states
+        self._states.add((owner, fingerprint))
 
     def keep_output(self, event: Message) -> None:
         event["text"] = event["text"][-_TAIL_CHARACTERS:]
@@ -63,7 +69,7 @@ class Rank:
 
         from tracker._watchdog import stacks
 
-        pid, known = self._settings["pid"], len(self._states)
+        pid = self._settings["pid"]
         self.look()
         report: dict[str, Any] = {
             "rank": self.number,
@@ -82,11 +88,11 @@ class Rank:
         except stacks.Unreadable as error:
             threads, report["problem"] = [], str(error)
         threads.sort(key=lambda each: each["thread_id"] != self._settings["thread"])
-        for thread in threads:
+        for thread in threads[:1] + [each for each in threads[1:] if not stacks.is_ours(each)]:
             name = thread["thread_name"] or f"thread {thread['os_thread_id']}"
             report["stacks"].append(stacks.as_stack(name, thread))
         if threads:
-            self._states.add((pid, stacks.fingerprint(threads[0])))
+            self.add_state(pid, stacks.fingerprint(threads[0]))
             report["condition"] = "holds the GIL" if threads[0]["owns_gil"] else ""
         with suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -94,7 +100,8 @@ class Rank:
             report["condition"] = conditions.get(process.status(), report["condition"])
             for child in stacks.children_of(process):
                 report["stacks"] += self._inspect_child(child)
-        return report | {"has_changed": not threads or len(self._states) > known}
+        has_changed, self._has_changed = self._has_changed or not threads, False
+        return report | {"has_changed": has_changed}
 
     def _inspect_child(self, child: Any) -> list[Message]:
         import psutil
@@ -105,10 +112,10 @@ class Rank:
             try:
                 threads = stacks.threads_of(child.pid)
             except stacks.Unreadable:
-                self._states.add((child.pid, int(sum(child.cpu_times()[:4]) / _BUSY_SECONDS)))
+                self.add_state(child.pid, int(sum(child.cpu_times()[:4]) / _BUSY_SECONDS))
             else:
                 for main in sorted(threads, key=lambda each: each["os_thread_id"] != child.pid)[:1]:
-                    self._states.add((child.pid, stacks.fingerprint(main)))
+                    self.add_state(child.pid, stacks.fingerprint(main))
                     return [stacks.as_stack(f"process {child.pid}", main)]
         return []
 

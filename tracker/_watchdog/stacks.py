@@ -71,9 +71,18 @@ def is_standard(file: str) -> bool:
     return file.startswith("<frozen") or (file.startswith(_STANDARD) and "-packages" not in file)
 
 
+def _is_our_file(file: str) -> bool:
+    return file.startswith(_OURS) or "/tracker_plugins/" in file or "/tracker_integrations/" in file
+
+
 def is_users(file: str) -> bool:
-    ours = file.startswith(_OURS) or "/tracker_plugins/" in file or "/tracker_integrations/" in file
-    return not (ours or is_standard(file) or "-packages/" in file)
+    return not (_is_our_file(file) or is_standard(file) or "-packages/" in file)
+
+
+def is_ours(thread: Thread) -> bool:
+    """Whether it is a thread of tracker's that only waits for work."""
+    files = [frame["filename"] for frame in thread["frames"] if not is_standard(frame["filename"])]
+    return bool(files) and all(map(_is_our_file, files))
 
 
 def as_stack(name: str, thread: Thread) -> dict[str, Any]:

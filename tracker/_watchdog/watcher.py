@@ -63,6 +63,8 @@ class Watcher:
                 self.on_message(link, message)
             elif "collectives" in message:
                 self.rank.collectives = message["collectives"]
+            elif "globals" in message:
+                self.rank.add_state(0, message["globals"])
             elif "event" in message:
                 self.on_event(message["event"])
             else:
@@ -74,8 +76,8 @@ class Watcher:
             self.on_closed(link)
 
     def inspect(self) -> Message:
-        """The rank answers for its flight recorder while its stacks are read, if it can."""
-        self._trainer.send({"ask": "collectives"})
+        """If it can, the rank tells of its globals and its flight recorder while its stacks are read."""
+        self._trainer.send({"ask": "state"})
         report = self.rank.inspect()
         if not report["condition"]:
             self.serve_until(lambda: bool(self.rank.collectives), self.settings["answer_seconds"])

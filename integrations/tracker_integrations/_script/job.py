@@ -54,8 +54,8 @@ def script_ended(error: BaseException | None) -> None:
     if _script().launch.pid != os.getpid():
         return
     note_error(error)
-    if isinstance(error, KeyboardInterrupt):
-        note("stop")
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        note("stop" if isinstance(error, KeyboardInterrupt) else "exit")
     if session.rank() != 0:
         return
     if not isinstance(error, Exception) and signals.told_to_stop(
@@ -66,7 +66,8 @@ def script_ended(error: BaseException | None) -> None:
         sys.last_value = error
     # A refusal is about a run of the script's own, and the next start may yet open one.
     is_restarted = (launcher := Launcher.from_environment()) and launcher.hang_timeout
-    if not (isinstance(error, TrackerError) or (is_restarted and isinstance(error, Exception))):
+    has_failed = error is not None and getattr(error, "code", 1) not in (0, None)
+    if not (isinstance(error, TrackerError) or (is_restarted and has_failed)):
         _open_if_unused()
     if error is None:
         session.before_exit.append(_wait_for_workers)
