@@ -27,7 +27,7 @@ def get_stopped():
 
 
 def evaluate_slowly():
-    for _ in range(30):
+    for _ in range(50):
         time.sleep(0.1)
 
 
@@ -44,9 +44,10 @@ FAULTS = {
     "exit": lambda: sys.exit(3),
     "gil": hold_the_gil,
     "stop": get_stopped,
-    "sleep": lambda: time.sleep(3),
+    "hang": lambda: time.sleep(1000),
+    "sleep": lambda: time.sleep(5),
     "evaluate": evaluate_slowly,
-    "evaluate at the top": lambda: exec("for k in range(30): time.sleep(0.1)", {"time": time}),
+    "evaluate at the top": lambda: exec("for k in range(50): time.sleep(0.1)", {"time": time}),
     "debug": breakpoint,
 }
 
@@ -72,7 +73,7 @@ class Numbers(torch.utils.data.Dataset):
 class SlowToSave:
     def state_dict(self):
         if is_due("save", "any"):
-            time.sleep(3)
+            time.sleep(5)
         return {}
 
     def load_state_dict(self, state):

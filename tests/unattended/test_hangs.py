@@ -54,12 +54,12 @@ def test_a_hang_under_plain_torchrun_is_named_and_not_ended(tmp_path, free_port,
 
 
 def test_slow_work_is_never_ended(tmp_path):
-    """Each of these takes three times the timeout: a first step, an evaluation, a save, a debugger."""
+    """Each of these takes five times the timeout: a first step, an evaluation, a save, a debugger."""
     flags = "--restarts 1 --hang-timeout 1"
     faults = ["sleep:0:1", "evaluate:0:7", "evaluate at the top:0:7", "save:0:any", "debug:0:7"]
     jobs = [Job(tmp_path / str(n), flags, fault, "--stall=1000") for n, fault in enumerate(faults)]
     jobs[-1].until("metrics", lambda event: event.step == 6)
-    time.sleep(4)
+    time.sleep(5)
     jobs[-1].process.stdin.write(b"continue\n")
     jobs[-1].process.stdin.flush()
     assert [(job.wait(), job.starts) for job in jobs] == [(0, 1)] * 5
@@ -67,5 +67,12 @@ def test_slow_work_is_never_ended(tmp_path):
 
 def test_the_same_wait_in_an_ordinary_step_is_ended_only_if_something_restarts_it(tmp_path):
     flags = ["--restarts 1 --hang-timeout 1", "--nproc 1 --hang-timeout 1"]
-    jobs = [Job(tmp_path / str(n), each, "sleep:0:7") for n, each in enumerate(flags)]
-    assert [(job.wait(), job.starts) for job in jobs] == [(0, 2), (0, 1)], jobs[0].output
+    restarted, left = (
+        Job(tmp_path / str(n), f, "hang:0:7", "--stall=3") for n, f in enumerate(flags)
+    )
+    left.until("alert", lambda alert: alert.kind == "stall" and alert.step == 7)
+    try:
+        assert (restarted.wait(), restarted.starts) == (0, 2), restarted.output
+        assert left.process.poll() is None
+    finally:
+        kill_ranks(left)
