@@ -123,7 +123,7 @@ def test_forks_and_rewinds_are_called_so_and_abandoned_branches_are_drawn_on_req
 def test_a_click_on_a_spike_shows_its_batch_rank_and_layers_in_every_tab(view, logged):
     page = view.page
     page.mouse.click(*view.spot(RANKS, SPIKE, 15))
-    expect(card(view, "Batch")).to_have_text("BatchEpoch 2, batch 1,822 of 2,500 (index 1821)")
+    expect(card(view, "Batch")).to_have_text("BatchEpoch 2, batch 1,821 of 2,500, counted from 0")
     low = value_at(logged, "loss", SPIKE)
     ranks = numbers(card(view, "Ranks").text_content())
     assert ranks == [40, 1, rounded(low, 5), 0, rounded((40 + low) / 2, 5)]
@@ -153,7 +153,7 @@ def test_a_click_on_a_spike_shows_its_batch_rank_and_layers_in_every_tab(view, l
     view.tab("Events")
     assert [cells[1] for cells in view.cells("[aria-label=Attempts]", ".selected")] == ["3"]
 
-    for step, words in [(5001, "Epoch 3, batch 1 (index 0)"), (6001, "It is not known")]:
+    for step, words in [(5001, "Epoch 3, batch 0, counted from 0"), (6001, "It is not known")]:
         page.get_by_role("spinbutton", name="Step").fill(str(step))
         page.keyboard.press("Enter")
         expect(card(view, "Batch")).to_contain_text(words)

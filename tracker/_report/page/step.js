@@ -16,9 +16,9 @@ const factRows = (rows) => rows.length > 0 && el("table", {}, el("tbody", {}, ro
 function batchInWords({ passes }, step, lastStep) {
   const pass = passes.findLast(({ after }) => after < step);
   if (!pass || step > pass.after + (pass.steps ?? lastStep - pass.after)) return "It is not known, since no pass of run.steps covers this step.";
-  const place = step - pass.after;
+  const index = step - pass.after - 1;
   return `${pass.epoch ? `Epoch ${pass.epoch}` : `The pass from step ${format.whole(pass.after + 1)}`}, ` +
-    `batch ${format.whole(place)}${pass.steps ? ` of ${format.whole(pass.steps)}` : ""} (index ${place - 1})`;
+    `batch ${format.whole(index)}${pass.steps ? ` of ${format.whole(pass.steps)}` : ""}, counted from 0`;
 }
 
 /** A curve's values at the step nearest to this one, and how far away that is. @param {Curve} curve @param {number} step */
