@@ -42,7 +42,14 @@ settings.load_profile("seeded")
 #: The files that take longest, which go first so that no worker is left alone with one.
 _SLOW = [
     *("test_sharded", "test_training", "test_generated_scripts", "test_ranks", "test_mlflow_live"),
-    *("test_slurm", "test_restarts", "test_hangs", "test_steering"),
+    *(
+        "test_slurm",
+        "test_restarts",
+        "test_hangs",
+        "test_steering",
+        "test_rehearsal",
+        "test_explaining",
+    ),
     *("test_sweep", "test_crash", "test_data_ranks", "test_resume", "test_mlflow_store"),
     *("test_mlflow_sink", "test_deciding", "test_packaging", "test_numbers", "test_loader"),
     *("test_guard", "test_lost_attempts", "test_language_model", "test_page", "test_commands"),

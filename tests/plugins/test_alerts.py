@@ -242,3 +242,10 @@ def test_a_bad_url_is_refused_at_the_start_without_repeating_it(run_dir, url):
     with pytest.raises(UsageError, match="webhook is not a URL") as refusal:
         start(run_dir, webhook=url)
     assert SECRET not in str(refusal.value)
+
+
+def test_a_run_that_is_only_open_while_another_trains_does_not_hang(tmp_path):
+    with start(tmp_path / "idle", stall=0.8) as idle, start(tmp_path / "busy") as busy:
+        for _ in busy.steps(range(250)):
+            time.sleep(0.01)
+    assert [each.kind for each in alerts(idle.dir)] == ["end"]

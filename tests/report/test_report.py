@@ -102,6 +102,20 @@ def test_groups_are_named_after_their_runs_or_else_their_settings(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("names", "label"),
+    [
+        (["2030-01-31_10-00-00_ab12cd", "2030-01-31_10-05-00_0f3e21"], "2 seeds"),
+        (["adam_20300131-1000", "adam_20300131-1005"], "adam"),
+        (["mellow-otter-417", "misty-river-120"], "like mellow-otter-417"),
+    ],
+)
+def test_no_group_is_named_by_a_time_or_a_part_of_a_word(tmp_path, names, label):
+    for seed, name in enumerate(names):
+        make_run(tmp_path / name, {"seed": seed})
+    assert unpack(build_report([tmp_path]).html)[0]["groups"][0]["label"] == label
+
+
+@pytest.mark.parametrize(
     ("rates", "labels"),
     [((0.12345, 0.5), ["lr≈0.123", "lr=0.5"]), ((0.12345, 0.12346), ["lr=0.12345", "lr=0.12346"])],
 )

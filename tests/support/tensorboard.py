@@ -32,12 +32,16 @@ def accumulator(run_dir):
     return reader.Reload()
 
 
-def scalars(run_dir):
-    """``{tag: [(step, value), ...]}`` in file order. A point written twice appears twice."""
+def scalars(run_dir, system=False):
+    """``{tag: [(step, value), ...]}`` in file order. A point written twice appears twice.
+
+    Whether a run has readings of the machine depends on how long it took, so they are left out.
+    """
     reader = accumulator(run_dir)
     return {
         tag: [(point.step, point.value) for point in reader.Scalars(tag)]
         for tag in reader.Tags()["scalars"]
+        if system or not tag.startswith("system/")
     }
 
 

@@ -1,6 +1,6 @@
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -8,7 +8,9 @@ import tracker
 from tracker._cli._common import RUN, print_warning, say
 from tracker._shared.urls import location_of
 from tracker.errors import CheckpointError, UsageError
-from tracker.events import Checkpoint
+
+if TYPE_CHECKING:
+    from tracker.events import Checkpoint
 
 _PEFT_FILE = "adapter_model.safetensors"
 
@@ -73,7 +75,7 @@ def command(
         say(f"{lead} a moving average of the weights, which --averaged writes.")
 
 
-def _trained(run: Path, checkpoint: Checkpoint, name: str, state: Any) -> tuple[Any, Any]:
+def _trained(run: Path, checkpoint: "Checkpoint", name: str, state: Any) -> tuple[Any, Any]:
     """Returns the state to write from, and PEFT's adapters if the model has any."""
     from tracker._checkpoints import loading
     from tracker._state.trained import digests_of

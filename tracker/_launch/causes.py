@@ -53,7 +53,8 @@ def cause_of(
     signalled: float | None,
 ) -> Cause | None:
     """``signalled`` is when the launcher began to end this rank, after which nothing is its fault."""
-    latest = max((at for at, each in enumerate(notes) if each["kind"] == "ending"), default=0)
+    # The script may have caught the error of an earlier run, and gone on.
+    latest = max((at for at, n in enumerate(notes) if n["kind"] in ("began", "ending")), default=0)
     errors = [each for each in notes[latest:] if each["kind"] == "error"]
     signals = [each for each in notes if each["kind"] == "signal"]
     endings = [each for each in notes[latest:] if each["kind"] == "ending"]
@@ -101,14 +102,15 @@ def cause_of(
 
 def first_cause(reports: Sequence[NodeReport | None], ranks_on_a_node: int) -> Cause | None:
     """A node whose launcher has not answered has no report."""
+    causes = [each for report in reports if report for each in report.causes]
     for hang in (each for report in reports if report for each in report.hangs):
-        message = f"a hang: {hang['message']}"
-        return Cause(kind="hang", rank=hang["rank"], host=hang["host"], message=message)
+        if not any(each.traceback and each.order == 1 for each in causes):  # else it is a sequel
+            message = f"a hang: {hang['message']}"
+            return Cause(kind="hang", rank=hang["rank"], host=hang["host"], message=message)
     if None in reports:
         rank = (node := reports.index(None)) * ranks_on_a_node
         message = f"node {node}, which has rank {rank}, no longer answers"
         return Cause(kind="lost_node", rank=rank, host="", message=message)
-    causes = [each for report in reports if report for each in report.causes]
     return min(causes, key=lambda each: (each.order, each.time), default=None)
 
 

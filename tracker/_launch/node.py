@@ -16,6 +16,8 @@ from tracker._log.liveness import hostname
 
 #: The ranks that a failure leaves behind get this long to end, as under torchrun.
 _GRACE_SECONDS = 30.0
+#: Most notice the failure by themselves within this time, and need no signal.
+_NOTICE_SECONDS = 0.5
 #: After a stop that was asked for they may have much to save. The scheduler has its own limit.
 _STOPPING_SECONDS = 3600.0
 _COUNTERS = Path("/proc/vmstat")
@@ -93,7 +95,7 @@ class Node:
                 is_late = waited >= (grace if is_ending else min(grace, _GRACE_SECONDS))
                 if is_late or pid in self._stopped_since or self._noted("hang"):
                     self._send(pid, signal.SIGKILL)
-                elif not is_ending and pid not in self._signalled:
+                elif not is_ending and pid not in self._signalled and waited > _NOTICE_SECONDS:
                     self._send(pid, signal.SIGTERM)
             if waited > grace + _GRACE_SECONDS:
                 break  # it is stuck in a driver, where no signal reaches it

@@ -61,6 +61,7 @@ class Attempt:
                 assert first is not None
                 parts.watching.start(parts.ranks, recorder.writer, first, parts.callbacks)
                 tasks += [parts.watching.dog.answer, parts.ranks.send_attachments_if_idle]
+                job.note("began")
                 if parts.ranks.rank == 0:
                     job.note("opened", dir=str(self.plan.dir), attempt=self.plan.attempt)
                     tasks.append(self._take_requests)
@@ -250,7 +251,7 @@ class Attempt:
                     warn(str(error))  # another exception is ending the run, and must stay as it is
                 parts.evidence.check_verdict(ending=True)
                 parts.recorder.drain()
-                parts.recorder.write_other_ranks()
+                parts.recorder.write_other_ranks(all_are_here=outcome.status == "finished")
                 parts.recorder.report_losses()
                 parts.skipped.report()
             parts.recorder.notify_of_end(self._stamped(end))

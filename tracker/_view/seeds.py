@@ -16,6 +16,8 @@ from tracker._view.configs import (
 )
 
 _SEED_WORDS = frozenset({"seed", "seeds"})
+#: A date in a run's name, and the time or whatever else comes after it.
+_TIMESTAMP = re.compile(r"20\d\d[-_.]?[01]\d[-_.]?[0-3]\d.*")
 
 #: A flat config in two parts: its hyperparameters and its seeds.
 Experiment = tuple[dict[str, Any], dict[str, Any]]
@@ -48,9 +50,13 @@ def group_labels(
     stems = ["" if "trial" in runs[each[0]].tags else _shared_stem(each) for each in members]
     uses = Counter(stems)
     return [
-        stem if stem and uses[stem] == 1 else own or f"like {first}"
-        for stem, own, (first, *_) in zip(stems, _described(configs), members, strict=True)
+        stem if stem and uses[stem] == 1 else own or _unnamed(names)
+        for stem, own, names in zip(stems, _described(configs), members, strict=True)
     ]
+
+
+def _unnamed(names: Sequence[str]) -> str:
+    return f"{len(names)} seeds" if _TIMESTAMP.search(names[0]) else f"like {names[0]}"
 
 
 def _described(configs: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -73,5 +79,8 @@ def _described(configs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _shared_stem(names: Sequence[str]) -> str:
     """Returns what names have in common: ``adam`` for ``adam-seed1`` and ``adam-seed2``."""
-    prefix = os.path.commonprefix(list(names))  # noqa: RUF071 (these are not paths)
+    undated = [_TIMESTAMP.sub("", name) for name in names]
+    prefix = os.path.commonprefix(undated)  # noqa: RUF071 (these are not paths)
+    if any(name[len(prefix) :][:1].isalpha() for name in undated):
+        prefix = re.sub(r"[^\W\d_]+$", "", prefix)  # the names only begin a word alike
     return re.sub(r"([\W_]+s|[\W_]*(seed|run))?[\W_]*\d*$", "", prefix)

@@ -22,8 +22,8 @@ from tracker._shared.foreign import ipython_shell, loaded
 from tracker._shared.job import Launcher
 from tracker._shared.signals import STOP_SIGNALS
 from tracker._shared.text import describe, warn
-from tracker._watchdog import position
 from tracker._watchdog.link import Link
+from tracker._watchdog.position import SIZE, Position
 from tracker.events import Alert, Event
 
 #: A wait is never called a hang before this.
@@ -51,10 +51,17 @@ class Log(NamedTuple):
 class Watchdog:
     """Owns the shared position, the process, and the link to it."""
 
+    _file: IO[bytes]
+    position: Position
+
     def __init__(self) -> None:
-        self._file = _file_in_memory()
-        self._file.truncate(position.SIZE)
-        self.position = position.Position(self._file.fileno())
+        # A process that trains in one run does not hang in another that it has open.
+        if other := next(iter(_watchdogs), None):
+            self._file, self.position = other._file, other.position
+        else:
+            self._file = _file_in_memory()
+            self._file.truncate(SIZE)
+            self.position = Position(self._file.fileno())
         self._listener: socket.socket | None = None
         self._token = ""
         self._process: subprocess.Popen[bytes] | None = None
@@ -117,18 +124,18 @@ class Watchdog:
             "thread": self._thread,
             "path": [str(Path(__file__).parents[2]), *map(str, sys.path)],
         }
-        shared = self._file.fileno()
-        words = [str(shared), "joined" if self._has_peers else "alone", str(position.SIZE)]
+        shared, given = self._file.fileno(), _file_in_memory()
+        words = [str(shared), str(given.fileno()), "joined" if self._has_peers else "alone"]
         ours, theirs = socket.socketpair()
         # Schedulers signal every process of a job. The watchdog keeps this mask, and its own session.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            os.pwrite(shared, json.dumps(settings).encode(), position.SIZE)
+            os.pwrite(given.fileno(), json.dumps(settings).encode(), 0)
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", str(Path(__file__).with_name("main.py")), *words],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                pass_fds=[shared, *descriptors],
+                pass_fds=[shared, given.fileno(), *descriptors],
                 start_new_session=True,
             )
             self._link = Link(ours)
@@ -138,8 +145,8 @@ class Watchdog:
             warn(f"could not start the process that watches for hangs: {describe(error)}")
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
-            self._close_files()
+            for each in filter(None, [theirs, given, self._listener]):
+                each.close()
 
     def forward(self, event: Event) -> None:
         """Passes an event of another rank than 0 on to the log. It never waits."""
@@ -162,7 +169,9 @@ class Watchdog:
     def close(self) -> None:
         """Afterwards the log has the other ranks' last lines, and gets nothing more."""
         process, link, self._process, self._link = self._process, self._link, None, None
-        self._close_files()
+        _watchdogs.discard(self)
+        if not _watchdogs:
+            self._file.close()
         if process and link:
             if self._has_peers:
                 link.send({})
@@ -177,11 +186,6 @@ class Watchdog:
             _allow_reading_by(self._process.pid)
         self._process = self._link = None
 
-    def _close_files(self) -> None:
-        self._file.close()
-        if self._listener:
-            self._listener.close()
-
 
 _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 
@@ -189,6 +193,7 @@ _watchdogs: "weakref.WeakSet[Watchdog]" = weakref.WeakSet()
 def _leave_all_to_parent() -> None:
     for each in _watchdogs:
         each.leave_to_parent()
+    _watchdogs.clear()
 
 
 os.register_at_fork(after_in_child=_leave_all_to_parent)

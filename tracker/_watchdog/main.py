@@ -1,4 +1,4 @@
-"""The watchdog's program. Its standard input is a socket to its rank, and its argument a file."""
+"""The watchdog's program. It gets a socket to its rank, and the files of its position and settings."""
 
 import os
 import select
@@ -9,13 +9,13 @@ _FIRST_PAUSE = 1.0
 
 
 def main() -> None:
-    descriptor, is_alone = int(sys.argv[1]), sys.argv[2] == "alone"
+    descriptor, given, is_alone = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3] == "alone"
     if is_alone and select.select([0], [], [], _FIRST_PAUSE)[0]:
         return
     import json
     import socket
 
-    settings = json.loads(os.pread(descriptor, 2**24, int(sys.argv[3])))
+    settings = json.loads(os.pread(given, 2**24, 0))
     sys.path[:] = settings["path"]
     from tracker._watchdog.hub import Hub
     from tracker._watchdog.link import Link

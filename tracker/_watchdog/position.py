@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-#: The file begins with the count of moves, the step and the place. The watchdog's settings follow.
+#: The file has the count of moves, the step and the place.
 SIZE = 24
 MOVES, STEP, PLACE = range(3)
 

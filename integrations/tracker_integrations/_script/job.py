@@ -64,11 +64,8 @@ def script_ended(error: BaseException | None) -> None:
         error = KeyboardInterrupt()  # it saved its work and left in good order, but is not finished
     if error is not None:
         sys.last_value = error
-    # A refusal is about a run of the script's own, and the next start may yet open one.
-    is_restarted = (launcher := Launcher.from_environment()) and launcher.hang_timeout
-    has_failed = error is not None and getattr(error, "code", 1) not in (0, None)
-    if not (isinstance(error, TrackerError) or (is_restarted and has_failed)):
-        _open_if_unused()
+    if not isinstance(error, TrackerError):  # which is about a run of the script's own
+        _open_if_unused(has_failed=error is not None and getattr(error, "code", 1) not in (0, None))
     if error is None:
         session.before_exit.append(_wait_for_workers)
 
@@ -79,10 +76,12 @@ def _script() -> runs.Script:
     return script
 
 
-def _open_if_unused() -> None:
+def _open_if_unused(*, has_failed: bool) -> None:
     """A script that logged nothing still leaves its output and status, unless it has its own run."""
     if _script().had_jobs or Rehearsal.from_environment():
         return
+    if has_failed and (launcher := Launcher.from_environment()) and launcher.hang_timeout:
+        return  # the launcher records it, and the next start may yet open a run
     folder = _script().launch.dir
     if printing.early or (any(_given_dir) and folder and session.load(folder) is None):
         try:
@@ -98,7 +97,7 @@ def _wait_for_workers() -> None:
 
 
 def _end_as_killed() -> None:
-    _open_if_unused()
+    _open_if_unused(has_failed=True)
     session.end_all(KeyboardInterrupt())
     _clean_up()
 

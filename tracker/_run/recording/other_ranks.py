@@ -73,10 +73,10 @@ class OtherRanks:
         self._last_steps |= {batch.rank: batch.last_step for batch in batches if batch.rows}
         self._rows = []
         if not all_are_here:
-            steps = [step for rank, step in self._last_steps.items() if rank]
             limit = self._last_steps.get(0, 0) - _MOST_STEPS_BEHIND
-            is_everyone = len(steps) == self._size - 1
-            rows, self._rows = split(rows, max(limit, min(steps)) if is_everyone else limit)
+            if len(self._last_steps) == self._size:
+                limit = max(limit, min(self._last_steps.values()))
+            rows, self._rows = split(rows, limit)
         if rows:
             yield from merge(rows, self._differing)
         yield from self._news([(each.rank, event) for each in batches for event in each.events])
