@@ -23,7 +23,8 @@ if flaw != "unseeded":
     torch.manual_seed(0)
 model = torch.nn.Linear(1, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.02 if flaw == "edited" else 0.01, momentum=0.9)
-loader = torch.utils.data.DataLoader(torch.arange(20.0)[:, None] / 20, 4, shuffle=True)
+part = torch.utils.data.Subset(torch.arange(30.0)[:, None] / 20, range(10, 30))
+loader = torch.utils.data.DataLoader(part, 4, shuffle=True)
 scales = (1 + n / 10 for n in itertools.count())
 folder = f"runs/{time.time_ns()}" if flaw == "stamped" else "runs/a"
 sinks = [] if flaw == "for real" else [{"mlflow": {"uri": "sqlite:///mlflow.db"}}]

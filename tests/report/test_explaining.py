@@ -120,10 +120,16 @@ def test_forks_and_rewinds_are_called_so_and_abandoned_branches_are_drawn_on_req
     assert told == [("1", "started"), ("", "rewound to step 4"), ("2", "resumed at step 4")]
 
 
+def test_a_step_that_a_fork_inherited_is_left_to_its_parent(view):
+    view.page.evaluate("location.hash = '#step=6&run=fork'")
+    expect(card(view, "Train it again")).to_contain_text("forked from rewound at step 8. Select")
+
+
 def test_a_click_on_a_spike_shows_its_batch_rank_and_layers_in_every_tab(view, logged):
     page = view.page
     page.mouse.click(*view.spot(RANKS, SPIKE, 15))
-    expect(card(view, "Batch")).to_have_text("BatchEpoch 2, batch 1,821 of 2,500, counted from 0")
+    expect(card(view, "Values")).to_contain_text("loss on rank 0")
+    expect(card(view, "Batch")).to_have_text("BatchEpoch 2, batch 1,821 (counted from 0) of 2,500")
     low = value_at(logged, "loss", SPIKE)
     ranks = numbers(card(view, "Ranks").text_content())
     assert ranks == [40, 1, rounded(low, 5), 0, rounded((40 + low) / 2, 5)]
@@ -153,10 +159,11 @@ def test_a_click_on_a_spike_shows_its_batch_rank_and_layers_in_every_tab(view, l
     view.tab("Events")
     assert [cells[1] for cells in view.cells("[aria-label=Attempts]", ".selected")] == ["3"]
 
-    for step, words in [(5001, "Epoch 3, batch 0, counted from 0"), (6001, "It is not known")]:
+    for step, words in [(5001, "Epoch 3, batch 0 (counted from 0)"), (6002, "It is not known")]:
         page.get_by_role("spinbutton", name="Step").fill(str(step))
         page.keyboard.press("Enter")
         expect(card(view, "Batch")).to_contain_text(words)
+        expect(card(view, "Train it again")).to_have_count(int(step == 5001))
 
 
 def test_thinning_keeps_the_one_block_that_stood_out(view):

@@ -66,6 +66,17 @@ def test_restarts_that_fail_before_a_step_are_counted(run_dir):
     assert asdict(tracker.load(run_dir).goodput) == expected
 
 
+def test_a_hang_that_ends_an_attempt_is_downtime(run_dir):
+    run = HandmadeRun(run_dir).add(events.Horizon()).log(range(1, 11), loss=0)
+    run.time += 299
+    run.add(events.Hang(seconds=300, suspects=[], ranks=[]))
+    failure = {"cause": "hang", "message": "", "rank": 0, "host": "", "launched": 0}
+    run.add(events.Failure(attempt=run.attempt, **failure))
+    run.start(supersedes=True).add(events.Supersede(step=1, of="metrics", names=["loss"]))
+    goodput = tracker.load(run_dir).goodput
+    assert (goodput.redone, goodput.down) == (10, 302)
+
+
 def test_a_rerun_without_checkpoints_redoes_everything(run_dir):
     run = HandmadeRun(run_dir).log(range(1, 12), loss=0).start(supersedes=True)
     run.add(events.Supersede(step=1, of="metrics", names=["loss"])).log(range(1, 6), loss=0)

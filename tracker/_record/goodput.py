@@ -25,7 +25,7 @@ class Goodput:
     #: From ``tracker.start`` to the first step: loading, building the model, finding the batch.
     #: A restart that failed before its first step counts here as a whole.
     starting: float = 0.0
-    #: An unfinished run had no process: it was in the queue, or Python was being launched.
+    #: An unfinished run was in the queue, was being launched, or hung until it was ended.
     down: float = 0.0
 
     @property
@@ -139,7 +139,8 @@ def spells_of(history: History) -> list[Spell]:
         spell.spent = Goodput(**seconds)
     for (spell, _), (following, _) in pairwise(counted):
         if not spell.finished:
-            spell.spent = replace(spell.spent, down=max(0.0, following.began - spell.latest))
+            down = spell.spent.down + max(0.0, following.began - spell.latest)
+            spell.spent = replace(spell.spent, down=down)
     return spells
 
 
@@ -162,12 +163,16 @@ def measure(history: History) -> tuple[Goodput, SaveAdvice | None]:
 
 
 def _training_seconds(spell: Spell, began: float, rule: Rule) -> dict[str, float]:
-    end = spell.saves[-1].time if spell.ended_with_a_save else spell.latest
+    moved_until = spell.latest
+    if spell.hangs and spell.failure and spell.failure.cause == "hang":
+        moved_until = max(began, spell.hangs[-1].time - spell.hangs[-1].seconds)
+    end = spell.saves[-1].time if spell.ended_with_a_save else moved_until
     kept_until = end if rule == Rule() else min(end, max(began, spell.last_kept))
     early = sum(save.seconds for save in spell.saves if began < save.time <= kept_until)
     late = sum(save.seconds for save in spell.saves if save.time > kept_until)
     return {
         "kept": max(0.0, kept_until - began - early),
         "redone": max(0.0, end - kept_until - late),
-        "saving": early + late + spell.latest - end,
+        "saving": early + late + moved_until - end,
+        "down": spell.latest - moved_until,
     }

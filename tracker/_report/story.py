@@ -102,7 +102,9 @@ def _close(chapter: Chapter, spell: Spell, history: History) -> None:
     if failure := spell.failure:
         chapter.status, chapter.host = "failed", chapter.host or line(failure.host)
         chapter.cause = paragraph("; ".join(filter(None, [failure.message, failure.gave_up])))
-        chapter.traceback = paragraph(failure.traceback, 6000) or chapter.traceback
+        # The end is rank 0's, whose traceback says nothing of why another rank failed.
+        own = "" if failure.rank else chapter.traceback
+        chapter.traceback = paragraph(failure.traceback, 6000) or own
 
 
 def _hang(hang: Hang) -> dict[str, Any]:

@@ -131,7 +131,9 @@ def _record_indices() -> None:
 
 
 def _indices_of(source: Any) -> list[int] | None:
-    """Returns the places in the loader's dataset of the latest batch's samples, if they are known."""
+    """Returns the indices of the latest batch's samples, beneath any ``Subset``, if they are known."""
+    from torch.utils.data import Subset
+
     if source._planned:
         found = source._planned.indices(source.done)
     elif source.is_stream or hasattr(source.data, "state_dict"):
@@ -139,6 +141,10 @@ def _indices_of(source: Any) -> list[int] | None:
     else:
         found = dict(getattr(source._iterator, "_drawn", None) or ()).get(source.done)
     try:
-        return [int(found)] if isinstance(found, int) else [*map(int, found)]
+        indices = [int(found)] if isinstance(found, int) else [*map(int, found)]
     except (TypeError, ValueError):
         return None
+    dataset = getattr(source.data, "dataset", None)
+    while isinstance(dataset, Subset):
+        indices, dataset = [int(dataset.indices[each]) for each in indices], dataset.dataset
+    return indices

@@ -18,7 +18,7 @@ function batchInWords({ passes }, step, lastStep) {
   if (!pass || step > pass.after + (pass.steps ?? lastStep - pass.after)) return "It is not known, since no pass of run.steps covers this step.";
   const index = step - pass.after - 1;
   return `${pass.epoch ? `Epoch ${pass.epoch}` : `The pass from step ${format.whole(pass.after + 1)}`}, ` +
-    `batch ${format.whole(index)}${pass.steps ? ` of ${format.whole(pass.steps)}` : ""}, counted from 0`;
+    `batch ${format.whole(index)} (counted from 0)${pass.steps ? ` of ${format.whole(pass.steps)}` : ""}`;
 }
 
 /** A curve's values at the step nearest to this one, and how far away that is. @param {Curve} curve @param {number} step */
@@ -107,7 +107,7 @@ class StepCard {
     const curves = await this.#curves(item, names.map((name) => [metricId(item.details, name) ?? ""]), step);
     return factRows(curves.map(([curve], i) => {
       const { values, where } = nearestReading(curve, step);
-      return [names[i], el("b", {}, shortened(values.map((value) => format.number(value, 5)).join(", "), 200)), where];
+      return [[names[i], idsOverRanks(item.details, names[i]) && muted(" on rank 0")], el("b", {}, shortened(values.map((value) => format.number(value, 5)).join(", "), 200)), where];
     }));
   }
 
@@ -147,7 +147,12 @@ class StepCard {
   /** @param {Shown} item @param {number} step */
   #redo(item, step) {
     if (!item.extras) return null;
-    const command = (chapterAt(item, step) ?? item.extras.chapters.findLast((chapter) => chapter.command))?.command;
+    const [first, last] = [item.extras.chapters.at(0), item.extras.chapters.at(-1)];
+    // A run that failed has no record of the step that it failed in.
+    const chapter = chapterAt(item, step) ?? (last?.status === "failed" && step === Number(last.last_step) + 1 ? last : null);
+    if (!chapter && first?.kind === "fork" && step <= Number(first.first_step)) return el("p", {}, `This run was ${first.opening}. Select the step in that run.`);
+    if (!chapter || !item.extras.passes.length) return null;
+    const { command } = chapter;
     return [
       commandBox(`tracker redo ${item.extras.argument} --step ${step} -- ${command?.text ?? "COMMAND"}`),
       !command && el("p", { class: "warning" }, "The log has no command, so put your own in place of COMMAND."),

@@ -131,6 +131,6 @@ class TimePanel {
       RUN_COLUMN,
       column("share", "Goodput", (share) => `${Math.round(100 * share)}%`),
       ...SPENT.map(([kind, title]) => column(kind, title, format.duration)),
-    ], shown.filter(({ extras }) => extras));
+    ], shown.filter((item) => this.applies([item])));
   }
 }
