@@ -214,7 +214,8 @@ def _allow_reading_by(pid: int) -> None:
 
 def _fingerprint_of_globals(thread: int) -> int:
     """A loop at the top of a script keeps its variables where py-spy does not look."""
-    frame, values = sys._current_frames().get(thread), []
+    frame = sys._current_frames().get(thread)
+    values: list[object] = []
     while frame:
         if frame.f_code.co_name == "<module>":
             values += frame.f_globals.copy().values()
