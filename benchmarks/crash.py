@@ -26,7 +26,7 @@ from support import jobs, mlflow_server, processes, tensorboard
 from support.proxy import FaultProxy
 
 _FAULTS = {"delay": 0.1, "drop": 0.1, 429: 0.1, 503: 0.1}
-_MOMENTS = {"anywhere": 4, "resume": 2, "save": 3, "delivered": 1}
+_MOMENTS = {"anywhere": 4, "start": 1, "resume": 1, "save": 3, "delivered": 1}
 _STEPS_PER_KILL = 10
 
 
@@ -46,7 +46,7 @@ def _train(run_dir: Path, epochs: int, uri: str | None, pause: float = 0, hold_a
 def _until(condition: Callable[[], object], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
-        time.sleep(0.0005)
+        time.sleep(0.001)
 
 
 def _attempt_in_mlflow(run_dir: Path) -> int:
@@ -54,15 +54,20 @@ def _attempt_in_mlflow(run_dir: Path) -> int:
     return max((cursor["done"][0] for cursor in cursors), default=0)
 
 
-def _await_moment(moment: str, run_dir: Path, rng: random.Random) -> None:
+def _await_moment(moment: str, run_dir: Path, pid: int, rng: random.Random) -> None:
+    """Each moment counts from a sign of the attempt, so that a busy machine meets the same ones."""
+
     def fresh(folder: str, pattern: str, seconds: float) -> None:
         old = set(run_dir.glob(f"{folder}/{pattern}"))
         _until(lambda: set(run_dir.glob(f"{folder}/{pattern}")) - old, seconds)
 
-    if moment == "resume":
+    if moment == "start":
+        time.sleep(rng.uniform(0, 0.12))
+    elif moment == "resume":
+        fresh("log", "*.jsonl", 60)
         time.sleep(rng.uniform(0, 0.12))
     elif moment == "save":
-        fresh("checkpoints", "*.partial", 5)
+        fresh("checkpoints", "*.partial", 60)
         time.sleep(rng.uniform(0, 0.008))
     elif moment == "end":
         fresh("checkpoints", "*final*", 120)
@@ -71,7 +76,8 @@ def _await_moment(moment: str, run_dir: Path, rng: random.Random) -> None:
         _until(lambda: _attempt_in_mlflow(run_dir) > before, 60)
         time.sleep(rng.uniform(0, 1))
     else:
-        time.sleep(rng.uniform(0.1, 1.5))
+        _until(lambda: _has_stepped(run_dir, pid), 60)
+        time.sleep(rng.uniform(0, 0.4))
 
 
 def _kill_repeatedly(
@@ -85,7 +91,7 @@ def _kill_repeatedly(
         log = run_dir.with_name("output.txt")
         job = processes.launch(_train, run_dir, epochs, uri, pause, hold_at, log=log)
         pids.append(job.pid)
-        _await_moment(moment, run_dir, rng)
+        _await_moment(moment, run_dir, job.pid, rng)
         # Half the time the follower and the loader's worker are left to notice by themselves.
         if rng.random() < 0.5:
             with suppress(ProcessLookupError):
