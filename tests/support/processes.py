@@ -1,5 +1,6 @@
 """Real child processes that start at once, forked from a server that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -15,6 +16,7 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "tracker._run.open", 
 
 
 def _main(function, arguments, options, log):
+    gc.freeze()  # or the first full collection would copy all of the server's pages
     if os.getsid(0) != os.getpid():
         os.setsid()  # a job of its own, as under a scheduler
     multiprocessing.set_start_method("fork", force=True)
