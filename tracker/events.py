@@ -565,6 +565,8 @@ class Fingerprint(Event):
     rng: list[dict[str, str]] = []
     #: By attached name and block. It is rank 0's, or for sharded state that of all ranks together.
     state: dict[str, dict[str, str]] = {}
+    #: Only digests that were made by the same method can be compared.
+    method: int = 1
 
 
 class Recovery(Event):

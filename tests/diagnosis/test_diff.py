@@ -9,8 +9,11 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
+import tracker
 from support.diagnosis import SAVING, crash, nudge, train
 from tracker._cli import cli
+from tracker._shared.digests import _sums_on_device
+from tracker.events import Fingerprint
 from tracker.plugin import Digest
 
 EACH_STEP = {"fingerprint": {"every_steps": 1}}
@@ -57,8 +60,6 @@ def test_the_first_difference_is_named(usual, run_dir, options, expected):
 
 
 def test_one_changed_number_in_any_batch_of_a_step_is_found(tmp_path):
-    import tracker
-
     for name, odd in (("a", 0.0), ("b", 1e-30)):
         batches = [{"x": torch.zeros(9), "text": ["a"]} for _ in range(8)]
         batches[4]["x"][3] = odd
@@ -91,8 +92,32 @@ def test_a_digest_sees_order_and_sign_and_is_the_same_by_either_way(size, dtype,
     digests = [Digest(each).hex() for each in (values, swapped, -values)]
     assert len(set(digests)) == 3
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tracker._shared.digests._SMALL_BYTES", 0)
+        patch.setattr("tracker._shared.digests._sums_on_host", _sums_on_device)
         assert Digest(values).hex() == digests[0]
+
+
+def test_a_long_tensor_has_the_same_digest_by_either_way(monkeypatch):
+    values = torch.randn(2**19 + 3, generator=torch.Generator().manual_seed(0))
+    on_host = Digest(values).hex()
+    monkeypatch.setattr("tracker._shared.digests._sums_on_host", _sums_on_device)
+    assert Digest(values).hex() == on_host
+
+
+def test_a_digest_sees_the_same_bits_flipped_in_any_words():
+    masks = [-1, -(2**63), 2**31, 2**31 - 2**63, 2**32 - 1, -(2**32), 2**63 - 1, 1]
+    places = [torch.tensor([n >> bit & 1 for bit in range(4)]) for n in range(1, 16)]
+    for values in (torch.zeros(4, dtype=torch.int64), torch.arange(-4.0, 4).view(torch.int64)):
+        changed = [values ^ each * mask for each in places for mask in masks]
+        assert len({Digest(each).hex() for each in [values, *changed]}) == len(changed) + 1
+
+
+def test_digests_of_another_method_are_not_taken_for_a_difference(tmp_path):
+    for name, method in {"old": 1, "other": 1, "new": 2}.items():
+        with tracker.start(tmp_path / name, plugins=[]) as run:
+            run.emit(Fingerprint(step=1, batches=[name], method=method))
+    found = diff(tmp_path / "old", tmp_path / "new")
+    assert (found["cause"], found["fingerprints"]) == (None, False)
+    assert diff(tmp_path / "old", tmp_path / "other")["cause"] == "data"
 
 
 @pytest.mark.gpu

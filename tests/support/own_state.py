@@ -35,12 +35,15 @@ def train(folder, kind, stop=None):
     else:
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
     queue, total = deque(maxlen=3), 0.0
+    net.register_buffer("slot", torch.tensor(0))
     with tracker.start(folder, plugins=["checkpoint"]) as run:
         run.attach(model=model, optimizer=optimizer, queue=queue)
         for _ in run.epochs(3):
             for _ in run.steps(range(6)):
                 if rank == 0 and run.step % 2:
                     run.log({"valid/loss": score(net)})
+                if run.step == 1:
+                    net.slot -= rank  # every bit of -1 differs from 0
                 x = torch.randn(8, 4) + rank
                 queue.append(x.mean())
                 total += x.max().item()

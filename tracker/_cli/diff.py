@@ -17,7 +17,7 @@ def command(a: Path, b: Path, as_json: bool) -> None:
     It exits with 0 if they do not differ, 1 if they do, and 2 if one cannot be read. The fingerprint
     plugin lets it look at the data, the random generators and the attached objects too.
     """
-    from tracker._view.diff import Side, environment_differences, findings
+    from tracker._view.diff import Side, environment_differences, findings, have_fingerprints
     from tracker._view.terminal import emit, strict_json
 
     try:
@@ -28,7 +28,7 @@ def command(a: Path, b: Path, as_json: bool) -> None:
         raise click.exceptions.Exit(2) from None
     environment = environment_differences(sides["A"].record, sides["B"].record)
     drifts = [f"in {k}, at step {e.step:,}: {e.message}" for k in sides for e in sides[k].drifts]
-    fingerprints = all(side.batches for side in sides.values())
+    fingerprints = have_fingerprints(*sides.values())
     if as_json:
         listed = [
             {"step": f.step, "cause": f.cause, "message": f.message} | f.details for f in found
@@ -48,7 +48,10 @@ def command(a: Path, b: Path, as_json: bool) -> None:
         if readings:
             say(f"Left out as timings or readings of the machine: {', '.join(readings)}")
         if not fingerprints:
-            say("Only configs and metrics were compared. The fingerprint plugin tells more.")
+            say(
+                "Only configs and metrics were compared. Train both with this release's "
+                "fingerprint plugin to learn more."
+            )
         if found and environment is None:
             say("With the provenance plugin, code, packages and hardware are compared too.")
     raise click.exceptions.Exit(1 if found else 0)

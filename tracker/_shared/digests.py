@@ -18,8 +18,6 @@ from torch import Tensor
 from tracker._shared.models import is_dtensor
 
 _WORDS_AT_ONCE = 2**18
-#: Up to this many bytes on the CPU, NumPy is quicker than a call of torch's.
-_SMALL_BYTES = 2**16
 _SAMPLED_NUMBERS, _SAMPLED_ITEMS = 256, 1024
 
 
@@ -70,7 +68,10 @@ class Digest:
         return hashlib.blake2b(ascii(plain).encode(), digest_size=size).hexdigest()
 
     def _checksums(self, tensor: Any) -> list[Any]:
-        """Sums the tensor's 64-bit words, each times an odd number that depends on its place."""
+        """Sums the tensor's 32-bit words, each times an odd 64-bit number that goes by its place.
+
+        The words are half as wide as the sum, so that no bit of them is lost to an overflow.
+        """
         if not is_readable(tensor := local_part(tensor)):
             return [str(tensor.layout)]
         parts: list[Any] = [tuple(tensor.shape)]
@@ -78,15 +79,22 @@ class Digest:
             return parts
         tensor = sample_of(tensor, _SAMPLED_NUMBERS) if self._sampled else tensor
         data = tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
-        if len(data) % 8 or data.storage_offset() % 8:
-            data = torch.cat([data, data.new_zeros(-len(data) % 8)])
-        if data.is_cpu and len(data) <= _SMALL_BYTES:
-            small = data.numpy().view(np.int64)
-            return [*parts, int((small ^ small >> 32).dot(_multipliers()[: len(small)]))]
-        for words in data.view(torch.int64).split(_WORDS_AT_ONCE):
-            mixed = (words >> 32).bitwise_xor_(words)
-            parts.append(mixed.mul_(_multipliers_on(words.device)[: len(words)]).sum())
-        return parts
+        if len(data) % 4 or data.storage_offset() % 4:
+            data = torch.cat([data, data.new_zeros(-len(data) % 4)])
+        words = data.view(torch.int32)
+        return parts + (_sums_on_host(words) if words.is_cpu else _sums_on_device(words))
+
+
+def _sums_on_host(words: Tensor) -> list[Any]:
+    """NumPy gives the same sums as a device, and is quicker here than torch."""
+    array = words.numpy()
+    pieces = (array[at : at + _WORDS_AT_ONCE] for at in range(0, len(array), _WORDS_AT_ONCE))
+    return [int(each.dot(_multipliers()[: len(each)])) for each in pieces]
+
+
+def _sums_on_device(words: Tensor) -> list[Any]:
+    multipliers = _multipliers_on(words.device)
+    return [(each * multipliers[: len(each)]).sum() for each in words.split(_WORDS_AT_ONCE)]
 
 
 def local_part(tensor: Any) -> Any:
@@ -131,7 +139,7 @@ def _scrambled(places: Any) -> Any:
 
 @cache
 def _multipliers() -> Any:
-    return _scrambled(np.arange(1, _SMALL_BYTES // 8 + 1, dtype=np.int64))
+    return _scrambled(np.arange(1, _WORDS_AT_ONCE + 1, dtype=np.int64))
 
 
 @cache

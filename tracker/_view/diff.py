@@ -37,6 +37,7 @@ class Side:
         self.config = without_own_folder(flatten(record.config), record.dir)
         self.configs: list[Config] = []
         self.drifts: list[Alert] = []
+        self.method = 0
         self.batches: dict[int, list[str]] = {}
         self.rng: dict[int, dict[tuple[int, str], str]] = {}
         self.state: dict[int, dict[tuple[str, str], str]] = {}
@@ -49,6 +50,10 @@ class Side:
                 self.drifts.append(event)
 
     def _add(self, event: Fingerprint) -> None:
+        if (
+            event.method != self.method
+        ):  # of a run that was resumed after an upgrade, the later count
+            self.method, self.batches, self.rng, self.state = event.method, {}, {}, {}
         if event.batches:
             self.batches[event.step] = event.batches
         if event.rng:
@@ -70,10 +75,15 @@ class Side:
         return step
 
 
+def have_fingerprints(a: Side, b: Side) -> bool:
+    return bool(a.batches and b.batches) and a.method == b.method
+
+
 def findings(a: Side, b: Side) -> tuple[list[Finding], list[str]]:
     """Returns each respect's first difference, earliest first, and the timings that were left out."""
     metric, readings = _metrics(a.record, b.record)
-    found = filter(None, [_config(a, b), _data(a, b), _rng(a, b), _state(a, b), metric])
+    digests = [_data(a, b), _rng(a, b), _state(a, b)] if a.method == b.method else []
+    found = filter(None, [_config(a, b), *digests, metric])
     return sorted(found, key=lambda each: (each.step, get_args(Cause).index(each.cause))), readings
 
 

@@ -13,6 +13,9 @@ from tracker.events import Alert, Fingerprint
 if TYPE_CHECKING:
     from tracker_plugins.fingerprint._digests import StepDigests
 
+#: It goes up whenever the same values get another digest.
+_METHOD = 2
+
 
 class Fingerprinter:
     """Records a digest of each training batch and, at an interval, of the generators and state."""
@@ -95,7 +98,7 @@ class Fingerprinter:
             ).hex()
         batches = [each["batch"] for each in ranks if each["batch"]]
         rng = [each["rng"] for each in with_state]
-        run.emit(Fingerprint(step=step, batches=batches, rng=rng, state=state))
+        run.emit(Fingerprint(step=step, batches=batches, rng=rng, state=state, method=_METHOD))
         if len(with_state) == run.world_size > 1:
             self._check_replicas(
                 run, step, [each["weights"] for each in ranks], ranks[0]["wrapped"]
