@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import tracker
@@ -18,6 +19,8 @@ from support.jobs import Crash, points
 from support.processes import cli
 from support.torchrun import torchrun
 from tracker import checkpoints
+from tracker._checkpoints import loading
+from tracker._state.trained import changed_in
 from tracker.errors import CheckpointError
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "format-2" / "sharded"
@@ -61,6 +64,7 @@ def two(tmp_path_factory):
         "summaries",
         "slow_steps",
         "frozen",
+        "rotten",
         "at_a_url",
     )
     launch(folder, 2, *first, *EXACT, fails=True)
@@ -246,6 +250,26 @@ def test_frozen_shards_are_written_once_and_dcp_still_reads_the_folder(two):
     loaded = {"model.0.weight": torch.empty(1000, 1100)}
     dcp.load(loaded, checkpoint_id=(run_dir / final.path).with_suffix(".shards"), no_dist=True)
     assert_equal(loaded["model.0.weight"], whole["0.weight"])
+
+
+def test_the_scripts_own_shards_stand_in_for_damaged_parts(two):
+    for refusal, is_mended, resumed in results(two, "rotten"):
+        assert "is damaged, and the script does not build the same frozen weights" in refusal
+        assert_equal(resumed, results(two, "frozen")[0][1])
+        assert is_mended
+
+
+def test_trainable_weights_of_a_sharded_model_are_those_that_any_rank_changed(two, tmp_path):
+    assert cli("weights", two / "frozen/cut", "--trainable", "-o", tmp_path / "a").returncode == 0
+    whole = results(two, "frozen")[0][1]
+    assert_equal(load_file(tmp_path / "a"), {key: whole[key] for key in ("1.weight", "1.bias")})
+
+    state = checkpoints.read(two / "frozen/cut", "final")["model"]
+    ranks = loading.read(two / "frozen/cut", checkpoints.find(two / "frozen/cut"))["ranks"]
+    initial = [each["trained"]["initial"]["model"] for each in ranks]
+    state["0.weight"][-1, -1] += 1
+    assert changed_in(state, initial).keys() == {"0.weight", "1.weight", "1.bias"}
+    assert changed_in(state, initial[:1]) is None
 
 
 def test_at_a_url_each_node_sends_its_own_shards(two, monkeypatch):

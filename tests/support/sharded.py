@@ -194,9 +194,9 @@ def separate_disks(folder):
     return _error_of(lambda: train(folder / f"node-{RANK}"))
 
 
-def _fine_tune(place, crash_at=None):
+def _fine_tune(place, crash_at=None, seed=0):
     """Each rank has 2 MB of a frozen base."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(1100, 1000).requires_grad_(False), nn.Linear(1000, 2))
     optimizer = torch.optim.AdamW(fully_shard(model).parameters(), 0.01)
     with suppress(Crash), tracker.start(place, plugins=PLUGINS) as run:
@@ -213,6 +213,18 @@ def _fine_tune(place, crash_at=None):
 def frozen(folder):
     _fine_tune(folder / "cut", crash_at=4)
     return [_fine_tune(folder / name) for name in ("cut", "whole")]
+
+
+def rotten(folder):
+    """Each rank's frozen shards are damaged, and at first the script builds other weights."""
+    _fine_tune(folder, crash_at=4)
+    (part,) = folder.glob(f"checkpoints/parts/*__{RANK}_0.distcp")
+    sound = part.read_bytes()
+    part.write_bytes(sound[: 2**20] + b"rot" + sound[2**20 + 3 :])
+    dist.barrier()
+    refusal = _error_of(lambda: _fine_tune(folder, seed=1))
+    _fine_tune(folder, crash_at=4)
+    return refusal, part.read_bytes() == sound, _fine_tune(folder)
 
 
 def at_a_url(folder):

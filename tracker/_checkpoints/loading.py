@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -45,7 +45,7 @@ def read(
     run_dir: Path,
     checkpoint: Checkpoint,
     sent: Mapping[str, bytes] = MappingProxyType({}),
-    lost: "tuple[Container[str], LostTensors] | None" = None,
+    lost: "LostTensors | None" = None,
 ) -> Contents:
     """Opens a verified checkpoint on the CPU. Sharded tensors stay on disk until they are restored.
 
@@ -79,7 +79,7 @@ def read(
     if checkpoint.shards:
         from tracker._checkpoints.sharded import open_shards
 
-        open_shards(run_dir, checkpoint, contents, open_file)
+        open_shards(run_dir, checkpoint, contents, open_file, lost)
     return contents
 
 
@@ -87,7 +87,7 @@ def _read_parts(
     checkpoint: Checkpoint,
     contents: Contents,
     open_file: Callable[[str], io.BufferedIOBase],
-    lost: "tuple[Container[str], LostTensors] | None",
+    lost: "LostTensors | None",
 ) -> None:
     import torch
 
@@ -97,14 +97,16 @@ def _read_parts(
 
     listed = {each.path for each in checkpoint.parts if not storage.is_shard(each.path)}
     shared = {each[1]: SharedTensor(*each) for each in contents["shared"] if each[2] in listed}
+    if lost:
+        lost.tensors = [SharedTensor(*each) for each in contents["shared"] if each[2] in lost.paths]
 
     @cache  # what was one tensor is one again, and equal ones stay apart
     def tensor(_: int, digest: str, shape: Any, dtype: Any) -> Any:
         if digest not in shared:
             raise CheckpointError(f"{checkpoint.path} needs a part that its index does not list")
-        if lost and shared[digest].path in lost[0]:
+        if lost and shared[digest].path in lost.paths:
             blank = torch.empty(shape, dtype=dtype, device="cpu")
-            lost[1].blanks[id(blank)] = blank, shared[digest]
+            lost.blanks[id(blank)] = blank, shared[digest]
             return blank
         with open_file(shared[digest].path) as file:
             return tensor_files.read(file, shared[digest].span)
@@ -120,12 +122,17 @@ def _read_parts(
     contents["ranks"] = map_leaves(contents["ranks"], fill)
 
 
+def is_written_by(path: str, ranks: Group) -> bool:
+    """Whether this rank looks after a file. On fewer ranks than wrote them, each takes several."""
+    return storage.writer_of(path) % ranks.size == ranks.rank
+
+
 def damaged_on_ranks(run_dir: Path, checkpoint: Checkpoint, ranks: Group) -> list[str]:
     """Returns the damaged files. Every rank calls it, and checks those that it has written."""
     if checkpoint.shards and not url_of(run_dir):
         require_shared_storage(run_dir, ranks)
     files = storage.files_of(checkpoint)
-    own = [each for each in files if storage.writer_of(each.path) % ranks.size == ranks.rank]
+    own = [each for each in files if is_written_by(each.path, ranks)]
     damaged = [each.path for each in own if not storage.obtain(run_dir, checkpoint, each)]
     return ranks.agree("checking a checkpoint", damaged, lambda lists: [*chain(*lists)])
 
@@ -134,7 +141,7 @@ def read_on_ranks(
     run_dir: Path,
     checkpoint: Checkpoint,
     ranks: Group,
-    lost: "tuple[Container[str], LostTensors] | None" = None,
+    lost: "LostTensors | None" = None,
 ) -> Contents:
     """Opens a verified checkpoint on every rank. Rank 0 sends its files to a rank that lacks them."""
 
@@ -144,7 +151,7 @@ def read_on_ranks(
     lacking = [
         each.path
         for each in (storage.files_of(checkpoint) if ranks.rank else ())
-        if not (storage.is_shard(each.path) or (lost and each.path in lost[0]))
+        if not (storage.is_shard(each.path) or (lost and each.path in lost.paths))
         and not storage.matches(run_dir, each)
     ]
     return read(run_dir, checkpoint, ranks.agree("loading a checkpoint", lacking, send), lost)

@@ -113,10 +113,13 @@ class CheckpointManager:
         if lost_parts:
             from tracker._checkpoints.mending import LostTensors
 
-            files = [each for each in checkpoint.parts if each.path in lost_parts]
-            self.lost = LostTensors(self._dir, files if self._ranks.rank == 0 else [])
-        lost = (lost_parts, self.lost) if self.lost else None
-        contents = loading.read_on_ranks(self._dir, checkpoint, self._ranks, lost)
+            own = [
+                each
+                for each in checkpoint.parts
+                if each.path in lost_parts and loading.is_written_by(each.path, self._ranks)
+            ]
+            self.lost = LostTensors(self._dir, lost_parts, own)
+        contents = loading.read_on_ranks(self._dir, checkpoint, self._ranks, self.lost)
         intact = [each for each in checkpoint.parts if each.path not in lost_parts]
         self._writer.adopt(self._dir, intact, contents.get("shared", ()))
         return contents
@@ -222,13 +225,15 @@ class CheckpointManager:
     def _prune_own_shards(self, needed: list[str]) -> None:
         """Rank 0 cannot prune another node's disk, so there each rank does that for itself."""
         if self._sender:
-            rank, size = self._ranks.rank, self._ranks.size
-            own = [p for p in needed if storage.is_shard(p) and storage.writer_of(p) % size == rank]
-            self._sender.keep_only(own)
+
+            def is_own(path: str) -> bool:
+                return storage.is_shard(path) and loading.is_written_by(path, self._ranks)
+
+            self._sender.keep_only(filter(is_own, needed))
             spared = {*needed, *(part.path for each in self._abandoned for part in each.parts)}
             for file in (self._dir / storage.PARTS).glob("*.distcp"):
                 path = f"{storage.PARTS}/{file.name}"
-                if storage.writer_of(path) % size == rank and path not in spared:
+                if is_own(path) and path not in spared:
                     file.unlink(missing_ok=True)
 
     def _draft(self, request: SaveRequest) -> Checkpoint:

@@ -64,7 +64,8 @@ class ShardSender:
             self._wake.wait(_RETRY_SECONDS)
             self._wake.clear()
             try:
-                self._send_all(open_store(self._url))
+                if self._held or self._next():
+                    self._send_all(open_store(self._url))
             except Exception as error:
                 if not self._has_warned:
                     self._has_warned = True

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from tracker._checkpoints import shards
 from tracker._checkpoints.codec import StoredTensor, TreePath, map_leaves, tag_of, tagged
 from tracker._checkpoints.contents import Contents, RankState
+from tracker._checkpoints.mending import LostTensors
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint
 
@@ -41,10 +42,14 @@ def split(state: RankState) -> tuple[RankState, dict[str, torch.Tensor], list[An
 
 
 def open_shards(
-    run_dir: Path, checkpoint: Checkpoint, contents: Contents, open_file: Callable[[str], Any]
+    run_dir: Path,
+    checkpoint: Checkpoint,
+    contents: Contents,
+    open_file: Callable[[str], Any],
+    lost: LostTensors | None,
 ) -> None:
     """Puts a ``StoredTensor`` in the place of each placeholder."""
-    reader = shards.ShardReader(run_dir, checkpoint, open_file)
+    reader = shards.ShardReader(run_dir, checkpoint, open_file, lost)
 
     def bind(_: TreePath, value: Any) -> Any:
         if tag_of(value) != "sharded":

@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 from tracker._checkpoints import storage
+from tracker._checkpoints.mending import LostTensors
 from tracker._shared.files import fsync_path, inside
 from tracker.errors import CheckpointError
 from tracker.events import Checkpoint, StoredFile
@@ -86,9 +87,14 @@ class ShardReader:
     """Reads tensors, or the parts of them that this rank needs. It owns the folder's metadata."""
 
     def __init__(
-        self, run_dir: Path, checkpoint: Checkpoint, open_file: Callable[[str], Any]
+        self,
+        run_dir: Path,
+        checkpoint: Checkpoint,
+        open_file: Callable[[str], Any],
+        lost: LostTensors | None,
     ) -> None:
         self._dir, self._checkpoint, self._open = run_dir.absolute(), checkpoint, open_file
+        self._lost = lost
         self._files = {str(self._dir / each.path): each for each in storage.files_of(checkpoint)}
 
     @cached_property
@@ -115,12 +121,17 @@ class ShardReader:
         planner = DefaultLoadPlanner(flatten_state_dict=False)
         planner.set_up_planner({key: target}, self._metadata)
         plan = planner.create_local_plan()
-        for path in {
-            self._metadata.storage_data[i.storage_index].relative_path for i in plan.items
-        }:
+        places = [self._metadata.storage_data[item.storage_index] for item in plan.items]
+        for place in places:
+            file, lost = self._files[place.relative_path], self._lost
+            if lost and file.path in lost.paths:
+                if len(places) == 1 and lost.is_in(target, file.path, place.offset):
+                    return
+                if not storage.matches(self._dir, file):  # it may have been written again
+                    raise lost.error(file.path)
             # At a URL, a node has at first only the shards that it has written itself.
-            file = self._files[path]
-            if not (os.path.exists(path) or storage.obtain(self._dir, self._checkpoint, file)):
+            is_here = os.path.exists(place.relative_path)
+            if not (is_here or storage.obtain(self._dir, self._checkpoint, file)):
                 raise CheckpointError(f"{file.path} is neither on this node nor at the run's URL")
         reader = FileSystemReader(self._dir)
         reader.set_up_storage_reader(self._metadata, False)

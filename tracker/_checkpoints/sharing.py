@@ -105,8 +105,7 @@ class Sharing:
         self._since = {
             v: step if k.has_changed else before.get(v, step) for k, v in samples.items()
         }
-        for buffer in (each for each, sample in samples.items() if sample in known):
-            buffer.digest = buffer.digest or digest_of(buffer.tensor)
+        _fill_in_digests(each for each, sample in samples.items() if sample in known)
         old = [each for each in samples if each.digest in self._stored]
         new = [
             k for k, v in samples.items() if k.digest not in self._stored and self._since[v] < step
@@ -116,8 +115,7 @@ class Sharing:
         if _size(old + new) < max(LEAST_BYTES, _LEAST_SHARE * _size(buffers)):
             return {}, []
         if new:
-            for buffer in new:
-                buffer.digest = buffer.digest or digest_of(buffer.tensor)
+            _fill_in_digests(new)
             distinct = {each.digest: each for each in new}
             files[path], spans = tensor_files.write(
                 run_dir, path, (b.tensor for b in distinct.values())
@@ -127,6 +125,11 @@ class Sharing:
                 self._stored[digest] = SharedTensor(samples[buffer], digest, *span)
         places = {id(each.tensor): self._stored[each.digest] for each in old + new}
         return places, [files[path] for path in sorted({each.path for each in places.values()})]
+
+
+def _fill_in_digests(buffers: Iterable[Buffer]) -> None:
+    for buffer in buffers:
+        buffer.digest = buffer.digest or digest_of(buffer.tensor)
 
 
 def _size(buffers: Iterable[Buffer]) -> int:

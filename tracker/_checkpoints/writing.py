@@ -61,8 +61,10 @@ class Writer:
     def write_shards(
         self, run_dir: Path, draft: Checkpoint, items: list[Any], staged: dict[str, Tensor]
     ) -> RankShards:
+        # Buffers compare with the previous snapshot, so a save that fails must leave no file here.
+        previous, self._last_shards = self._last_shards, ([], [])
         name = storage.shard_name(self._rank)
-        new_path = _part_paths(draft, lambda _: name)
+        new_path = _part_paths(draft, name)
         places, files = self._shard_sharing.share(
             run_dir, self.shards.buffers, draft.step, new_path
         )
@@ -73,7 +75,7 @@ class Writer:
         path = storage.new_part(draft, name) if url_of(run_dir) else in_folder
         buffers = {id(each.tensor): each for each in self.shards.buffers}
         own = [buffers.get(key) or Buffer(tensor) for key, tensor in rest.items()]
-        file, spans = self._unchanged_shards(run_dir, path, own) or tensor_files.write(
+        file, spans = self._unchanged_shards(run_dir, path, own, *previous) or tensor_files.write(
             run_dir, path, rest.values()
         )
         self._last_shards = own, spans
@@ -84,10 +86,14 @@ class Writer:
         )
 
     def _unchanged_shards(
-        self, run_dir: Path, path: str, buffers: list[Buffer]
+        self,
+        run_dir: Path,
+        path: str,
+        buffers: list[Buffer],
+        before: list[Buffer],
+        spans: list[Span],
     ) -> tuple[StoredFile, list[Span]] | None:
         """Takes the previous file again if it has just these shards, as at the end of training."""
-        (before, spans), self._last_shards = self._last_shards, ([], [])
         is_same = buffers == before and all(each.is_unchanged for each in buffers)
         file = self._shard_files.intact(run_dir).get(spans[0].path) if spans and is_same else None
         if file is None or file.size < LEAST_BYTES:
@@ -107,7 +113,7 @@ class Writer:
         previous: Checkpoint | None,
     ) -> Checkpoint:
         """Completes the checkpoint on rank 0."""
-        new_path = _part_paths(draft, lambda is_initial: storage.INITIAL * is_initial + ".tensors")
+        new_path = _part_paths(draft, ".tensors")
         places, files = self._plain_sharing.share(run_dir, self.plain.buffers, draft.step, new_path)
         shared = [*{*places.values(), *(each for rank in shards for each in rank.shared)}]
         if shards:
@@ -139,10 +145,10 @@ class Writer:
         return draft.model_copy(update={"size": main.size, "sha256": main.sha256})
 
 
-def _part_paths(draft: Checkpoint, ending: Callable[[bool], str]) -> Callable[[bool], str]:
+def _part_paths(draft: Checkpoint, ending: str) -> Callable[[bool], str]:
     if "final" in draft.roles:
         return lambda _: ""
-    return lambda is_initial: storage.new_part(draft, ending(is_initial))
+    return lambda is_initial: storage.new_part(draft, storage.INITIAL * is_initial + ending)
 
 
 def _link(run_dir: Path, source: str, path: str) -> bool:

@@ -78,22 +78,23 @@ def command(
 def _trained(run: Path, checkpoint: "Checkpoint", name: str, state: Any) -> tuple[Any, Any]:
     """Returns the state to write from, and PEFT's adapters if the model has any."""
     from tracker._checkpoints import loading
-    from tracker._state.trained import digests_of
+    from tracker._state.trained import changed_in
 
-    known = loading.read(run, checkpoint)["ranks"][0].get("trained", {})
-    initial, adapters = (known.get(key, {}).get(name) for key in ("initial", "adapters"))
-    if initial is None and not adapters:
+    ranks = [each.get("trained", {}) for each in loading.read(run, checkpoint)["ranks"]]
+    initial = [each["initial"][name] for each in ranks if name in each.get("initial", ())]
+    adapters = ranks[0].get("adapters", {}).get(name)
+    changed = changed_in(state, initial) if initial else None
+    if changed is None and not adapters:
         raise CheckpointError(
-            f"the run does not know how {name!r} began, since it was sharded, is no nn.Module, or "
-            "was first trained by an earlier release; leave out --trainable"
+            f"the run does not know how {name!r} began, since it is no nn.Module, was resumed on "
+            "fewer ranks, or was first trained by an earlier release; leave out --trainable"
         )
-    now = digests_of(state) if initial is not None else {}
-    changed = {key: state[key] for key, digest in now.items() if digest != initial.get(key)}
     if not adapters:
         if not changed:
             raise CheckpointError(f"training has not changed {name!r}; leave out --trainable")
         return changed, None
-    if others := changed.keys() - {k for each in adapters.values() for k in each["keys"].values()}:
+    own = {key for each in adapters.values() for key in each["keys"].values()}
+    if others := {*(changed or ())} - own:
         print_warning(
             f"training also changed {len(others)} tensors outside the adapter, such as {min(others)}"
         )

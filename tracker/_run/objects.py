@@ -22,8 +22,8 @@ def attach(attempt: Attempt, objects: Mapping[str, Any]) -> None:
     stages.before_attaching(objects)
     place = stages.begun, parts.state.epoch if parts.state.running else 0
     restore = bool(parts.state.target) and not stages.replaying
-    for name, item in objects.items() if parts.script.may_be_saved and not parts.ranks.rank else ():
-        script.trained.note(name, item, is_untrained=not parts.state.target)
+    for name, item in objects.items() if parts.script.may_be_saved else ():
+        script.trained.note(name, item, parts.ranks.rank, is_untrained=not parts.state.target)
     script.attach(objects, place, restore=restore, staged=bool(stages.done))
     parts.saving.reserve_memory(parts.counter.value)
     parts.config.set_parameters(script.attached.parameters())

@@ -117,6 +117,8 @@ def restore(name: str, target: Any, packed: Any, layout: Layout | None = None) -
                 _restore_other(name, target, state, layout or {})
             if _is_zero(target):
                 target.state.clear()  # loading leaves a second copy here, which nothing uses
+    except CheckpointError:
+        raise
     except Exception as error:
         raise CheckpointError(
             f"the checkpoint does not fit {name!r} ({describe(error)}); "

@@ -1,6 +1,7 @@
 """What the attached models were before training, so that what it changed can be told later."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,13 +12,18 @@ from tracker._shared.digests import Digest
 from tracker._shared.models import is_dtensor
 from tracker._state import objects
 
+#: For each dimension, where a shard begins and its size. It is empty for a whole tensor.
+_Region = tuple[tuple[int, int], ...]
+#: By its key in the state dict, the part of a tensor that a rank has, and a digest of that.
+Initial = dict[str, tuple[_Region, str]]
+
 
 class Trained:
     """Owns a digest of each tensor of each model, from when the run first attached it."""
 
     def __init__(self, by_name: Mapping[str, Any]) -> None:
         self._by_name = by_name
-        self._initial: dict[str, dict[str, str]] = {}
+        self._initial: dict[str, Initial] = {}
         self._adapters: dict[str, Any] = {}
 
     def state_dict(self) -> dict[str, Any]:
@@ -26,21 +32,51 @@ class Trained:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._initial, self._adapters = dict(state["initial"]), dict(state["adapters"])
 
-    def note(self, name: str, item: Any, *, is_untrained: bool) -> None:
+    def note(self, name: str, item: Any, rank: int, *, is_untrained: bool) -> None:
+        """Other ranks note only their shards, since a reader gets all else from rank 0."""
         if not isinstance(item, nn.Module) or self._by_name.get(name) is item:
             return
         with suppress(Exception):  # without these, only `tracker weights --trainable` is refused
-            self._adapters[name] = describe_adapters(item)
+            self._adapters[name] = None if rank else describe_adapters(item)
         with suppress(Exception):
             if is_untrained and name not in self._initial:
-                state = objects.state_of(name, item)
-                if not any(map(is_dtensor, state.values())):
-                    self._initial[name] = digests_of(state)
+                tensors = _tensors_in(objects.state_of(name, item))
+                own = {key: each for key, each in tensors.items() if is_dtensor(each) or not rank}
+                pending = {key: _digest_of(each) for key, each in own.items()}
+                self._initial[name] = {
+                    k: (_region_of(own[k]), d.hex(8)) for k, d in pending.items()
+                }
 
 
-def digests_of(state: Mapping[str, Any]) -> dict[str, str]:
-    tensors = {
-        k: v for k, v in state.items() if isinstance(v, Tensor) and not nn.parameter.is_lazy(v)
-    }
-    pending = {key: Digest(str(tensor.dtype), tensor) for key, tensor in tensors.items()}
-    return {key: digest.hex(8) for key, digest in pending.items()}
+def changed_in(state: Mapping[str, Any], by_rank: Iterable[Initial]) -> dict[str, Tensor] | None:
+    """Returns None if some shards were never noted, as after a resume on fewer ranks."""
+    known: dict[str, dict[_Region, str]] = {}
+    for initial in by_rank:
+        for key, (region, digest) in initial.items():
+            known.setdefault(key, {})[region] = digest
+    changed = {}
+    for key, tensor in _tensors_in(state).items():
+        regions = known.get(key, {(): ""})
+        sizes = [math.prod(size for _, size in each) for each in regions]
+        if () not in regions and sum(sizes) < tensor.numel():
+            return None
+        for (region, digest), size in zip(regions.items(), sizes, strict=True):
+            slices = tuple(slice(first, first + length) for first, length in region)
+            if size and _digest_of(tensor[slices] if slices else tensor).hex(8) != digest:
+                changed[key] = tensor
+    return changed
+
+
+def _tensors_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {k: v for k, v in state.items() if isinstance(v, Tensor) and not nn.parameter.is_lazy(v)}
+
+
+def _digest_of(tensor: Tensor) -> Digest:
+    return Digest(str(tensor.dtype), tensor)
+
+
+def _region_of(tensor: Any) -> _Region:
+    if not is_dtensor(tensor):
+        return ()
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(zip(chunk.offsets, chunk.sizes, strict=True))
