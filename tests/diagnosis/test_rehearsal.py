@@ -138,7 +138,10 @@ def test_redos_exit_code_tells_a_commit_that_changed_the_numbers(folder, step, f
 def test_redo_tells_bisect_to_skip_a_command_that_fails_and_refuses_a_step_to_come(folder):
     broken = cli("redo", "runs/a", "--step=3", "--", sys.executable, "-c", "1 / 0", cwd=folder)
     assert broken.returncode == 125
-    assert "has only reached step 30" in redo(folder, 99).stderr
+    absent = cli("redo", "runs/a", "--step=3", "--", "./not in this commit", cwd=folder)
+    assert (absent.returncode, "cannot run" in absent.stderr) == (125, True)
+    late = redo(folder, 99)
+    assert (late.returncode, "has only reached step 30" in late.stderr) == (125, True)
 
 
 def test_redo_opens_a_debugger_in_the_loops_body(folder):

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from tracker._cli._common import RUN, print_error, say
+from tracker.errors import TrackerError
 
 #: `git bisect run` passes over a commit for which it gets this code.
 _CANNOT_TELL = 125
@@ -26,7 +27,7 @@ def command(
     """Train up to a step of a run again, from its nearest checkpoint, in a scratch folder.
 
     COMMAND is the one that trained the run. The exit code is 0 if the record is reproduced, 1 if it
-    is not, and 125 if the command fails before that step. The run itself is not changed.
+    is not, and 125 if that cannot be told, as when the command fails. The run itself is not changed.
     """
     from tracker._rehearsal.redo import redo
     from tracker._rehearsal.take import DidNotTrain
@@ -38,8 +39,8 @@ def command(
     wanted = Rehearsal("", step, batch_file=file, debugs=debugs, reads_layers=layers)
     try:
         code = 0 if redo(run.resolve(), words, wanted, say) else 1
-    except DidNotTrain as error:
-        for line in error.output:
+    except TrackerError as error:  # any other code would have bisect blame this commit
+        for line in error.output if isinstance(error, DidNotTrain) else ():
             say(line, err=True)
         print_error(error)
         code = _CANNOT_TELL

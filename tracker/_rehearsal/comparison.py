@@ -10,6 +10,14 @@ from tracker._record.resumes import Difference, in_state, in_value
 from tracker._shared.direction import OVER_RANKS
 from tracker.events import Evidence
 
+#: How each global generator is seeded, by the name of its reading.
+SEEDS = {
+    "the torch generator": "torch.manual_seed(0)",
+    "the cuda generator": "torch.manual_seed(0)",
+    "the numpy generator": "numpy.random.seed(0)",
+    "the python generator": "random.seed(0)",
+}
+
 
 class Steps(NamedTuple):
     """What the surviving history of a run has of some steps."""
@@ -31,12 +39,9 @@ def read(run_dir: Path, after: int, last: int) -> Steps:
         for at, _, event in read_events(
             attempt.path, 0, attempt.size, history.damage, metrics=False
         ):
-            is_wanted = isinstance(event, Evidence) and after < event.step <= last
-            if (
-                is_wanted
-                and isinstance(event, Evidence)
-                and rule.keeps(at, event.step, rule.last_step)
-            ):
+            if not (isinstance(event, Evidence) and after < event.step <= last):
+                continue
+            if rule.keeps(at, event.step, rule.last_step):
                 evidence[event.step, not event.before] = event
     columns = Columns(history)
     for name in columns.digest().metrics:
@@ -49,15 +54,11 @@ def read(run_dir: Path, after: int, last: int) -> Steps:
     return Steps(evidence, values)
 
 
-def is_generator(name: str) -> bool:
-    return name.endswith(" generator")
-
-
 def in_evidence(then: Steps, now: Steps) -> Difference | None:
     """A generator that nothing draws from differs between any two starts, so it alone is no sign."""
     for key in sorted(then.evidence.keys() & now.evidence.keys()):
         own = then.evidence[key]
-        state = {name: reading for name, reading in own.state.items() if not is_generator(name)}
+        state = {name: reading for name, reading in own.state.items() if name not in SEEDS}
         if found := in_state(own.model_copy(update={"state": state}), now.evidence[key]):
             return found
     return None
@@ -69,14 +70,16 @@ def in_values(then: Steps, now: Steps) -> dict[str, Difference]:
     for name, first in then.values.items():
         second = now.values.get(name, {})
         steps = sorted(first.keys() & second.keys())
-        for step in [each for each in steps if repr(first[each]) != repr(second[each])][:1]:
+        step = next((each for each in steps if repr(first[each]) != repr(second[each])), None)
+        if step is not None:
             found[name] = in_value(name, step, first[step], second[step])
     return found
 
 
-def unseeded_generators(one: Steps, other: Steps) -> list[str]:
-    """Names the generators that differ between two starts, and that are drawn from in the steps."""
+def missing_seeds(one: Steps, other: Steps) -> list[str]:
+    """Returns the calls that seed the generators which differ at first, and are drawn from."""
     keys = sorted(one.evidence.keys() & other.evidence.keys())
     own, theirs = [one.evidence[key].state for key in keys], other.evidence[keys[0]].state
-    differing = [k for k in own[0] if is_generator(k) and own[0][k] != theirs.get(k, own[0][k])]
-    return [name for name in differing if len({each.get(name) for each in own}) > 1]
+    differing = [k for k in own[0] if k in SEEDS and own[0][k] != theirs.get(k, own[0][k])]
+    used = [name for name in differing if len({each.get(name) for each in own}) > 1]
+    return [*dict.fromkeys(SEEDS[name] for name in used)]

@@ -15,7 +15,7 @@ from tracker._rehearsal.take import DidNotTrain, Take
 from tracker._run.branching import copy_up_to
 from tracker._shared.rehearsal import Rehearsal
 from tracker._shared.urls import location_of, url_of
-from tracker.errors import UsageError
+from tracker.errors import CheckpointError, UsageError
 from tracker.events import Checkpoint, Layers
 
 Say = Callable[[str], object]
@@ -30,10 +30,8 @@ def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> 
     metadata, name = read_metadata(history), location_of(run_dir)
     if not metadata.used_loops:
         raise UsageError(f"{name} has made no pass with run.steps, so no step can be trained again")
-    if (
-        last
-        > (reached := max(summarise(run_dir).step, metadata.end.step if metadata.end else 0)) + 1
-    ):
+    reached = max(summarise(run_dir).step, metadata.end.step if metadata.end else 0)
+    if last > reached + 1:
         raise UsageError(f"{name} has only reached step {reached:,}; give an earlier one")
     checkpoint = _nearest(history, last)
     first = checkpoint.step if checkpoint else 0
@@ -47,7 +45,7 @@ def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> 
 
         def start(rehearsal: Rehearsal, *, quiet: bool) -> tuple[Take, Steps]:
             if checkpoint:
-                copy_up_to(history, checkpoint, rehearsal.target, to_redo=True)
+                _copy(history, checkpoint, rehearsal.target)
             done = take.run(command, rehearsal, quiet=quiet)
             steps = comparison.read(done.folder, first, rehearsal.last_step)
             if steps.last < rehearsal.last_step:
@@ -79,6 +77,15 @@ def _nearest(history: History, step: int) -> Checkpoint | None:
     return next((c for c in earlier[::-1] if not storage.damaged_files(history.dir, c)), None)
 
 
+def _copy(history: History, checkpoint: Checkpoint, target: Path) -> None:
+    try:
+        copy_up_to(history, checkpoint, target, to_redo=True)
+    except OSError as error:
+        raise CheckpointError(
+            f"cannot copy the checkpoint to {target}: {error}; set TMPDIR to a folder with room"
+        ) from None
+
+
 def _first(differences: Sequence[Difference]) -> Difference | None:
     return min(differences, key=lambda each: each.step, default=None)
 
@@ -97,8 +104,7 @@ def _judge(
         say(f"That did not reproduce the record: at step {found.step:,}, {found.text}.")
         return False
     if not ({*names} - {*timings} or recorded.evidence.keys() & again.evidence.keys()):
-        say(f"The record has nothing of {steps} to compare with.")
-        return False
+        raise UsageError(f"the record has nothing of {steps} to compare with; give a later step")
     but = f", but for {', '.join(timings)}, which differ from one start to the next" * bool(timings)
     say(f"That reproduced {steps} of the record exactly{but}.")
     return True

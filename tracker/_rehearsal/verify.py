@@ -12,13 +12,6 @@ from tracker._rehearsal.take import DidNotTrain, Take
 from tracker._shared.rehearsal import Rehearsal
 from tracker.events import PassEnd
 
-_SEEDS = {
-    "the torch generator": "torch.manual_seed(0)",
-    "the cuda generator": "torch.manual_seed(0)",
-    "the numpy generator": "numpy.random.seed(0)",
-    "the python generator": "random.seed(0)",
-}
-
 
 def verify(command: Sequence[str], steps: int, say: Callable[[str], object]) -> bool:
     with tempfile.TemporaryDirectory(prefix="tracker-verify-") as folder:
@@ -59,7 +52,7 @@ def _at(difference: Difference) -> str:
 def _why_unrepeatable(one: Steps, other: Steps) -> str:
     if not (difference := comparison.in_evidence(one, other)):
         return ""
-    if seeds := dict.fromkeys(_SEEDS[name] for name in comparison.unseeded_generators(one, other)):
+    if seeds := comparison.missing_seeds(one, other):
         cure = f"Call {' and '.join(seeds)} before the model and the data are made"
     elif difference.step == 1 and "the weights" in difference.text and difference.size > ROUNDING:
         cure = "Call torch.manual_seed(0) before the model is made, and seed your own generators"
