@@ -331,6 +331,9 @@ class End(Event):
     lost: int = 0
 
 
+FailureCause = Literal["error", "cuda_error", "out_of_memory", "signal", "hang", "lost_node"]
+
+
 class Failure(Event):
     """What ``tracker run`` or ``tracker train`` saw of a start that failed, at ``time``.
 
@@ -340,7 +343,7 @@ class Failure(Event):
     _persistent = True
     _quotes = ("message", "traceback")
     type: Literal["failure"] = "failure"
-    cause: Literal["error", "cuda_error", "out_of_memory", "signal", "hang", "lost_node"]
+    cause: FailureCause
     #: One line with the rank, the host and the cause.
     message: str
     rank: int

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import tracker
 from support.processes import cli, wait_for
 from support.unattended import Job
+from support.webhook import webhook
 from tracker._launch import node
 from tracker._launch.causes import Cause
 from tracker._launch.restarts import Budget
@@ -77,6 +78,17 @@ def test_the_same_error_at_the_same_step_twice_ends_the_job_with_its_traceback(t
     assert raised.startswith("RuntimeError: a bug at")
     assert "the same error came twice" in verdict
     assert "rank 1" in cli("ls", "--json", tmp_path / "runs").stdout
+
+
+def test_the_webhook_hears_once_of_a_killed_job_that_is_given_up(tmp_path, monkeypatch):
+    with webhook() as hook:
+        monkeypatch.setenv("TRACKER_WEBHOOK_URL", hook.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        job = Job(tmp_path, "--restarts 1", "+kill:0:3")
+        assert (job.wait(), job.starts) == (128 + signal.SIGKILL, 2)
+    ((_, body),) = hook.received
+    assert (body["kind"], body["run_id"]) == ("gave_up", tracker.load(job.dir).id)
+    assert "died of SIGKILL. The job is not started again" in body["message"]
 
 
 def test_a_rank_that_exits_is_named_and_not_those_that_lose_it(tmp_path):

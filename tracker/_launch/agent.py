@@ -120,9 +120,9 @@ class _Agent(LocalElasticAgent):
         assert node is not None
         node.look()
         if node.has_failed:
-            meeting.raise_alarm("hang" if node.report(0).hangs else "failure")
+            meeting.raise_alarm("hang" if node.hangs else "failure")
         if not ((hangs := meeting.has_alarm("hang")) or meeting.has_alarm("failure")):
-            if node.has_exited:
+            if node.has_exited and not meeting.has_reported:
                 meeting.report(node.report(self._stopping))
             if not (node.has_exited and meeting.have_all_reported()):
                 return RunResult(WorkerState.HEALTHY)
@@ -159,6 +159,8 @@ class _Agent(LocalElasticAgent):
             attempt = opened[-1][1] if opened else None
             restarts.record(self._folder, attempt, cause, progress[1], node.launched, gave_up)
         self._explain(cause, gave_up)
+        if is_first and gave_up not in ("", _ASKED):
+            restarts.announce(Path(self._folder or self._job.folder), cause, progress[1], gave_up)
         return not (gave_up or self._stopping)
 
     def _explain(self, cause: Cause, gave_up: str) -> None:

@@ -3,10 +3,10 @@
 import re
 import signal
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from tracker._log.liveness import hostname
-from tracker.events import Model
+from tracker.events import FailureCause, Model
 
 Note = dict[str, Any]
 #: torch raises most errors of a device as a plain RuntimeError, so only their text tells them apart.
@@ -14,7 +14,7 @@ _CUDA = re.compile(r"CUDA error|CUDA out of memory|\bCU(BLAS|DNN)_STATUS|unhandl
 
 
 class Cause(Model):
-    kind: Literal["error", "cuda_error", "out_of_memory", "signal", "hang", "lost_node"]
+    kind: FailureCause
     rank: int
     host: str
     message: str
@@ -44,60 +44,74 @@ class NodeReport(Model):
     causes: list[Cause]
 
 
-def cause_of(
-    rank: int,
-    code: int,
-    exited: float,
-    for_memory: bool,
-    notes: Sequence[Note],
-    signalled: float | None,
-) -> Cause | None:
+class Exit(NamedTuple):
+    """How a rank's process ended. A negative code is a signal."""
+
+    code: int
+    time: float
+    #: Whether the kernel had just killed a process for lack of memory.
+    for_memory: bool
+
+
+def cause_of(rank: int, exit: Exit, notes: Sequence[Note], signalled: float | None) -> Cause | None:
     """``signalled`` is when the launcher began to end this rank, after which nothing is its fault."""
     # The script may have caught the error of an earlier run, and gone on.
     latest = max((at for at, n in enumerate(notes) if n["kind"] in ("began", "ending")), default=0)
-    errors = [each for each in notes[latest:] if each["kind"] == "error"]
-    signals = [each for each in notes if each["kind"] == "signal"]
-    endings = [each for each in notes[latest:] if each["kind"] == "ending"]
-    exits = [each for each in notes if each["kind"] == "exit"] + [
-        e for e in endings if e.get("is_early")
-    ]
-    if not code and not any(each.get("is_early") for each in endings):
+    errors, endings = _of_kind("error", notes[latest:]), _of_kind("ending", notes[latest:])
+    signals, early = _of_kind("signal", notes), [each for each in endings if each.get("is_early")]
+    if not (exit.code or early):
         return None
-    # The others lose their connections to a rank before its process has gone.
-    who, when = (
-        f"rank {rank} on {hostname()}",
-        min([exited, *(n["time"] for n in errors + signals + exits)]),
-    )
-    fields: dict[str, Any] = {"rank": rank, "host": hostname(), "time": when}
-    fields["exit_code"] = 128 - code if code < 0 else code or 1
+    who = f"rank {rank} on {hostname()}"
     if signals:
-        fields |= {"kind": "signal", "message": f"{who} received {_name(signals[0]['number'])}"}
-    elif errors and (code > 0 or signalled):
-        # The run notes an error with its step, and the top of the script may have reworded it.
-        error = errors[0] | {key: errors[-1][key] for key in ("own_message", "traceback")}
-        kind = "cuda_error" if _CUDA.search(error["message"]) else "error"
-        first_line = error["message"].partition("\n")[0]
-        fields |= {key: value for key, value in error.items() if key in Cause.model_fields}
-        fields |= {"kind": kind, "message": f"{who} raised {first_line}", "time": when}
-        fields |= {"order": 2 if error["follows_another"] else 1, "exit_code": max(code, 1)}
-        if for_memory and "killed by signal" in first_line:  # as a loader says of its worker
-            message = f"a worker of {who} was killed by the out-of-memory killer"
-            fields |= {"kind": "out_of_memory", "message": message, "origin": []}
-    elif code == -signal.SIGKILL and for_memory and not signalled:
-        fields |= {
-            "kind": "out_of_memory",
-            "message": f"{who} was killed by the out-of-memory killer",
-        }
-    elif code < 0:
-        fields |= {"kind": "signal", "message": f"{who} died of {_name(-code)}"}
+        fields = {"kind": "signal", "message": f"{who} received {_name(signals[0]['number'])}"}
+    elif errors and (exit.code > 0 or signalled):
+        fields = _raised(who, exit, errors)
+    elif exit.code == -signal.SIGKILL and exit.for_memory and not signalled:
+        fields = _out_of_memory(who)
+    elif exit.code < 0:
+        fields = {"kind": "signal", "message": f"{who} died of {_name(-exit.code)}"}
     else:
-        is_follower = any(each["follows_another"] for each in endings)
-        fields |= {"kind": "error", "message": f"{who} exited with code {code}"}
-        fields["message"] += "" if code else " in the middle of its loop"
-        fields |= {"order": 2 if is_follower else 1, "origin": [f"exit code {code}"]}
-    if signalled and when >= signalled:
-        fields["order"] = 3
-    return Cause.model_validate(fields)
+        fields = _exited(who, exit.code, endings)
+    # The others lose their connections to a rank before its process has gone.
+    signs = errors + signals + early + _of_kind("exit", notes)
+    when = min([exit.time, *(each["time"] for each in signs)])
+    code = 128 - exit.code if exit.code < 0 else exit.code or 1
+    cause = Cause.model_validate(
+        {"exit_code": code, **fields, "rank": rank, "host": hostname(), "time": when}
+    )
+    return cause.model_copy(update={"order": 3}) if signalled and when >= signalled else cause
+
+
+def _of_kind(kind: str, notes: Sequence[Note]) -> list[Note]:
+    return [each for each in notes if each["kind"] == kind]
+
+
+def _raised(who: str, exit: Exit, errors: Sequence[Note]) -> dict[str, Any]:
+    # The run notes an error with its step, and the top of the script may have reworded it.
+    error = errors[0] | {key: errors[-1][key] for key in ("own_message", "traceback")}
+    first_line = error["message"].partition("\n")[0]
+    fields = {key: value for key, value in error.items() if key in Cause.model_fields} | {
+        "kind": "cuda_error" if _CUDA.search(error["message"]) else "error",
+        "message": f"{who} raised {first_line}",
+        "order": 2 if error["follows_another"] else 1,
+        "exit_code": max(exit.code, 1),
+    }
+    if exit.for_memory and "killed by signal" in first_line:  # as a loader says of its worker
+        return fields | _out_of_memory(f"a worker of {who}") | {"origin": []}
+    return fields
+
+
+def _out_of_memory(who: str) -> dict[str, Any]:
+    return {"kind": "out_of_memory", "message": f"{who} was killed by the out-of-memory killer"}
+
+
+def _exited(who: str, code: int, endings: Sequence[Note]) -> dict[str, Any]:
+    return {
+        "kind": "error",
+        "message": f"{who} exited with code {code}" + " in the middle of its loop" * (not code),
+        "order": 2 if any(each["follows_another"] for each in endings) else 1,
+        "origin": [f"exit code {code}"],
+    }
 
 
 def first_cause(reports: Sequence[NodeReport | None], ranks_on_a_node: int) -> Cause | None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tracker._launch.causes import NodeReport, Note, cause_of
+from tracker._launch.causes import Cause, Exit, NodeReport, Note, cause_of
 from tracker._log.liveness import hostname
 
 #: The ranks that a failure leaves behind get this long to end, as under torchrun.
@@ -32,15 +32,18 @@ class Node:
         self._ranks, self._path, self._hang_timeout = ranks, notes, hang_timeout
         self._notes: list[Note] = []
         self._offset = 0
-        #: The exit codes, with the time, and whether the kernel had just killed for lack of memory.
-        self._exits: dict[int, tuple[int, float, bool]] = {}
+        self._exits: dict[int, Exit] = {}
         self._signalled: dict[int, float] = {}
         self._stopped_since: dict[int, float] = {}
         self._memory_kills = deque([_memory_kills()], maxlen=100)
 
     @property
     def has_failed(self) -> bool:
-        return any(code for code, _, _ in self._exits.values()) or bool(self._noted("hang"))
+        return any(each.code for each in self._exits.values()) or self.hangs
+
+    @property
+    def hangs(self) -> bool:
+        return bool(self._noted("hang"))
 
     @property
     def has_exited(self) -> bool:
@@ -60,7 +63,7 @@ class Node:
             if status:
                 code = status.si_status * (1 if status.si_code == os.CLD_EXITED else -1)
                 for_memory = self._memory_kills[-1] > self._memory_kills[0]
-                self._exits[pid] = code, time.time(), for_memory
+                self._exits[pid] = Exit(code, time.time(), for_memory)
         with self._path.open("rb") as file:
             file.seek(self._offset)
             lines = file.read().rpartition(b"\n")[0].splitlines(keepends=False)
@@ -85,7 +88,7 @@ class Node:
 
     def end(self, *, stopping: int, hangs: bool) -> NodeReport:
         """Ends the ranks that are left. ``stopping`` is the signal that the launcher has received."""
-        is_asked = bool(stopping or self._noted("stop"))
+        is_asked = self._is_asked_to_stop(stopping)
         grace = 0.0 if hangs else _STOPPING_SECONDS if is_asked else _GRACE_SECONDS
         began = time.monotonic()
         while not self.has_exited:
@@ -93,7 +96,7 @@ class Node:
             for pid in self._ranks.keys() - self._exits.keys():
                 is_ending = bool(stopping or self._noted("ending", pid))
                 is_late = waited >= (grace if is_ending else min(grace, _GRACE_SECONDS))
-                if is_late or pid in self._stopped_since or self._noted("hang"):
+                if is_late or pid in self._stopped_since or self.hangs:
                     self._send(pid, signal.SIGKILL)
                 elif not is_ending and pid not in self._signalled and waited > _NOTICE_SECONDS:
                     self._send(pid, signal.SIGTERM)
@@ -103,26 +106,29 @@ class Node:
             self.look()
         return self.report(stopping)
 
+    def _is_asked_to_stop(self, stopping: int) -> bool:
+        return bool(stopping or self._noted("stop"))
+
     def _send(self, pid: int, number: int) -> None:
         self._signalled.setdefault(pid, time.time())
         with suppress(OSError):
             os.kill(pid, number)
 
     def report(self, stopping: int) -> NodeReport:
-        causes = [cause_of(rank, *self._evidence(pid)) for pid, rank in self._ranks.items()]
+        causes = map(self._cause, self._ranks)
         return NodeReport(
             has_first_rank=0 in self._ranks.values(),
             stopping=stopping,
-            is_asked_to_stop=bool(stopping or self._noted("stop")),
+            is_asked_to_stop=self._is_asked_to_stop(stopping),
             opened=[(each["dir"], each["attempt"]) for each in self._noted("opened")],
             hangs=self._noted("hang")[:1],
             causes=[each for each in causes if each],
         )
 
-    def _evidence(self, pid: int) -> tuple[Any, ...]:
+    def _cause(self, pid: int) -> Cause | None:
         notes = [each for each in self._notes if each["session"] == pid]
-        exit = self._exits.get(pid, (-signal.SIGKILL, time.time(), False))
-        return *exit, notes, self._signalled.get(pid)
+        exit = self._exits.get(pid, Exit(-signal.SIGKILL, time.time(), for_memory=False))
+        return cause_of(self._ranks[pid], exit, notes, self._signalled.get(pid))
 
     def clear_away(self, seconds: float) -> None:
         """Kills what the ranks have left running, after that long for a follower to end by itself."""

@@ -77,6 +77,7 @@ class Meeting:
     def __init__(self, store: Any, node: int, nodes: int) -> None:
         self._store, self._node, self._nodes = store, node, nodes
         self._keys = [f"tracker/report/{each}" for each in range(nodes)]
+        self.has_reported = False
 
     def raise_alarm(self, kind: str) -> None:
         self._store.set(f"tracker/{kind}", "")
@@ -86,6 +87,7 @@ class Meeting:
 
     def report(self, own: NodeReport) -> None:
         self._store.set(self._keys[self._node], own.model_dump_json())
+        self.has_reported = True
 
     def have_all_reported(self) -> bool:
         return bool(self._store.check(self._keys))

@@ -9,10 +9,11 @@ from tracker._launch.causes import Cause
 from tracker._log.history import History
 from tracker._log.metadata import read_metadata
 from tracker._run.editing import open_to_edit
+from tracker._shared import plugins as registry
 from tracker._shared.text import warn
 from tracker._shared.urls import location_of
 from tracker.errors import TrackerError
-from tracker.events import Failure
+from tracker.events import Alert, Failure
 
 #: How far a start got: the number of runs that it opened, and its step in the last of them.
 Progress = tuple[int, int]
@@ -73,3 +74,16 @@ def record(
             run.emit(failure)
     except (TrackerError, OSError) as error:
         warn(f"the cause could not be recorded in {location_of(Path(folder))}: {error}")
+
+
+def announce(folder: Path, cause: Cause, step: int, gave_up: str) -> None:
+    """Tells the webhook that the job is over, since a rank that was killed could not."""
+    message = f"{cause.message}. The job is not started again, since {gave_up}"
+    alert = Alert(step=step, time=time.time(), kind="gave_up", level="error", message=message)
+    run_id = ""
+    with suppress(TrackerError, OSError):
+        run_id = next((each.run_id for each in History(folder).starts.values()), "")
+    with suppress(TrackerError):  # the ranks have already refused such settings
+        for plugin in registry.resolve(["alerts"]):
+            if listener := getattr(plugin.instance, "stall_listener", None):
+                listener(folder.name, run_id, alert)
