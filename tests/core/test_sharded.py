@@ -65,6 +65,7 @@ def two(tmp_path_factory):
         "slow_steps",
         "frozen",
         "rotten",
+        "lora",
         "at_a_url",
     )
     launch(folder, 2, *first, *EXACT, fails=True)
@@ -270,6 +271,14 @@ def test_trainable_weights_of_a_sharded_model_are_those_that_any_rank_changed(tw
     state["0.weight"][-1, -1] += 1
     assert changed_in(state, initial).keys() == {"0.weight", "1.weight", "1.bias"}
     assert changed_in(state, initial[:1]) is None
+
+
+def test_peft_itself_loads_the_adapter_of_a_sharded_model(two, tmp_path):
+    import peft
+
+    assert cli("weights", two / "lora", "--trainable", "-o", tmp_path / "adapter").returncode == 0
+    model = peft.PeftModel.from_pretrained(sharded.lora_base(), tmp_path / "adapter")
+    assert_equal(model(torch.ones(1, 5)), results(two, "lora")[0])
 
 
 def test_at_a_url_each_node_sends_its_own_shards(two, monkeypatch):

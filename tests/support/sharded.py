@@ -227,6 +227,26 @@ def rotten(folder):
     return refusal, part.read_bytes() == sound, _fine_tune(folder)
 
 
+def lora_base():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3))
+
+
+def lora(folder):
+    import peft
+
+    config = peft.LoraConfig(r=3, target_modules=["0"], modules_to_save=["2"])
+    model = fully_shard(peft.get_peft_model(lora_base(), config))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with tracker.start(folder, plugins=PLUGINS) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for x in run.steps(torch.randn(3, 4, 5)):
+            model(x + RANK).square().mean().backward()
+            optimizer.step()
+    with torch.no_grad():
+        return model(torch.ones(1, 5))
+
+
 def at_a_url(folder):
     """Each rank has a disk of its own, and a new one after the crash."""
     for start, crash_at in enumerate((4, None)):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tracker._shared.foreign import loaded
-from tracker._shared.models import unwrap, without_compile_prefix
+from tracker._shared.models import is_dtensor, unwrap, without_compile_prefix
 from tracker._shared.weights import write_weights
 from tracker.errors import CheckpointError
 
@@ -18,10 +18,19 @@ def describe_adapters(item: Any) -> dict[str, Any] | None:
     """
     if not (peft := loaded("peft")) or not isinstance(model := unwrap(item), peft.PeftModel):
         return None
-    found, state = {}, model.state_dict()
-    keys = {id(tensor): without_compile_prefix(key) for key, tensor in state.items()}
+    import torch
+
+    # Only rank 0 asks, so PEFT must get no shards to gather, and no module of its own to run.
+    state = {
+        key: torch.empty(each.shape, dtype=each.dtype, device="meta") if is_dtensor(each) else each
+        for key, each in model.state_dict().items()
+    }
+    gathers = any(hasattr(each, "_tp_info") for each in model.modules())
+    found, keys = {}, {id(tensor): without_compile_prefix(key) for key, tensor in state.items()}
     for name, config in model.peft_config.items():
-        own = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+        own: Mapping[str, Any] = {"": None}  # which stands for a tensor that PEFT would rework
+        if not (gathers or config.is_prompt_learning):
+            own = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
         fields = json.dumps(config.to_dict() | {"inference_mode": True}, default=_plain)
         found[name] = {"config": fields, "keys": {k: keys.get(id(v)) for k, v in own.items()}}
     return found
