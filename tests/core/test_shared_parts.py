@@ -188,6 +188,48 @@ def test_a_damaged_part_is_named_and_the_scripts_own_weights_stand_in(run_dir, w
     assert_equal(checkpoints.read(run_dir)["model"], whole)
 
 
+def test_a_lost_part_is_mended_although_some_of_its_tensors_are_trained_by_now(run_dir):
+    def unfreeze_and_crash(run, model):
+        model[0].weight.requires_grad_(run.step > 2)
+        crash_at(7)(run, model)
+
+    def make_wider(seed):
+        model = original(seed)
+        model.register_buffer("table", torch.arange(float(WIDTH**2)))
+        return model
+
+    original, plugins = make_model, [{"checkpoint": {"last_every_epochs": 1, "keep_last": 9}}]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(globals(), "make_model", make_wider)
+        with pytest.raises(Crash):
+            train(run_dir, during=unfreeze_and_crash, plugins=plugins)
+        first = checkpoints.read(run_dir, 2)["model"]
+        (part,) = parts(run_dir)
+        part.unlink()
+        assert "is missing; it is needed by" in cli("check", run_dir).stdout
+        train(run_dir, plugins=plugins)
+    assert_equal(checkpoints.read(run_dir, 2)["model"], first)
+
+
+def test_load_best_takes_an_optimizer_that_has_got_more_parameters_since(run_dir):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer, weights = torch.optim.Adam(model[1].parameters()), []
+    with tracker.start(run_dir, plugins=["checkpoint"]) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for epoch in run.epochs(2):
+            if epoch == 2:
+                optimizer.add_param_group({"params": model[0].parameters()})
+            for x in run.steps(torch.ones(2, 4)):
+                model(x).sum().backward()
+                optimizer.step()
+            run.log(val_loss=epoch)
+            weights.append({key: each.clone() for key, each in model.state_dict().items()})
+        run.load_best()
+    assert_equal(model.state_dict(), weights[0])
+    assert (len(optimizer.param_groups), len(optimizer.state)) == (2, 0)
+    optimizer.step()
+
+
 def test_a_part_that_vanishes_under_a_live_run_is_written_again(run_dir, whole):
     def purge(run, model):
         if run.step == 4:

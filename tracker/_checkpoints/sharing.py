@@ -126,6 +126,11 @@ class Sharing:
         places = {id(each.tensor): self._stored[each.digest] for each in old + new}
         return places, [files[path] for path in sorted({each.path for each in places.values()})]
 
+    def tensors_in(self, files: Iterable[StoredFile]) -> list[SharedTensor]:
+        """Those that are no longer used count too, since a part can be mended only as a whole."""
+        paths = {each.path for each in files}
+        return [each for each in self._stored.values() if each.path in paths]
+
 
 def _fill_in_digests(buffers: Iterable[Buffer]) -> None:
     for buffer in buffers:

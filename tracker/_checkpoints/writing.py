@@ -82,7 +82,10 @@ class Writer:
         self._shard_files.add(run_dir, file)
         found = dict(zip(rest, spans, strict=True)) | {k: each.span for k, each in places.items()}
         return RankShards(
-            items, [found[id(t)] for t in tensors], [file, *files], [*places.values()]
+            items,
+            [found[id(t)] for t in tensors],
+            [file, *files],
+            self._shard_sharing.tensors_in(files),
         )
 
     def _unchanged_shards(
@@ -115,7 +118,7 @@ class Writer:
         """Completes the checkpoint on rank 0."""
         new_path = _part_paths(draft, ".tensors")
         places, files = self._plain_sharing.share(run_dir, self.plain.buffers, draft.step, new_path)
-        shared = [*{*places.values(), *(each for rank in shards for each in rank.shared)}]
+        shared = self._plain_sharing.tensors_in(files) + [t for rank in shards for t in rank.shared]
         if shards:
             from tracker._checkpoints.shards import finish
 

@@ -84,13 +84,18 @@ def _checkpoints(history: History) -> Finding:
     files = {file.path: (each, file) for each in listed for file in storage.files_of(each)}
     damaged = [path for path, pair in files.items() if not storage.obtain(history.dir, *pair)]
     broken = [each for each in listed if any(f.path in damaged for f in storage.files_of(each))]
-    for path in damaged:
-        users = [
-            each.path for each in broken if path in {f.path for f in (*each.parts, *each.shards)}
-        ]
-        needed = f"; it is needed by {', '.join(users)}" * bool(users)
-        problems.append(f"{path} does not match its checksum{needed}")
     kept = history.surviving(listed)
+    for path in damaged:
+        users = [each for each in broken if path in {f.path for f in storage.files_of(each)}]
+        there = (history.dir / path).exists()
+        problem = f"{path} {'does not match its checksum' if there else 'is missing'}"
+        if others := [each.path for each in users if each.path != path]:
+            problem += f"; it is needed by {', '.join(others)}"
+        if not any(each in kept for each in users):
+            problem += "; a resume or rewind has abandoned that, so the run does not need it"
+        elif storage.INITIAL in path:
+            problem += "; a resume makes it again, if the script builds the same frozen weights"
+        problems.append(problem)
     steps = [
         f"step {each.step} ({', '.join(each.roles) if each in kept else 'abandoned'})"
         for each in listed

@@ -231,7 +231,8 @@ def _verified_plan(run_dir: Path, options: Options, ranks: Ranks) -> Plan:
             cure = "the script's own frozen weights will stand in for it, if they are the same"
         else:
             cure = "looking for an earlier checkpoint"
-        if files and ranks.rank == 0 and (is_mendable or options.rewind_to is None):
+        is_news = bool(files) and files[0] not in damaged.values()  # many may share one part
+        if is_news and ranks.rank == 0 and (is_mendable or options.rewind_to is None):
             warn(f"{run_dir / files[0]} is damaged; {cure}")
         if is_mendable or not plan.checkpoint:
             if plan.warning and ranks.rank == 0:

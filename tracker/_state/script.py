@@ -13,6 +13,7 @@ from tracker._state import readings, settings, values
 from tracker._state.attached import Attached, Place
 from tracker._state.trained import Trained
 from tracker._state.variables import ATTACHED, PASS, Variables
+from tracker.errors import CheckpointError
 
 #: The old and the new value of each config key that has changed, or None if none has.
 ConfigChanges = Container[Any] | None
@@ -123,7 +124,12 @@ class Script:
         """Puts another of the run's checkpoints into some objects, which keep their settings."""
         roots = self._roots(names)
         for name in roots:
-            self.attached.restore(name, self.attached.by_name[name], objects.get(name))
+            try:
+                self.attached.restore(name, item := self.attached.by_name[name], objects.get(name))
+            except CheckpointError:
+                if not isinstance(item, Optimizer):
+                    raise
+                item.state.clear()  # it has been given other parameters since, so it begins afresh
         then = unpack(state["settings"])
         self.settings.merge(roots, self._config_changes(unpack(state.get("config"))), then)
 
