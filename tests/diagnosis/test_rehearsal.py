@@ -1,6 +1,7 @@
 """``tracker verify`` and ``tracker redo``, on real commands."""
 
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -37,10 +38,14 @@ with tracker.start(folder, plugins=sinks + saving) as run:
             scale = next(scales) if flaw == "generator" else 1.0
             scale += numpy.random.rand() if flaw == "numpy" else 0
             scale += random.SystemRandom().random() * 3e-6 if flaw == "rounding" else 0
+            scale += hash("a word") % 1000 / 1000 if flaw == "hashed" else 0
             loss = (model(x) - x * scale).square().mean()
             optimizer.zero_grad()
             loss.backward()
-            optimizer.step()
+            if flaw != "waiting":
+                optimizer.step()
+            if flaw == "quiet" and run.step > 16:
+                continue
             run.log(loss=loss * (1 + (flaw == "rescaled")), first=x[0], tick=time.perf_counter() - began)
 open("after the run", "w")
 """
@@ -67,6 +72,8 @@ def folder(tmp_path_factory):
         ("", ["The two agree", "after step 6", "equals the uninterrupted"]),
         ("unseeded", ["is not seeded", "torch.manual_seed(0)", "loses no state"]),
         ("numpy", ["is not seeded", "Call numpy.random.seed(0)"]),
+        ("hashed", ["is not seeded", "PYTHONHASHSEED=0", "loses no state"]),
+        ("waiting", ["no weights change in steps 7-12", "raise --steps"]),
         ("rounding", ["is not deterministic", "use_deterministic_algorithms"]),
         ("generator", ["The two agree", "loses state", "at step 7", "'scales'", "state_dict"]),
         ("stamped", ["another folder at each start"]),
@@ -75,7 +82,7 @@ def folder(tmp_path_factory):
 )
 def test_verify_tells_the_causes_apart(folder, flaw, words):
     done = cli("verify", "--", sys.executable, "train.py", flaw, cwd=folder)
-    assert [each for each in words if each not in done.stdout] == [], done.stdout + done.stderr
+    assert [each for each in words if each not in done.stdout + done.stderr] == [], done
     assert done.returncode == bool(flaw)
 
 
@@ -135,12 +142,18 @@ def test_redos_exit_code_tells_a_commit_that_changed_the_numbers(folder, step, f
     assert (done.returncode, "did not reproduce" in done.stdout) == (code, True), done.stderr
 
 
+def test_redo_claims_no_step_that_it_could_not_compare(folder):
+    done = redo(folder, 20, flaw="quiet")
+    until, gap = re.search(r"(?s)steps 13-(\d+) of .*steps (\d+)-20 was", done.stdout).groups()
+    assert (done.returncode, int(gap)) == (0, int(until) + 1)
+
+
 def test_redo_tells_bisect_to_skip_a_command_that_fails_and_refuses_a_step_to_come(folder):
     broken = cli("redo", "runs/a", "--step=3", "--", sys.executable, "-c", "1 / 0", cwd=folder)
     assert broken.returncode == 125
     absent = cli("redo", "runs/a", "--step=3", "--", "./not in this commit", cwd=folder)
     assert (absent.returncode, "cannot run" in absent.stderr) == (125, True)
-    late = redo(folder, 99)
+    late = redo(folder, 31)
     assert (late.returncode, "has only reached step 30" in late.stderr) == (125, True)
 
 

@@ -83,3 +83,12 @@ def missing_seeds(one: Steps, other: Steps) -> list[str]:
     differing = [k for k in own[0] if k in SEEDS and own[0][k] != theirs.get(k, own[0][k])]
     used = [name for name in differing if len({each.get(name) for each in own}) > 1]
     return [*dict.fromkeys(SEEDS[name] for name in used)]
+
+
+def weights_stand_still(steps: Steps, after: int) -> bool:
+    """Whether there are weights, and no step after that one has changed any."""
+    states = [
+        e.state for (step, is_after), e in steps.evidence.items() if is_after and step >= after
+    ]
+    names = {name for each in states for name in each if name.startswith("the weights ")}
+    return bool(names) and all(len({each.get(name) for each in states}) == 1 for name in names)

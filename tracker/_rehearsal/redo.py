@@ -31,7 +31,8 @@ def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> 
     if not metadata.used_loops:
         raise UsageError(f"{name} has made no pass with run.steps, so no step can be trained again")
     reached = max(summarise(run_dir).step, metadata.end.step if metadata.end else 0)
-    if last > reached + 1:
+    is_finished = bool(metadata.end and metadata.end.status == "finished")
+    if last > reached + (not is_finished):  # the step that crashed may have left no record
         raise UsageError(f"{name} has only reached step {reached:,}; give an earlier one")
     checkpoint = _nearest(history, last)
     first = checkpoint.step if checkpoint else 0
@@ -98,16 +99,30 @@ def _judge(
     span: tuple[int, int],
     say: Say,
 ) -> bool:
-    steps = f"steps {span[0]:,}-{span[1]:,}" if span[0] < span[1] else f"step {span[1]:,}"
-    names = [k for k, v in recorded.values.items() if v.keys() & again.values.get(k, {}).keys()]
     if found:
         say(f"That did not reproduce the record: at step {found.step:,}, {found.text}.")
         return False
-    if not ({*names} - {*timings} or recorded.evidence.keys() & again.evidence.keys()):
-        raise UsageError(f"the record has nothing of {steps} to compare with; give a later step")
+    first, last = span
+    compared = [
+        step - (not is_after) for step, is_after in recorded.evidence.keys() & again.evidence.keys()
+    ]
+    for name in recorded.values.keys() - {*timings}:
+        compared += recorded.values[name].keys() & again.values.get(name, {}).keys()
+    if not compared:
+        raise UsageError(
+            f"the record has nothing of {_steps(*span)} to compare with; give a later step"
+        )
+    until = max(compared)
+    what = _steps(first, until) if until >= first else f"the beginning of step {first:,}"
     but = f", but for {', '.join(timings)}, which differ from one start to the next" * bool(timings)
-    say(f"That reproduced {steps} of the record exactly{but}.")
+    say(f"That reproduced {what} of the record exactly{but}.")
+    if until < last:
+        say(f"Nothing of {_steps(until + 1, last)} was logged, so that could not be compared.")
     return True
+
+
+def _steps(first: int, last: int) -> str:
+    return f"steps {first:,}-{last:,}" if first < last else f"step {last:,}"
 
 
 def _describe_step(done: Take, step: int, say: Say) -> None:

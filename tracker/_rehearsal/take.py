@@ -3,9 +3,10 @@
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import psutil
@@ -43,8 +44,14 @@ class Take(NamedTuple):
 
 
 def run(
-    command: Sequence[str], rehearsal: Rehearsal, *, quiet: bool, may_fail: bool = False
+    command: Sequence[str],
+    rehearsal: Rehearsal,
+    *,
+    quiet: bool,
+    may_fail: bool = False,
+    variables: Mapping[str, str] = MappingProxyType({}),
 ) -> Take:
+    """The command gets each of ``variables`` that the user has not set."""
     Path(rehearsal.scratch).mkdir(parents=True, exist_ok=True)
     Path(rehearsal.scratch, "notes").unlink(missing_ok=True)
     log = Path(rehearsal.scratch, "output")
@@ -53,7 +60,9 @@ def run(
             {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file} if quiet else {}
         )
         try:
-            process = subprocess.Popen(command, env=rehearsal.environment(), **streams)
+            process = subprocess.Popen(
+                command, env={**variables, **rehearsal.environment()}, **streams
+            )
         except OSError as error:
             raise UsageError(
                 f"cannot run {command[0]}: {error.strerror}; give a command such as python train.py"

@@ -12,29 +12,48 @@ from tracker._rehearsal.take import DidNotTrain, Take
 from tracker._shared.rehearsal import Rehearsal
 from tracker.events import PassEnd
 
+#: With this, Python iterates over a set of strings in the same order at each start.
+_FIXED_HASHES = {"PYTHONHASHSEED": "0"}
+_BY_HASHES = (
+    "The script is not seeded: it depends on the hashes of strings, as the order of a set does, and "
+    "those differ between starts. Sort the set, or start the script with PYTHONHASHSEED=0."
+)
+
 
 def verify(command: Sequence[str], steps: int, say: Callable[[str], object]) -> bool:
     with tempfile.TemporaryDirectory(prefix="tracker-verify-") as folder:
 
-        def start(name: str, stop_step: int = 0) -> Take:
+        def start(name: str, stop_step: int = 0, *, fixed_hashes: bool) -> Take:
             rehearsal = Rehearsal(str(Path(folder, name).resolve()), steps, stop_step)
-            return take.run(command, rehearsal, quiet=True, may_fail=bool(stop_step))
+            variables = _FIXED_HASHES if fixed_hashes else {}
+            return take.run(
+                command, rehearsal, quiet=True, may_fail=bool(stop_step), variables=variables
+            )
 
         say(f"Training {steps} steps straight through, twice.")
-        first = start("first")
+        first = start("first", fixed_hashes=True)
         if not first.opening["can_save"]:
             say("No checkpoint would be saved. Call run.attach, and keep the checkpoint plugin on.")
             return False
         one = comparison.read(first.folder, 0, steps)
-        other = comparison.read(start("second").folder, 0, steps)
-        unrepeatable = _why_unrepeatable(one, other)
-        say(unrepeatable or "The two agree.")
-
         stop_step = _middle_of_an_epoch(first.folder, one.last)
+        is_updated = any(note.get("updated", 0) > stop_step for note in first.notes)
+        if not is_updated and comparison.weights_stand_still(one, stop_step):
+            raise DidNotTrain(
+                f"no weights change in steps {stop_step + 1:,}-{one.last:,}, so a resume there would "
+                "prove nothing; raise --steps to over twice the step at which learning begins"
+            )
+        other = comparison.read(start("second", fixed_hashes=False).folder, 0, steps)
+        unrepeatable, needs_hashes = _why_unrepeatable(one, other), False
+        if unrepeatable and not comparison.missing_seeds(one, other):
+            third = comparison.read(start("third", fixed_hashes=True).folder, 0, steps)
+            needs_hashes = not comparison.in_evidence(one, third)
+        say(_BY_HASHES if needs_hashes else unrepeatable or "The two agree.")
+
         say(f"Stopping it after step {stop_step}, and resuming it.")
-        stopped = start("stopped", stop_step)
+        stopped = start("stopped", stop_step, fixed_hashes=needs_hashes)
         try:
-            resumed = start("stopped")
+            resumed = start("stopped", fixed_hashes=needs_hashes)
         except DidNotTrain as error:
             raise DidNotTrain(f"on its second start, {error}", error.output) from None
         lost = _why_not_resumed(stopped, resumed, stop_step)
@@ -59,7 +78,7 @@ def _why_unrepeatable(one: Steps, other: Steps) -> str:
     elif difference.size > ROUNDING:
         cure = (
             "Seed every generator, your own too, such as numpy.random.default_rng(0). The order "
-            "of a set of strings, or of a folder's files, also differs between starts"
+            "of a folder's files may also differ between starts"
         )
     else:
         return (

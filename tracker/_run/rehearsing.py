@@ -48,7 +48,7 @@ class _Rehearser:
         self._rehearsal = rehearsal
         self._batches: list[Any] = []
         self._indices: list[list[int]] = []
-        self._has_trained = False
+        self._has_trained, self._versions = False, 0
 
     @hookimpl
     def on_run_start(self, run: Run) -> None:
@@ -100,9 +100,23 @@ class _Rehearser:
 
     @hookimpl
     def on_step(self, run: Run, progress: Progress) -> None:
+        if progress.phase == "train" and not self._rehearsal.original:
+            self._note_update(run)
         if progress.phase == "train" and run.step == self._rehearsal.stop_step:
             job.note("stop")
             run._parts.signals.stop_on_request()
+
+    def _note_update(self, run: Run) -> None:
+        """A sparse update can miss the samples in the evidence, but torch counts it."""
+        from torch.nn import Module
+
+        from tracker._state.values import instances_in, version_of
+
+        models = instances_in(dict(run.attached), Module)
+        versions = sum(version_of(each) for model in models for each in model.parameters())
+        if versions != self._versions:
+            self._versions = versions
+            self._rehearsal.note(updated=run.step)
 
     @hookimpl
     def on_report(self, run: Run) -> None:

@@ -60,9 +60,18 @@ def of_weights(objects: Mapping[str, Any]) -> dict[str, Reading]:
     for name, item in objects.items():
         with suppress(Exception):  # an odd object goes unchecked, and must not end the run
             modules = values.instances_in(item, nn.Module)
-            if parameters := [each for module in modules for each in module.parameters()]:
-                found[f"the weights of {name!r}"] = of_arrays(parameters)
+            parameters = [each for module in modules for each in module.parameters()]
+            if trained := _trained(parameters):
+                found[f"the weights of {name!r}"] = of_arrays(trained)
+            if len(trained) < len(parameters):
+                frozen = [each for each in parameters if not each.requires_grad]
+                found[f"the frozen weights of {name!r}"] = of_arrays(frozen)
     return found
+
+
+def _trained(parameters: list[Any]) -> list[Any]:
+    """A sample of all of a fine-tune's parameters would have only frozen ones."""
+    return [each for each in parameters if each.requires_grad] or parameters
 
 
 def of_other_state(objects: Mapping[str, Any], applied: Container[int]) -> dict[str, Reading]:
@@ -88,7 +97,9 @@ def _arrays_in(item: Any) -> Iterator[Any]:
 
 
 def _of_optimizers(name: str, optimizers: list[Any], applied: Container[int]) -> dict[str, Reading]:
-    owned = [(each, parameter) for each in optimizers for parameter in parameters_of(each)]
+    owned = [
+        (each, parameter) for each in optimizers for parameter in _trained(parameters_of(each))
+    ]
     arrays = []
     for optimizer, parameter in owned[:: 1 + len(owned) // 3]:
         moments = optimizer.state.get(parameter) or {}
@@ -96,7 +107,7 @@ def _of_optimizers(name: str, optimizers: list[Any], applied: Container[int]) ->
     pending = [p.grad for _, p in owned if p.grad is not None and id(p) not in applied]
     rates = [settings_of(group).get("lr") for each in optimizers for group in each.param_groups]
     found = {
-        f"the moments of {name!r}": of_arrays(arrays),
+        f"the weights or moments in {name!r}": of_arrays(arrays),
         f"the rate of {name!r}": of_exact(Digest(rates)),
     }
     return found | ({f"the gradients of {name!r}": of_arrays(pending)} if pending else {})
