@@ -20,6 +20,7 @@ from support.processes import cli
 from support.torchrun import torchrun
 from tracker import checkpoints
 from tracker._checkpoints import loading
+from tracker._cli import cli as commands
 from tracker._state.trained import changed_in
 from tracker.errors import CheckpointError
 
@@ -260,8 +261,14 @@ def test_the_scripts_own_shards_stand_in_for_damaged_parts(two):
         assert is_mended
 
 
+def export_trained(run_dir, output):
+    commands.main(
+        ["weights", str(run_dir), "--trainable", "-o", str(output)], standalone_mode=False
+    )
+
+
 def test_trainable_weights_of_a_sharded_model_are_those_that_any_rank_changed(two, tmp_path):
-    assert cli("weights", two / "frozen/cut", "--trainable", "-o", tmp_path / "a").returncode == 0
+    export_trained(two / "frozen/cut", tmp_path / "a")
     whole = results(two, "frozen")[0][1]
     assert_equal(load_file(tmp_path / "a"), {key: whole[key] for key in ("1.weight", "1.bias")})
 
@@ -276,7 +283,7 @@ def test_trainable_weights_of_a_sharded_model_are_those_that_any_rank_changed(tw
 def test_peft_itself_loads_the_adapter_of_a_sharded_model(two, tmp_path):
     import peft
 
-    assert cli("weights", two / "lora", "--trainable", "-o", tmp_path / "adapter").returncode == 0
+    export_trained(two / "lora", tmp_path / "adapter")
     model = peft.PeftModel.from_pretrained(sharded.lora_base(), tmp_path / "adapter")
     assert_equal(model(torch.ones(1, 5)), results(two, "lora")[0])
 

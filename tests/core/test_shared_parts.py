@@ -3,6 +3,8 @@
 import shutil
 import time
 from contextlib import suppress
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +17,9 @@ import tracker
 from support.jobs import Crash
 from support.processes import cli
 from tracker import checkpoints
-from tracker._checkpoints import snapshot, storage
+from tracker._checkpoints import snapshot, storage, tensor_files
+from tracker._checkpoints.sharing import Sharing
+from tracker._checkpoints.writing import Writer
 from tracker._cli import cli as commands
 from tracker.errors import CheckpointError
 
@@ -228,6 +232,24 @@ def test_load_best_takes_an_optimizer_that_has_got_more_parameters_since(run_dir
     assert_equal(model.state_dict(), weights[0])
     assert (len(optimizer.param_groups), len(optimizer.state)) == (2, 0)
     optimizer.step()
+
+
+def test_shards_from_before_a_failed_save_are_not_taken_for_the_present_ones(run_dir):
+    train(run_dir, 1)
+    writer, shard, draft = Writer(0), torch.zeros(2**20), checkpoints.find(run_dir, "final")
+    items = [SimpleNamespace(index=SimpleNamespace(fqn="shard"))]
+
+    def save(name):
+        named = draft.model_copy(update={"path": f"checkpoints/{name}.pt"})
+        return writer.write_shards(run_dir, named, items, writer.shards.take({"shard": shard}))
+
+    save("first")
+    shard += 1
+    with mock.patch.object(Sharing, "share", side_effect=OSError), pytest.raises(OSError):
+        save("failed")
+    (span,) = save("last").spans
+    with (run_dir / span.path).open("rb") as file:
+        assert torch.equal(tensor_files.read(file, span), shard)
 
 
 def test_a_part_that_vanishes_under_a_live_run_is_written_again(run_dir, whole):

@@ -38,7 +38,7 @@ with tracker.start(folder, plugins=sinks + saving) as run:
             scale = next(scales) if flaw == "generator" else 1.0
             scale += numpy.random.rand() if flaw == "numpy" else 0
             scale += random.SystemRandom().random() * 3e-6 if flaw == "rounding" else 0
-            scale += hash("a word") % 1000 / 1000 if flaw == "hashed" else 0
+            scale += hash("a word") % 10**6 / 10**6 if flaw == "hashed" else 0
             loss = (model(x) - x * scale).square().mean()
             optimizer.zero_grad()
             loss.backward()
@@ -72,7 +72,8 @@ def folder(tmp_path_factory):
         ("", ["The two agree", "after step 6", "equals the uninterrupted"]),
         ("unseeded", ["is not seeded", "torch.manual_seed(0)", "loses no state"]),
         ("numpy", ["is not seeded", "Call numpy.random.seed(0)"]),
-        ("hashed", ["is not seeded", "PYTHONHASHSEED=0", "loses no state"]),
+        # Forks of one server would all have the same hashes.
+        pytest.param("hashed", ["PYTHONHASHSEED=0", "loses no state"], marks=pytest.mark.cold),
         ("waiting", ["no weights change in steps 7-12", "raise --steps"]),
         ("rounding", ["is not deterministic", "use_deterministic_algorithms"]),
         ("generator", ["The two agree", "loses state", "at step 7", "'scales'", "state_dict"]),

@@ -23,15 +23,18 @@ _BY_HASHES = (
 def verify(command: Sequence[str], steps: int, say: Callable[[str], object]) -> bool:
     with tempfile.TemporaryDirectory(prefix="tracker-verify-") as folder:
 
-        def start(name: str, stop_step: int = 0, *, fixed_hashes: bool) -> Take:
+        def start(name: str, stop_step: int = 0, *, fixed_hashes: bool = False) -> Take:
             rehearsal = Rehearsal(str(Path(folder, name).resolve()), steps, stop_step)
             variables = _FIXED_HASHES if fixed_hashes else {}
             return take.run(
                 command, rehearsal, quiet=True, may_fail=bool(stop_step), variables=variables
             )
 
+        def straight(name: str, *, fixed_hashes: bool = False) -> Steps:
+            return comparison.read(start(name, fixed_hashes=fixed_hashes).folder, 0, steps)
+
         say(f"Training {steps} steps straight through, twice.")
-        first = start("first", fixed_hashes=True)
+        first = start("first")
         if not first.opening["can_save"]:
             say("No checkpoint would be saved. Call run.attach, and keep the checkpoint plugin on.")
             return False
@@ -43,11 +46,12 @@ def verify(command: Sequence[str], steps: int, say: Callable[[str], object]) -> 
                 f"no weights change in steps {stop_step + 1:,}-{one.last:,}, so a resume there would "
                 "prove nothing; raise --steps to over twice the step at which learning begins"
             )
-        other = comparison.read(start("second", fixed_hashes=False).folder, 0, steps)
+        other = straight("second")
         unrepeatable, needs_hashes = _why_unrepeatable(one, other), False
         if unrepeatable and not comparison.missing_seeds(one, other):
-            third = comparison.read(start("third", fixed_hashes=True).folder, 0, steps)
-            needs_hashes = not comparison.in_evidence(one, third)
+            needs_hashes = not comparison.in_evidence(
+                straight("third", fixed_hashes=True), straight("fourth", fixed_hashes=True)
+            )
         say(_BY_HASHES if needs_hashes else unrepeatable or "The two agree.")
 
         say(f"Stopping it after step {stop_step}, and resuming it.")
