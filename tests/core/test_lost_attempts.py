@@ -50,7 +50,7 @@ def lose_the_end(run_dir, rng, spare):
 @pytest.mark.parametrize("plugins", SAVING.values(), ids=SAVING)
 def test_whatever_is_left_of_each_attempt_the_history_is_an_uninterrupted_ones(tmp_path, plugins):
     expected = train(tmp_path / "whole", plugins=plugins), history(tmp_path / "whole")
-    for seed in range(6):
+    for seed in range(12):
         rng, run_dir, step = random.Random(seed), tmp_path / str(seed), 0
         for _ in range(4):
             step = min(14, step + rng.randint(1, 5))

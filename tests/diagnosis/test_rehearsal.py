@@ -74,7 +74,6 @@ def folder(tmp_path_factory):
         ("numpy", ["is not seeded", "Call numpy.random.seed(0)"]),
         # Forks of one server would all have the same hashes.
         pytest.param("hashed", ["PYTHONHASHSEED=0", "loses no state"], marks=pytest.mark.cold),
-        ("waiting", ["no weights change in steps 7-12", "raise --steps"]),
         ("rounding", ["is not deterministic", "use_deterministic_algorithms"]),
         ("generator", ["The two agree", "loses state", "at step 7", "'scales'", "state_dict"]),
         ("stamped", ["another folder at each start"]),
@@ -83,8 +82,15 @@ def folder(tmp_path_factory):
 )
 def test_verify_tells_the_causes_apart(folder, flaw, words):
     done = cli("verify", "--", sys.executable, "train.py", flaw, cwd=folder)
-    assert [each for each in words if each not in done.stdout + done.stderr] == [], done
+    assert [each for each in words if each not in done.stdout] == [], done.stdout + done.stderr
     assert done.returncode == bool(flaw)
+
+
+def test_verify_refuses_a_script_that_has_not_begun_to_learn(folder):
+    done = cli("verify", "--", sys.executable, "train.py", "waiting", cwd=folder)
+    assert "no weights change in steps 7-12" in done.stderr
+    assert "raise --steps" in done.stderr
+    assert done.returncode == 1
 
 
 def test_verify_shows_why_a_command_failed(folder):
