@@ -11,6 +11,7 @@ from torch.distributed import tensor as distributed
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tracker._checkpoints.codec import StoredTensor
+from tracker._shared.models import part_in, region_of
 
 
 def fit_tensor(saved: Any, current: object = None, parameter: object = None) -> Any:
@@ -53,6 +54,4 @@ def _empty_beside(saved: Any, parameter: DTensor) -> torch.Tensor:
 def _copy_own_part(full: torch.Tensor, target: Any) -> None:
     local = target.to_local()
     if local.numel():
-        (chunk,) = target.__create_chunk_list__()
-        ranges = zip(chunk.offsets, chunk.sizes, strict=True)
-        local.copy_(full[tuple(slice(first, first + size) for first, size in ranges)])
+        local.copy_(part_in(full, region_of(target)))

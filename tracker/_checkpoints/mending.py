@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, contiguous_format
 
 from tracker._checkpoints import storage, tensor_files
 from tracker._checkpoints.codec import map_leaves
@@ -58,9 +58,12 @@ class LostTensors:
             return False
         draft = f"{storage.PARTS}/.{Path(file.path).name}{PARTIAL}"
         with suppress(OSError):
-            tensors = (self._found[digests[at]].cpu().contiguous() for at in sorted(digests))
-            # A view would be saved with all of the memory that it looks into.
-            written, _ = tensor_files.write(self._dir, draft, (t.clone() for t in tensors))
+            # It is always a copy, since a view would be saved with all the memory that it looks into.
+            copies = (
+                self._found[digests[at]].to("cpu", copy=True, memory_format=contiguous_format)
+                for at in sorted(digests)
+            )
+            written, _ = tensor_files.write(self._dir, draft, copies)
             if written.sha256 == file.sha256:
                 (self._dir / draft).replace(self._dir / file.path)
             (self._dir / draft).unlink(missing_ok=True)

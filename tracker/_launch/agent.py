@@ -175,5 +175,5 @@ class _Agent(LocalElasticAgent):
             lines = [f"Error: {cause.own_message or cause.message + advice}"]
         else:
             lines = [] if cause.own_message else cause.traceback.splitlines()
-            lines += [f"Error: {cause.message}. The job is not started again, since {gave_up}"]
+            lines += [f"Error: {restarts.describe_giving_up(cause, gave_up)}"]
         print(*map(printable, lines), sep="\n", file=sys.stderr, flush=True)

@@ -76,13 +76,18 @@ def record(
         warn(f"the cause could not be recorded in {location_of(Path(folder))}: {error}")
 
 
+def describe_giving_up(cause: Cause, gave_up: str) -> str:
+    return f"{cause.message}. The job is not started again, since {gave_up}"
+
+
 def announce(folder: Path, cause: Cause, step: int, gave_up: str) -> None:
     """Tells the webhook that the job is over, since a rank that was killed could not."""
-    message = f"{cause.message}. The job is not started again, since {gave_up}"
+    message = describe_giving_up(cause, gave_up)
     alert = Alert(step=step, time=time.time(), kind="gave_up", level="error", message=message)
     run_id = ""
     with suppress(TrackerError, OSError):
-        run_id = next((each.run_id for each in History(folder).starts.values()), "")
+        start = read_metadata(History(folder)).start
+        run_id = start.run_id if start else ""
     with suppress(TrackerError):  # the ranks have already refused such settings
         for plugin in registry.resolve(["alerts"]):
             if listener := getattr(plugin.instance, "stall_listener", None):

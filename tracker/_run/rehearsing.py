@@ -40,14 +40,13 @@ def plugins_for(rehearsal: Rehearsal, run_dir: Path, plugins: Sequence[Plugin]) 
 
 
 class _Rehearser:
-    """Owns the last step's batches, and the indices that torch's loaders have drawn lately."""
+    """Owns the last step's batches, and the count of the weights' updates."""
 
     essential = True
 
     def __init__(self, rehearsal: Rehearsal) -> None:
         self._rehearsal = rehearsal
         self._batches: list[Any] = []
-        self._indices: list[list[int]] = []
         self._has_trained, self._versions = False, 0
 
     @hookimpl

@@ -1,6 +1,7 @@
 """Looking at a model through DDP, ``DataParallel`` and ``torch.compile`` wrappers."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -45,6 +46,22 @@ def is_dtensor(value: object) -> bool:
     """Tells a sharded tensor without importing its class, which takes a second."""
     module = loaded("torch.distributed.tensor")
     return module is not None and isinstance(value, module.DTensor)
+
+
+#: For each dimension, where a shard begins and its size. It is empty for a whole tensor.
+Region = tuple[tuple[int, int], ...]
+
+
+def region_of(tensor: Any) -> Region:
+    """Returns the part of a tensor that this rank holds."""
+    if not is_dtensor(tensor):
+        return ()
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def part_in(whole: Any, region: Region) -> Any:
+    return whole[tuple(slice(first, first + size) for first, size in region)]
 
 
 def count_parameters(models: Iterable[nn.Module]) -> Parameters:

@@ -9,13 +9,11 @@ from torch import Tensor, nn
 
 from tracker._shared.adapter_weights import describe_adapters
 from tracker._shared.digests import Digest
-from tracker._shared.models import is_dtensor
+from tracker._shared.models import Region, is_dtensor, part_in, region_of
 from tracker._state import objects
 
-#: For each dimension, where a shard begins and its size. It is empty for a whole tensor.
-_Region = tuple[tuple[int, int], ...]
 #: By its key in the state dict, the part of a tensor that a rank has, and a digest of that.
-Initial = dict[str, tuple[_Region, str]]
+Initial = dict[str, tuple[Region, str]]
 
 
 class Trained:
@@ -43,14 +41,12 @@ class Trained:
                 tensors = _tensors_in(objects.state_of(name, item))
                 own = {key: each for key, each in tensors.items() if is_dtensor(each) or not rank}
                 pending = {key: _digest_of(each) for key, each in own.items()}
-                self._initial[name] = {
-                    k: (_region_of(own[k]), d.hex(8)) for k, d in pending.items()
-                }
+                self._initial[name] = {k: (region_of(own[k]), d.hex(8)) for k, d in pending.items()}
 
 
 def changed_in(state: Mapping[str, Any], by_rank: Iterable[Initial]) -> dict[str, Tensor] | None:
     """Returns None if some shards were never noted, as after a resume on fewer ranks."""
-    known: dict[str, dict[_Region, str]] = {}
+    known: dict[str, dict[Region, str]] = {}
     for initial in by_rank:
         for key, (region, digest) in initial.items():
             known.setdefault(key, {})[region] = digest
@@ -61,8 +57,7 @@ def changed_in(state: Mapping[str, Any], by_rank: Iterable[Initial]) -> dict[str
         if () not in regions and sum(sizes) < tensor.numel():
             return None
         for (region, digest), size in zip(regions.items(), sizes, strict=True):
-            slices = tuple(slice(first, first + length) for first, length in region)
-            if size and _digest_of(tensor[slices] if slices else tensor).hex(8) != digest:
+            if size and _digest_of(part_in(tensor, region)).hex(8) != digest:
                 changed[key] = tensor
     return changed
 
@@ -73,10 +68,3 @@ def _tensors_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
 
 def _digest_of(tensor: Tensor) -> Digest:
     return Digest(str(tensor.dtype), tensor)
-
-
-def _region_of(tensor: Any) -> _Region:
-    if not is_dtensor(tensor):
-        return ()
-    (chunk,) = tensor.__create_chunk_list__()
-    return tuple(zip(chunk.offsets, chunk.sizes, strict=True))

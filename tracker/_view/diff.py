@@ -50,9 +50,8 @@ class Side:
                 self.drifts.append(event)
 
     def _add(self, event: Fingerprint) -> None:
-        if (
-            event.method != self.method
-        ):  # of a run that was resumed after an upgrade, the later count
+        # Of a run that was resumed after an upgrade, only the later digests count.
+        if event.method != self.method:
             self.method, self.batches, self.rng, self.state = event.method, {}, {}, {}
         if event.batches:
             self.batches[event.step] = event.batches
