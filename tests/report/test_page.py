@@ -261,6 +261,22 @@ def test_markup_stays_text_and_odd_numbers_draw(browser, tmp_path):
         assert page.locator("img").count() == 0
 
 
+def test_tabs_that_come_late_do_not_move_the_charts(browser, tmp_path):
+    folder = tmp_path / "runs"
+    add_image(make_run(folder / "a", loss=[1, 2]), "samples", 1, np.zeros((3, 5), np.uint8)).end()
+    with serving(folder) as server, viewing(browser, server.url) as view:
+        page, held = view.page, []
+        page.route("**/api/extras?*", lambda route: held.append(route))
+        with page.expect_request("**/api/extras?*"):
+            page.reload()
+        before = view.chart("loss").bounding_box()
+        expect(page.get_by_role("tab", name="Images")).to_have_count(0)
+        for route in held:
+            route.continue_()
+        expect(page.get_by_role("tab", name="Images")).to_be_visible()
+        assert view.chart("loss").bounding_box() == before
+
+
 def test_live_updates_keep_zoom_and_selection(browser, tmp_path):
     folder = tmp_path / "runs"
     folder.mkdir()
