@@ -234,6 +234,25 @@ def test_load_best_takes_an_optimizer_that_has_got_more_parameters_since(run_dir
     optimizer.step()
 
 
+def test_load_best_does_not_hide_an_optimizer_state_that_cannot_be_read(run_dir):
+    def fail(optimizer, state):
+        raise OSError("the disk has gone")
+
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+    with tracker.start(run_dir, plugins=["checkpoint"]) as run:
+        run.attach(model=model, optimizer=optimizer)
+        for epoch in run.epochs(2):
+            for x in run.steps(torch.ones(2, 4)):
+                model(x).sum().backward()
+                optimizer.step()
+            run.log(val_loss=epoch)
+        optimizer.register_load_state_dict_pre_hook(fail)
+        with pytest.raises(tracker.errors.CheckpointError, match="the disk has gone"):
+            run.load_best()
+    assert len(optimizer.state) == 2
+
+
 def test_shards_from_before_a_failed_save_are_not_taken_for_the_present_ones(run_dir):
     train(run_dir, 1)
     writer, shard, draft = Writer(0), torch.zeros(2**20), checkpoints.find(run_dir, "final")

@@ -121,15 +121,19 @@ class Script:
     def load(
         self, objects: Mapping[str, Any], state: Mapping[str, Any], names: Iterable[str]
     ) -> None:
-        """Puts another of the run's checkpoints into some objects, which keep their settings."""
+        """Puts another of the run's checkpoints into some objects, which keep their settings.
+
+        An optimizer that has been given other parameters since then begins afresh.
+        """
         roots = self._roots(names)
         for name in roots:
+            item, saved = self.attached.by_name[name], objects.get(name)
             try:
-                self.attached.restore(name, item := self.attached.by_name[name], objects.get(name))
+                self.attached.restore(name, item, saved)
             except CheckpointError:
-                if not isinstance(item, Optimizer):
+                if not _has_other_parameters(item, saved):
                     raise
-                item.state.clear()  # it has been given other parameters since, so it begins afresh
+                item.state.clear()
         then = unpack(state["settings"])
         self.settings.merge(roots, self._config_changes(unpack(state.get("config"))), then)
 
@@ -163,3 +167,10 @@ class Script:
             found |= readings.of_other_state(objects, variables.gradients.applied())
             found |= {k: readings.of_arrays([v]) for k, v in variables.carried_arrays().items()}
         return found
+
+
+def _has_other_parameters(item: Any, saved: Any) -> bool:
+    if not isinstance(item, Optimizer) or "param_groups" not in saved:
+        return False
+    then, now = unpack(saved["param_groups"]), item.param_groups
+    return [len(each["params"]) for each in then] != [len(each["params"]) for each in now]
