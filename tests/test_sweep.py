@@ -21,7 +21,8 @@ from click.testing import CliRunner
 import tracker
 from support import sweeping
 from support.manual import ROOT, blocks
-from support.mlflow_server import client, free_port, mlflow_runs
+from support.mlflow_server import client, mlflow_runs
+from support.ports import free_port
 from support.postgres import postgres_server
 from support.processes import cli, exit_code, launch, wait_for
 from support.torchrun import torchrun

@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
 
@@ -13,6 +12,7 @@ import torch
 
 import tracker
 from support.manual import ROOT, blocks
+from support.ports import free_port
 from support.processes import cli
 from support.unattended import SCRIPT as RANKED
 
@@ -100,8 +100,7 @@ def test_verify_shows_why_a_command_failed(folder):
 
 
 def test_verify_takes_torchrun(folder, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={port}"]
     done = cli("verify", "--steps=8", "--", sys.executable, *torchrun, RANKED, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -167,7 +167,8 @@ def test_a_crash_replaces_the_run_and_a_signal_does_not(run_dir, mlflow_uri):
 SIDE_BY_SIDE = """
 import sys, tracker
 
-runs = [tracker.start(folder, plugins=["mlflow"], deadline=120) for folder in sys.argv[1:]]
+plugins = ["mlflow", {"alerts": {"stall": None}}]  # one run stands still while the other finishes
+runs = [tracker.start(folder, plugins=plugins, deadline=120) for folder in sys.argv[1:]]
 for number, run in enumerate(runs):
     run.log(loss=number)
 for run in runs:

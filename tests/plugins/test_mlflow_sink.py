@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from support.handmade import EPOCH, HandmadeRun, insist
-from support.mlflow_server import client, free_port, mlflow_points, mlflow_runs
+from support.mlflow_server import client, mlflow_points, mlflow_runs
+from support.ports import free_port
 from support.proxy import FaultProxy
 from tracker import events
 from tracker.errors import TrackerError, UsageError

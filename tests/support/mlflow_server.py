@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,14 +15,10 @@ import psutil
 _STARTUP_SECONDS = 240
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def _start(folder, owner):
     """Starts a server under a keeper that ends it when the process ``owner`` is gone."""
+    from support.ports import free_port  # the keeper runs this file without the package
+
     folder.mkdir(parents=True, exist_ok=True)
     port = free_port()
     with (folder / "server.log").open("wb") as log:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mlflow_server import free_port
+from support.ports import free_port
 
 
 @contextlib.contextmanager

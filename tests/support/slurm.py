@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.mlflow_server import free_port
+from support.ports import free_port
 
 NODES = ("n1", "n2")
 _PATH = os.environ["PATH"] + ":/usr/sbin"

@@ -2,22 +2,16 @@
 
 import os
 import signal
-import socket
 import time
 
 import pytest
 
+from support.ports import free_port
 from support.processes import cli
 from support.unattended import Job
 
 TORCHRUN = {"launcher": ["torch.distributed.run"]}
 TWO_RANKS = "--nproc-per-node=2 --rdzv-backend=static --master-addr=127.0.0.1 --master-port={port}"
-
-
-@pytest.fixture
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def kill_ranks(job):
@@ -35,8 +29,8 @@ def kill_ranks(job):
         ("worker:1:7", ["dataloader.py", "__getitem__ ("]),
     ],
 )
-def test_a_hang_under_plain_torchrun_is_named_and_not_ended(tmp_path, free_port, fault, words):
-    job = Job(tmp_path, TWO_RANKS.format(port=free_port), fault, "--stall=2", **TORCHRUN)
+def test_a_hang_under_plain_torchrun_is_named_and_not_ended(tmp_path, fault, words):
+    job = Job(tmp_path, TWO_RANKS.format(port=free_port()), fault, "--stall=2", **TORCHRUN)
     alert = job.until("alert", lambda alert: alert.kind == "stall" and alert.step >= 6)
     try:
         rank = int(fault.split(":")[1])

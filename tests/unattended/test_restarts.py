@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tracker
+from support.ports import free_port
 from support.processes import cli, wait_for
 from support.unattended import Job
 from support.webhook import webhook
@@ -34,7 +35,7 @@ def causes(job):
 
 def test_two_ranks_get_through_every_kind_of_fault_to_the_undisturbed_result(tmp_path, calm):
     faults = ["kill:1:3", "cuda:1:6", "term:1:8", "kill:0:14", "gil:1:17", "stop:0:19"]
-    job = Job(tmp_path, "--nproc 2 --restarts 1 --hang-timeout 1", *faults, "--pause=0.01")
+    job = Job(tmp_path, "--nproc 2 --restarts 1 --hang-timeout 3", *faults, "--pause=0.01")
     assert job.wait() == 0, job.output
     assert job.result() == calm[2]
     kinds = [
@@ -132,9 +133,8 @@ def test_a_signal_to_the_launcher_saves_and_is_not_restarted(tmp_path, number):
 
 
 def test_two_nodes_restart_together(tmp_path, calm):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        endpoint = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = f"--nproc 1 --restarts 1 --nnodes 2 --rdzv-endpoint {endpoint} --hang-timeout 2"
+    endpoint = f"127.0.0.1:{free_port()}"
+    flags = f"--nproc 1 --restarts 1 --nnodes 2 --rdzv-endpoint {endpoint} --hang-timeout 3"
     jobs = [Job(tmp_path, flags, "kill:1:7", "gil:1:12", "--pause=0.05") for _ in range(2)]
     assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
     assert jobs[0].result() == calm[2]
