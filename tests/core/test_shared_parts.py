@@ -21,6 +21,7 @@ from tracker._checkpoints import snapshot, storage, tensor_files
 from tracker._checkpoints.sharing import Sharing
 from tracker._checkpoints.writing import Writer
 from tracker._cli import cli as commands
+from tracker._state import readings
 from tracker.errors import CheckpointError
 
 WIDTH = 768
@@ -190,6 +191,31 @@ def test_a_damaged_part_is_named_and_the_scripts_own_weights_stand_in(run_dir, w
     assert "will stand in for it" in caplog.text
     assert storage.matches(run_dir, listed), "the part itself is mended too"
     assert_equal(checkpoints.read(run_dir)["model"], whole)
+
+
+def test_check_says_which_damage_a_run_can_do_without(run_dir):
+    crashed(run_dir, 7, plugins=[{"checkpoint": {"last_every_epochs": 1, "keep_last": 9}}])
+    abandoned = checkpoints.find(run_dir, 6).path
+    with pytest.raises(Crash):
+        train(run_dir, during=crash_at(5), rewind_to=4)
+    (part,) = parts(run_dir)
+    for file in (part, run_dir / abandoned):
+        file.write_bytes(b"rot")
+    lines = cli("check", run_dir).stdout.splitlines()
+    (of_part,) = (each for each in lines if f"{part.name} does not match" in each)
+    (of_abandoned,) = (each for each in lines if f"{abandoned} does not match" in each)
+    assert of_part.endswith("a resume makes it again, if the script builds the same frozen weights")
+    assert of_abandoned.endswith("so the run does not need it")
+
+
+def test_the_evidence_of_a_resume_sees_one_trained_tensor_among_many_frozen_ones():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(500))).requires_grad_(False)
+    for trained in (model[1].weight, model[250].bias):
+        trained.requires_grad_(True)
+        before = readings.of_weights({"model": model})
+        trained.data += 1
+        after = readings.of_weights({"model": model})
+        assert [name for name in after if after[name] != before[name]] == ["the weights of 'model'"]
 
 
 def test_a_lost_part_is_mended_although_some_of_its_tensors_are_trained_by_now(run_dir):
