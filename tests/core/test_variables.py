@@ -9,6 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -78,6 +79,56 @@ def test_any_plain_value_comes_back_whatever_was_there_at_first(tmp_path_factory
 
     folder = tmp_path_factory.mktemp("run")
     assert interrupted(script, folder, 2) == repr((later, {"in place": later}))
+
+
+class Memory:
+    def __init__(self):
+        self.items, self.latest = [], []
+
+    def state_dict(self):
+        return {"items": list(self.items)}
+
+    def load_state_dict(self, state):
+        self.items = list(state["items"])
+
+
+ITEMS = [
+    lambda t: torch.full((2,), t),
+    lambda t: (torch.full((2,), t), float(t)),
+    lambda t: (np.full(4, t), t % 2, np.full(4, -t)),
+    lambda t: {"state": [np.full(1, t)], "reward": t},
+    lambda t: (torch.full((2000,), t), [t]),
+]
+
+
+@pytest.mark.parametrize("attached", ["nothing", "the list", "its owner"])
+def test_buffers_come_back_whoever_else_holds_their_items(tmp_path, attached):
+    """A batch is a temporary, which is given up at some item if it is too large to be saved."""
+
+    def script(folder, stop, seed):
+        run, _ = started(folder)
+        rng, memory = random.Random(seed), Memory()
+        make, size, carries = ITEMS[seed % len(ITEMS)], rng.randint(3, 12), rng.random() < 0.5
+        seen, recent, chosen, by_step, best = [], deque(maxlen=3), [], {}, None
+        with run:
+            run.attach(
+                **{"the list": {"items": memory.items}, "its owner": {"memory": memory}}.get(
+                    attached, {}
+                )
+            )
+            for t in run.steps(range(9)):
+                seen.append(repr(memory.latest))
+                memory.items += [make(10 * t + n) for n in range(3)]
+                batch = rng.sample(memory.items, min(size, len(memory.items)))
+                recent.append(batch[0])
+                memory.latest = memory.items[-2:]
+                chosen.append(batch[-1] if carries or t % 2 else make(100 + t))
+                by_step[t % 4], best = batch[0], batch[1:3] if t % 3 == 0 else best
+                learn(run, stop=stop)
+        return repr((memory.items, seen, recent, chosen, by_step, best))
+
+    for seed in range(5):
+        assert_exact(partial(script, seed=seed), tmp_path / str(seed), 6 + seed % 3)
 
 
 def test_aliases_stay_aliases_and_tensors_stay_where_they_are(tmp_path):

@@ -33,7 +33,7 @@ class Attached:
 
     def __init__(self, by_name: dict[str, Any]) -> None:
         self.by_name = by_name
-        #: The ids of the containers and the addresses of the arrays in the latest ``states``.
+        #: What identifies each container and array in the latest ``states``.
         self.contents: set[int] = set()
         self._places: dict[str, Place] = {}
         self._layouts: dict[str, dict[str, str]] = {}
@@ -85,9 +85,10 @@ class Attached:
                 states[name] = None if idle else objects.state_of(name, item, self._links)
                 self._note_layout(name, states[name])
         self.contents = contents = set()
-        contents.update(
-            map(values.address_of, values.leaves(states, lambda c: contents.add(id(c))))
+        arrays = values.leaves(
+            states, lambda each: contents.update((id(each), values.identity_of_items(each)))
         )
+        contents.update(map(values.address_of, arrays))
         owned = self._parameters_in_modules()
         for name in states:
             parameters = enumerate(objects.parameters_of(self.by_name[name]))

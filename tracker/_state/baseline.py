@@ -33,7 +33,7 @@ CONTENTS = ("contents",)
 class Elsewhere:
     """What is saved with the attached objects, or not at all."""
 
-    #: The ids of the containers and the addresses of the arrays in the attached objects' states.
+    #: What identifies each container and array in the attached objects' states.
     contents: Container[int] = ()
     #: The ids of the attached objects themselves.
     objects: Container[int] = ()

@@ -50,6 +50,8 @@ class Comparison:
         self._temporaries, self._too_large = temporaries, too_large
         self._waiting: deque[tuple[Known, Any]] = deque()
         self._seen: set[Known] = set()
+        #: The ids of the attributes of the objects that have a ``state_dict``.
+        self._owned: set[int] = set()
 
     def run(self, scopes: Mapping[str, Scope]) -> None:
         for name, scope in scopes.items():
@@ -84,7 +86,9 @@ class Comparison:
 
     def _compare(self, known: Known, value: Any) -> None:
         kind, elsewhere, parts = kind_of(value), self._elsewhere, values.parts_of(value)
-        saved = self._is_attached(value)
+        if kind is Kind.OBJECT and values.has_state_dict(type(value)):
+            self._owned.update(map(id, parts.values()))
+        saved = id(value) in elsewhere.contents or self._is_attached(value)
         if kind is Kind.ARRAY:
             saved = saved or values.address_of(value) in elsewhere.contents
             if isinstance(value, Tensor) and value.is_leaf and value.grad is not None:
@@ -130,12 +134,11 @@ class Comparison:
                 self.changes.append(Change("order", known.path, list(parts)))
 
     def _is_attached(self, part: Any) -> bool:
-        """Whether an attached object's state holds this container, or a copy with the same items."""
-        if kind_of(part) is not Kind.CONTAINER:
+        """Whether its owner's ``state_dict`` gave this container, or a copy with the same items."""
+        if id(part) not in self._owned or kind_of(part) is not Kind.CONTAINER:
             return False
-        first = next(iter(part), None)
-        address = values.address_of(first) if type(first) is Tensor else id(first)
-        return id(part) in self._elsewhere.contents or address in self._elsewhere.contents
+        contents = self._elsewhere.contents
+        return id(part) in contents or values.identity_of_items(part) in contents
 
     def _add_contents(self, known: Known, value: Any) -> None:
         kind = kind_of(value)

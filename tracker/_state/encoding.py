@@ -83,8 +83,9 @@ class Encoder:
         self._indices: dict[int, int] = {}
 
     def undo_after(self, entries: int, size: int) -> None:
-        for each in self.objects[entries:]:
-            self._indices.pop(id(each), None)
+        """Forgets the later entries, and the index of a value that failed before it had one."""
+        while self._indices and next(reversed(self._indices.values())) >= entries:
+            self._indices.popitem()
         del self.table[entries:], self.objects[entries:]
         self.size = size
 

@@ -327,6 +327,13 @@ def address_of(array: Any) -> int:
     return array.data_ptr() if dense else id(array)
 
 
+def identity_of_items(container: Any) -> int:
+    """Lists of the same arrays or containers, in the same order, have the same identity."""
+    if not isinstance(container, list | deque) or not container or is_plain(container[0]):
+        return id(container)
+    return hash(tuple(map(address_of, container)))
+
+
 def version_of(array: Any) -> int:
     """torch counts each change in place, except those through ``.data`` or NumPy."""
     return 0 if isinstance(array, np.ndarray) or array.is_inference() else int(array._version)
