@@ -272,10 +272,12 @@ def test_an_iterator_that_the_loop_makes_goes_on_where_it_was(tmp_path, batches)
     assert_exact(script, tmp_path, 3, 5, 7)
 
 
-def test_a_renamed_variable_is_named_as_the_cause(run_dir, caplog):
-    source = """
+@pytest.mark.parametrize("declaration", ["pass", "global NAME"])
+def test_a_renamed_variable_is_named_as_the_cause(run_dir, caplog, declaration):
+    source = f"""
 def script(folder, stop):
-    run, _ = started(folder, plugins=[{"checkpoint": {"last_every_steps": 2}}])
+    {declaration}
+    run, _ = started(folder, plugins=[dict(checkpoint=dict(last_every_steps=2))])
     NAME = 1.0
     with run:
         for _ in run.steps(range(6)):

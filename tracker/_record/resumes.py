@@ -21,6 +21,8 @@ Verdict = Literal["reproduced", "diverged", "approximate", "unchecked"]
 CHECKED_STEPS = 3
 #: Another order of summing in single precision stays below this, relative to the values' size.
 ROUNDING = 1e-5
+#: A cause with these words is state that is certainly gone. Any other may be harmless.
+NOT_RESTORED = "was not restored"
 #: No more than this is compared, so that the check takes milliseconds.
 _MOST_EVENTS, _MOST_BYTES, _MOST_NAMED = 2000, 2**24, 5
 _UNKNOWN = "Look for state that cannot be saved, such as a simulator's, or an unseeded generator"

@@ -84,7 +84,8 @@ class Attached:
                 idle = loader and (item is training_data or item._iterator is None)
                 states[name] = None if idle else objects.state_of(name, item, self._links)
                 self._note_layout(name, states[name])
-        self.contents = contents = set()
+        contents: set[int] = set()
+        self.contents = contents
         arrays = values.leaves(
             states, lambda each: contents.update((id(each), values.identity_of_items(each)))
         )

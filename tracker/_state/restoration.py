@@ -1,6 +1,6 @@
 """Making a checkpoint's changes to the variables of another run of the script."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from tracker._state.decoding import Decoder
 from tracker._state.encoding import Entry, Unsavable
 from tracker._state.frames import Scope
 from tracker._state.values import Path, label
+
+_GONE = "the script has no such variable now"
 
 
 class Restoration:
@@ -40,13 +42,19 @@ class Restoration:
             else:
                 self._change_object(action, self._baseline.at(path), data)
         except LookupError:
-            problem = "the script has no such variable now"
+            problem = _GONE
         except Exception as error:
             problem = f"{error} cannot be built" if isinstance(error, Unsavable) else repr(error)
         else:
             return
         if action != "temporary":
             self.failed[label(path)] = problem
+
+    def note_renamed(self, rebound: Iterable[Path]) -> None:
+        """A module takes any name, so only the baseline shows that a global one has gone."""
+        for scope, name in rebound:
+            if name not in self._baseline.scope(scope).parts:
+                self.failed.setdefault(name, _GONE)
 
     def _restore_by_seed(self, states: Mapping[int, Any]) -> None:
         for known, value in self._baseline.objects.items():

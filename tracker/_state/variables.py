@@ -36,7 +36,7 @@ _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _SETUP_SECONDS = 60.0
 _FIRST_READINGS = [clock() - _SETUP_SECONDS for clock in _CLOCKS]
 _EMPTY: dict[str, Any] = {"changes": [], "table": [], "gradients": [], "unsaved": {}, "clocks": []}
-_EMPTY |= {"starts": {}, "inputs": None, "moving": False}
+_EMPTY |= {"starts": {}, "inputs": None, "moving": False, "rebound": []}
 
 
 class Variables:
@@ -216,6 +216,7 @@ class Variables:
         starts = {of: list(_moved(scopes, noted)) for of, noted in self._starts.items()}
         state = {
             "changes": found.changes,
+            "rebound": found.rebound,
             "table": found.encoder.table,
             "gradients": self.gradients.saved(found.learning),
             "unsaved": {name: found.unsaved[name] for name in found.moving} | found.unsaved,
@@ -296,6 +297,7 @@ class Variables:
                 restoration.apply(change, is_clock_reading)
             if change.action == "temporary":
                 self._temporaries[change.path] = 0
+        restoration.note_renamed(saved.get("rebound", ()))
         if whole:
             restoration.undo_others()
             restoration.decoder.advance_iterators()

@@ -8,6 +8,7 @@ on going live, so that the code which ran again on the way takes no effect twice
 from dataclasses import dataclass
 from typing import Any
 
+from tracker._record.resumes import NOT_RESTORED
 from tracker._run.loop.evidence import Evidence
 from tracker._run.loop.passes import SavedPass
 from tracker._run.loop.script import LazyScript
@@ -202,7 +203,7 @@ class Resume:
             self.report_inexact(
                 f"the checkpoint's {', '.join(map(repr, script.saved))} is not attached"
             )
-        lost = [f"{name!r} was not restored ({why})" for name, why in failed.items()][:_MOST_NAMED]
+        lost = [f"{name!r} {NOT_RESTORED} ({why})" for name, why in failed.items()][:_MOST_NAMED]
         for line in lost:
             self.recorder.hints.once(line)
         unsaved = [
