@@ -98,8 +98,9 @@ def damaged_files(run_dir: Path, checkpoint: Checkpoint) -> list[str]:
 
 
 def damaged(run_dir: Path, path: str) -> CheckpointError:
+    state = "damaged" if (run_dir / path).exists() else "missing"
     return CheckpointError(
-        f"{run_dir / path} is damaged; `tracker check` lists the intact checkpoints"
+        f"{run_dir / path} is {state}; `tracker check` says what is intact, and what can be mended"
     )
 
 
