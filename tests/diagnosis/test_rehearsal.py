@@ -23,7 +23,10 @@ flaw = sys.argv[1] if sys.argv[1:] else ""
 if flaw != "unseeded":
     torch.manual_seed(0)
 model = torch.nn.Linear(1, 1)
+model.bias.data *= 0.1 if flaw == "other init" else 1
 optimizer = torch.optim.SGD(model.parameters(), 0.02 if flaw == "edited" else 0.01, momentum=0.9)
+optimizer = torch.optim.Adam(model.parameters(), 0.1) if flaw == "own generator" else optimizer
+globals()[carried := "renamed" if flaw == "renamed" else "warmth"] = 0.0
 part = torch.utils.data.Subset(torch.arange(30.0)[:, None] / 20, range(10, 30))
 loader = torch.utils.data.DataLoader(part, 4, shuffle=True)
 scales = (1 + n / 10 for n in itertools.count())
@@ -36,7 +39,10 @@ with tracker.start(folder, plugins=sinks + saving) as run:
         for x in run.steps(loader):
             began = time.perf_counter()
             scale = next(scales) if flaw == "generator" else 1.0
+            globals()[carried] += 0.01
+            scale += globals()[carried]
             scale += numpy.random.rand() if flaw == "numpy" else 0
+            scale += 5 + 5 * random.SystemRandom().random() if flaw == "own generator" else 0
             scale += random.SystemRandom().random() * 3e-6 if flaw == "rounding" else 0
             scale += hash("a word") % 10**6 / 10**6 if flaw == "hashed" else 0
             loss = (model(x) - x * scale).square().mean()
@@ -74,6 +80,7 @@ def folder(tmp_path_factory):
         ("numpy", ["is not seeded", "Call numpy.random.seed(0)"]),
         # Forks of one server would all have the same hashes.
         pytest.param("hashed", ["PYTHONHASHSEED=0", "loses no state"], marks=pytest.mark.cold),
+        ("own generator", ["is not seeded", "Seed every generator, your own too"]),
         ("rounding", ["is not deterministic", "use_deterministic_algorithms"]),
         ("generator", ["The two agree", "loses state", "at step 7", "'scales'", "state_dict"]),
         ("stamped", ["another folder at each start"]),
@@ -146,6 +153,14 @@ def test_redo_gives_a_steps_batch_with_its_indices(folder, tmp_path, step, origi
 def test_redos_exit_code_tells_a_commit_that_changed_the_numbers(folder, step, flaw, code):
     done = redo(folder, step, flaw=flaw)
     assert (done.returncode, "did not reproduce" in done.stdout) == (code, True), done.stderr
+
+
+@pytest.mark.parametrize(("flaw", "codes"), [("renamed", [125, 0]), ("other init", [0, 1])])
+def test_redo_from_the_start_judges_what_a_checkpoint_would_hide_or_spoil(folder, flaw, codes):
+    near, whole = (redo(folder, 14, *flags, flaw=flaw) for flags in ([], ["--from-start"]))
+    assert [near.returncode, whole.returncode] == codes, (near, whole)
+    assert ("Add --from-start" in near.stderr) == (flaw == "renamed")
+    assert "14 steps again, from the beginning" in whole.stdout
 
 
 def test_redo_claims_no_step_that_it_could_not_compare(folder):

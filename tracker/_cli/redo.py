@@ -20,9 +20,18 @@ _CANNOT_TELL = 125
 )  # fmt: skip
 @click.option("--pdb", "debugs", is_flag=True, help="Open a debugger as that step begins.")
 @click.option("--layers", is_flag=True, help="Print each layer's health in that step.")
+@click.option(
+    "--from-start", is_flag=True, help="Use no checkpoint, which holds what the old code made."
+)
 @click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def command(
-    run: Path, step: int, batch: Path | None, debugs: bool, layers: bool, words: tuple[str, ...]
+    run: Path,
+    step: int,
+    batch: Path | None,
+    debugs: bool,
+    layers: bool,
+    from_start: bool,
+    words: tuple[str, ...],
 ) -> None:
     """Train up to a step of a run again, from its nearest checkpoint, in a scratch folder.
 
@@ -38,7 +47,7 @@ def command(
     file = str(batch.absolute()) if batch else ""
     wanted = Rehearsal("", step, batch_file=file, debugs=debugs, reads_layers=layers)
     try:
-        code = 0 if redo(run.resolve(), words, wanted, say) else 1
+        code = 0 if redo(run.resolve(), words, wanted, say, from_start=from_start) else 1
     except TrackerError as error:  # any other code would have bisect blame this commit
         for line in error.output if isinstance(error, DidNotTrain) else ():
             say(line, err=True)

@@ -1,5 +1,6 @@
 """Where two runs of the same steps part, by their evidence and by their logged values."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ class Steps(NamedTuple):
     def last(self) -> int:
         return max((step for step, is_after in self.evidence if is_after), default=0)
 
+    @property
+    def causes(self) -> list[str]:
+        """What a resume has named as the likely causes of a difference."""
+        return [*dict.fromkeys(cause for each in self.evidence.values() for cause in each.causes)]
+
 
 def read(run_dir: Path, after: int, last: int) -> Steps:
     history = History(run_dir)
@@ -54,14 +60,20 @@ def read(run_dir: Path, after: int, last: int) -> Steps:
     return Steps(evidence, values)
 
 
-def in_evidence(then: Steps, now: Steps) -> Difference | None:
-    """A generator that nothing draws from differs between any two starts, so it alone is no sign."""
+def differences(then: Steps, now: Steps) -> Iterator[tuple[bool, Difference]]:
+    """Yields each difference in the evidence, and whether it is from after its step.
+
+    A generator that nothing draws from differs between any two starts, so it alone is no sign.
+    """
     for key in sorted(then.evidence.keys() & now.evidence.keys()):
         own = then.evidence[key]
         state = {name: reading for name, reading in own.state.items() if name not in SEEDS}
         if found := in_state(own.model_copy(update={"state": state}), now.evidence[key]):
-            return found
-    return None
+            yield key[1], found
+
+
+def in_evidence(then: Steps, now: Steps) -> Difference | None:
+    return next((found for _, found in differences(then, now)), None)
 
 
 def in_values(then: Steps, now: Steps) -> dict[str, Difference]:

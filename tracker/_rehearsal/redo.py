@@ -7,7 +7,7 @@ from pathlib import Path
 from tracker._checkpoints import index, storage
 from tracker._log.history import History
 from tracker._log.metadata import read_metadata
-from tracker._record.resumes import Difference
+from tracker._record.resumes import NOT_RESTORED, Difference
 from tracker._record.summary import summarise
 from tracker._rehearsal import comparison, take
 from tracker._rehearsal.comparison import Steps
@@ -24,7 +24,9 @@ _STEPS_TO_TELL = 5
 _MOST_INDICES = 256
 
 
-def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> bool:
+def redo(
+    run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say, *, from_start: bool
+) -> bool:
     """``wanted`` has the step and what to do there. Returns whether the record was reproduced."""
     history, last = History(run_dir), wanted.last_step
     metadata, name = read_metadata(history), location_of(run_dir)
@@ -34,7 +36,7 @@ def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> 
     is_finished = bool(metadata.end and metadata.end.status == "finished")
     if last > reached + (not is_finished):  # the step that crashed may have left no record
         raise UsageError(f"{name} has only reached step {reached:,}; give an earlier one")
-    checkpoint = _nearest(history, last)
+    checkpoint = None if from_start else _nearest(history, last)
     first = checkpoint.step if checkpoint else 0
     origin = f"the checkpoint of step {first:,}" if checkpoint else "the beginning"
     count = f"{last - first:,} steps" if last - first > 1 else "one step"
@@ -47,7 +49,11 @@ def redo(run_dir: Path, command: Sequence[str], wanted: Rehearsal, say: Say) -> 
         def start(rehearsal: Rehearsal, *, quiet: bool) -> tuple[Take, Steps]:
             if checkpoint:
                 _copy(history, checkpoint, rehearsal.target)
-            done = take.run(command, rehearsal, quiet=quiet)
+            try:
+                done = take.run(command, rehearsal, quiet=quiet)
+            except DidNotTrain as error:
+                advice = "; if the checkpoint no longer fits the script, add --from-start"
+                raise DidNotTrain(f"{error}{advice * bool(checkpoint)}", error.output) from None
             steps = comparison.read(done.folder, first, rehearsal.last_step)
             if steps.last < rehearsal.last_step:
                 raise DidNotTrain(f"the command ended at step {steps.last:,}", done.output)
@@ -100,7 +106,13 @@ def _judge(
     say: Say,
 ) -> bool:
     if found:
-        say(f"That did not reproduce the record: at step {found.step:,}, {found.text}.")
+        difference = f"at step {found.step:,}, {found.text}"
+        if lost := [each for each in again.causes if NOT_RESTORED in each]:
+            raise UsageError(
+                f"{difference}, but {'; '.join(lost)}. Add --from-start to see whether the script "
+                "itself gives other numbers"
+            )
+        say(f"That did not reproduce the record: {difference}.")
         return False
     first, last = span
     compared = [
@@ -117,7 +129,7 @@ def _judge(
     but = f", but for {', '.join(timings)}, which differ from one start to the next" * bool(timings)
     say(f"That reproduced {what} of the record exactly{but}.")
     if until < last:
-        say(f"Nothing of {_steps(until + 1, last)} was logged, so that could not be compared.")
+        say(f"No value of {_steps(until + 1, last)} was logged both times, so none was compared.")
     return True
 
 

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 
 from tracker._log.history import History
@@ -73,13 +74,15 @@ def _at(difference: Difference) -> str:
 
 
 def _why_unrepeatable(one: Steps, other: Steps) -> str:
-    if not (difference := comparison.in_evidence(one, other)):
+    # Adam's first update has the same size whatever the gradient is, so the next step counts too.
+    if not (found := list(islice(comparison.differences(one, other), 2))):
         return ""
+    (is_after, difference), size = found[0], max(each.size for _, each in found)
     if seeds := comparison.missing_seeds(one, other):
         cure = f"Call {' and '.join(seeds)} before the model and the data are made"
-    elif difference.step == 1 and "the weights" in difference.text and difference.size > ROUNDING:
+    elif not is_after and "the weights" in difference.text and size > ROUNDING:
         cure = "Call torch.manual_seed(0) before the model is made, and seed your own generators"
-    elif difference.size > ROUNDING:
+    elif size > ROUNDING:
         cure = (
             "Seed every generator, your own too, such as numpy.random.default_rng(0). The order "
             "of a folder's files may also differ between starts"
@@ -117,7 +120,6 @@ def _why_not_resumed(stopped: Take, resumed: Take, stop_step: int) -> str:
 def _why_inexact(run_dir: Path, straight: Steps | None, timings: set[str]) -> str:
     """The resume's own check serves even a script that is not seeded."""
     resumed = comparison.read(run_dir, 0, straight.last if straight else 2**62)
-    causes = [*dict.fromkeys(cause for each in resumed.evidence.values() for cause in each.causes)]
     found = [each.difference for each in resumes_of(History(run_dir))]
     if straight:
         found = [comparison.in_evidence(straight, resumed)]
@@ -126,8 +128,9 @@ def _why_inexact(run_dir: Path, straight: Steps | None, timings: set[str]) -> st
     difference = min(filter(None, found), key=lambda each: each.step, default=None)
     if not difference or (not straight and difference.size <= ROUNDING):
         return ""
-    why = "; ".join(causes) or "Check that transient= names nothing that the loop needs"
+    why = "".join(f" {cause}." for cause in resumed.causes)
     return (
-        f"The script loses state in a resume: {_at(difference)}. {why}. Give what cannot be saved "
-        "a state_dict and pass it to run.attach, or make it anew in each step."
+        f"The script loses state in a resume: {_at(difference)}.{why} Give what cannot be saved a "
+        "state_dict and pass it to run.attach, or make it anew in each step. And check that "
+        "transient= names nothing that the loop needs."
     )
