@@ -131,6 +131,61 @@ def test_buffers_come_back_whoever_else_holds_their_items(tmp_path, attached):
         assert_exact(partial(script, seed=seed), tmp_path / str(seed), 6 + seed % 3)
 
 
+def test_a_name_that_an_epoch_gives_to_other_data_leaves_that_data_whole(tmp_path):
+    def script(folder, stop):
+        run, _ = started(folder)
+        stages = [{"pool": [1.0, 2.0], "scale": 1}, {"pool": [3.0, 4.0, 5.0, 6.0], "scale": 2}]
+        stage, pool = stages[0], stages[0]["pool"]
+        with run:
+            for epoch in run.epochs(2):
+                stage = stages[epoch - 1]
+                pool = stage["pool"]
+                for target in run.steps(each * stage["scale"] for each in [*pool] * stage["scale"]):
+                    learn(run, target, stop)
+        return stages
+
+    assert_exact(script, tmp_path, 4, 8)
+
+
+def test_a_list_may_become_a_pair_of_tensors(tmp_path):
+    def script(folder, stop):
+        run, _ = started(folder)
+        hidden = []
+        with run:
+            for _ in run.steps(range(4)):
+                hidden = (sum(hidden) + torch.ones(2), torch.ones(2))
+                learn(run, hidden[0].sum(), stop)
+
+    assert_exact(script, tmp_path, 3)
+
+
+class Client:
+    def __init__(self):
+        self.rounds = 0
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "read"),
+    [
+        (list, lambda item: item.append(1), len),
+        (Client, lambda item: setattr(item, "rounds", item.rounds + 1), lambda item: item.rounds),
+        (lambda: (torch.zeros(()), 0), lambda item: item[0].add_(1), lambda item: int(item[0])),
+        (lambda: np.zeros(2), lambda item: np.add(item, 1, out=item), lambda item: int(item[0])),
+    ],
+)
+def test_a_change_inside_one_item_of_a_long_list_is_saved(tmp_path, make, change, read):
+    def script(folder, stop):
+        run, _ = started(folder)
+        items = [make() for _ in range(1200)]
+        with run:
+            for _ in run.steps(range(3)):
+                change(items[7])
+                learn(run, stop=stop)
+        return read(items[7])
+
+    assert interrupted(script, tmp_path, 3) == 3
+
+
 def test_aliases_stay_aliases_and_tensors_stay_where_they_are(tmp_path):
     def script(folder, stop):
         run, _ = started(folder)

@@ -24,6 +24,8 @@ from tracker._state.values import LONG, Kind, Path, kind_of
 
 #: Arrays are read whole until they add up to this, and from there on by a sample.
 MOST_READ_BYTES = 2**24
+#: The same goes for the values inside the items of long containers.
+_MOST_READ_PARTS = 100_000
 _MOST_OBJECTS = 100_000
 #: In ``Known.changed``, this stands for the contents that are not parts by key.
 CONTENTS = ("contents",)
@@ -56,14 +58,22 @@ class Known:
     #: Each part is a plain value or a ``Known``.
     parts: dict[Any, Any] = field(default_factory=dict)
     keyed: bool = True
-    #: A shallow copy of a long container.
+    #: A shallow copy of a long container, and all that its items held if that is not too much.
     items: Any = None
+    inside_items: list[Any] | None = None
     mark: Any = None
     #: For a variable that cannot be saved, this tells whether it has moved on.
     inside: str | None = None
     #: The keys that have been seen to differ. They stay changed, since a later run may begin with
     #: other values there.
     changed: set[Any] = field(default_factory=set)
+
+    def has_unchanged_items(self) -> bool:
+        """Whether the items that a long container had are as they were, wherever they are now."""
+        inside = self.inside_items
+        return bool(self.mark == marks.digest_of_items(self.items)) and (
+            inside is None or inside == marks.inside_items(self.items, len(inside))
+        )
 
 
 class Baseline:
@@ -79,7 +89,7 @@ class Baseline:
         self._by_id: dict[int, Known] = {}
         self._by_storage: dict[int, Known] = {}
         self._texts: dict[int, Path] = {}
-        self._unread_bytes = MOST_READ_BYTES
+        self._unread_bytes, self._unread_parts = MOST_READ_BYTES, _MOST_READ_PARTS
         waiting = deque((self.scopes[name], scope) for name, scope in scopes.items())
         # A dict with objects as keys, as an optimizer has, gives paths that depend on its order.
         last: deque[tuple[Known, Any]] = deque()
@@ -111,6 +121,8 @@ class Baseline:
         kind, known.keyed = kind_of(value), values.is_keyed(value)
         if kind is Kind.CONTAINER and len(value) > LONG:
             known.items, known.mark = copy.copy(value), marks.digest_of_items(value)
+            known.inside_items = marks.inside_items(known.items, self._unread_parts)
+            self._unread_parts -= len(known.inside_items or ())
         elif kind is Kind.ARRAY:
             if isinstance(value, Tensor) and values.is_dense(value):
                 self._by_storage.setdefault(value.untyped_storage().data_ptr(), known)
@@ -198,7 +210,7 @@ class Baseline:
         if CONTENTS in known.changed:
             return True
         if known.items is not None:
-            return not _is_equal(value, known.items) or known.mark != marks.digest_of_items(value)
+            return not (_is_equal(value, known.items) and known.has_unchanged_items())
         if isinstance(value, Tensor | np.ndarray):
             return not known.mark or known.mark != marks.mark_of(value, whole=known.mark.whole)
         if known.keyed and values.is_keyed(value):

@@ -180,7 +180,7 @@ def _as_permutation(known: Known, value: Any) -> Any:
     """A long list that was only shuffled is saved as its order, and not as its samples."""
     if type(known.items) is not list or not value or type(value[0]) in (int, float):
         return None
-    if known.mark != marks.digest_of_items(known.items):
+    if not known.has_unchanged_items():
         return None
     places = {id(item): index for index, item in enumerate(known.items)}
     order = [places.get(id(item), -1) for item in value]

@@ -17,7 +17,7 @@ from tracker._state.values import Kind
 #: An array up to this size is always read whole.
 SMALL_BYTES = 2**14
 _SAMPLED_NUMBERS, _SAMPLED_ITEMS = 1024, 8
-_MOST_INSIDE = 100
+_MOST_INSIDE, _SMALL_ITEM_BYTES = 100, 2**10
 #: With fewer different values than this, two draws may hold the same ones by chance.
 _ENOUGH_DIFFERENT = 16
 
@@ -58,6 +58,30 @@ def digest_of_items(container: Any) -> str:
         ordered = container.values() if isinstance(container, dict) else container
         items = [] if isinstance(container, set | frozenset) else [*islice(ordered, _SAMPLED_ITEMS)]
     return Digest(items, sampled=True).hex()
+
+
+def inside_items(container: Any, most: int) -> list[Any] | None:
+    """Lists all that a long container's items hold, if they can change and have so few parts."""
+    if len(container) > most:
+        return None
+    parts, seen, can_change = values.items_of(container), set(), False
+    for at, part in enumerate(parts):
+        if (kind := values.kind_of(part)) is Kind.PLAIN:
+            continue
+        is_new, parts[at] = id(part) not in seen, None
+        seen.add(id(part))
+        can_change = can_change or not isinstance(part, tuple)
+        if kind is Kind.ARRAY:
+            is_read = isinstance(part, np.ndarray) and values.is_dense(part)
+            is_read = is_read and part.nbytes <= _SMALL_ITEM_BYTES
+            parts[at] = zlib.crc32(part.tobytes()) if is_read else values.version_of(part)
+        elif is_new and kind in (Kind.CONTAINER, Kind.OBJECT):
+            inner = part if kind is Kind.CONTAINER else values.attributes_of(part)
+            if len(parts) + len(inner) > most:
+                return None
+            parts[at] = len(inner)
+            parts += values.items_of(inner)
+    return parts if can_change else None
 
 
 def digest_of_inside(value: Any) -> str:

@@ -60,7 +60,8 @@ class Variables:
         self._inputs = inputs.Inputs(splits=[], copies=[], data=[])
         self._data: dict[str, Any] = {}
         self._links: set[Link] = set()
-        self._starts: dict[str, dict[Path, Any]] = {}
+        #: Each noted state, with the id of the object that had it.
+        self._starts: dict[str, dict[Path, tuple[Any, int]]] = {}
         #: The names that existed as each open pass began, and those that were first set in one.
         self._existing: list[set[Path]] = []
         self._temporaries: dict[Path, int] = {}
@@ -171,7 +172,7 @@ class Variables:
                         self._links.add(link(holder, path[-1], part, path[0]))
                     state = _start_of(holder, part)
                     if state is not _NOTHING and not elsewhere.is_transient(path):
-                        starts[path] = state
+                        starts[path] = state, id(_owner_of_start(holder, part))
         self._starts[of] = starts
 
     def drop_data(self) -> None:
@@ -213,7 +214,7 @@ class Variables:
         temporaries = new | self._temporaries.keys()
         found = Comparison(baseline, elsewhere, self._links, temporaries, self._too_large)
         found.run(scopes)
-        starts = {of: list(_moved(scopes, noted)) for of, noted in self._starts.items()}
+        starts = {of: list(_moved(scopes, noted, baseline)) for of, noted in self._starts.items()}
         state = {
             "changes": found.changes,
             "rebound": found.rebound,
@@ -236,7 +237,7 @@ class Variables:
             if isinstance(scope, Locals) and name not in baseline.first_scopes
             for key, value in scope.arguments().items()
             if id(value) in baseline.plain
-            and self._starts.get("pass", {}).get((name, key), value) is value
+            and self._starts.get("pass", {}).get((name, key), [value])[0] is value
         }
 
     def _note_saved(self, state: Mapping[str, Any]) -> None:
@@ -360,17 +361,30 @@ def _start_of(holder: Any, part: Any) -> Any:
     return _NOTHING if position is None else position
 
 
-def _moved(scopes: Mapping[str, Scope], noted: Mapping[Path, Any]) -> Iterator[tuple[Path, Any]]:
-    """Yields the noted states, without the numbers that are the same now, which may be settings."""
-    holders: dict[Path, Mapping[Any, Any]] = {}
-    for path, state in noted.items():
+def _owner_of_start(holder: Any, part: Any) -> Any:
+    return holder if type(part) in _NUMBERS else part
+
+
+def _moved(
+    scopes: Mapping[str, Scope], noted: Mapping[Path, tuple[Any, int]], baseline: Baseline
+) -> Iterator[tuple[Path, Any]]:
+    """Yields the noted states, without the numbers that are the same now, which may be settings.
+
+    A name may lead to another of the script's objects by now, which must not get the first one's.
+    """
+    holders: dict[Path, tuple[Any, Mapping[Any, Any]]] = {}
+    for path, (state, owner_id) in noted.items():
         if path[:-1] not in holders:
-            holders[path[:-1]] = {}
+            holders[path[:-1]] = None, {}
             with suppress(Exception):
-                holders[path[:-1]] = values.parts_of(values.value_at(scopes, path[:-1]))
-        now = holders[path[:-1]].get(path[-1], state)
+                holder = values.value_at(scopes, path[:-1])
+                holders[path[:-1]] = holder, values.parts_of(holder)
+        holder, parts = holders[path[:-1]]
+        now = parts.get(path[-1], state)
+        if id(owner := _owner_of_start(holder, now)) != owner_id and baseline.find(owner):
+            continue
         now = (len(now),) if type(now) is list else now
-        if not (type(now) is type(state) and values.is_plain(state) and now == state):
+        if not (type(now) is type(state) and values.is_plain((state, now)) and now == state):
             yield path, state
 
 
