@@ -43,7 +43,7 @@ class Comparison:
         self.unsaved: dict[str, str] = {}
         #: Those of them whose arrays or generators have been seen to change.
         self.moving: list[str] = []
-        #: The variables that existed before the loops, and are bound to something else now.
+        #: The global variables that existed before the loops, and are bound to something else now.
         self.rebound: list[Path] = []
         #: The tensors that have a gradient.
         self.learning: list[tuple[Path, Tensor]] = []
@@ -129,7 +129,7 @@ class Comparison:
             at = link(holder, key, part, known.path[0])
             action = "temporary" if path in self._temporaries else "set"
             self._add(action, path, lambda: self.encoder.node(part, at))  # noqa: B023
-            if is_scope and action == "set" and key in before:
+            if type(holder) is Scope and action == "set" and key in before:
                 self.rebound.append(path)
         if not is_scope and list(before) != list(parts):
             gone = [key for key in before if key not in parts]
