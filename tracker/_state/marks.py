@@ -65,6 +65,8 @@ def inside_items(container: Any, most: int) -> list[Any] | None:
     if len(container) > most:
         return None
     parts, seen, can_change = values.items_of(container), set(), False
+    if all(values.kind_of_class(cls) is Kind.PLAIN for cls in set(map(type, parts))):
+        return None
     for at, part in enumerate(parts):
         if (kind := values.kind_of(part)) is Kind.PLAIN:
             continue
