@@ -74,8 +74,8 @@ def _at(difference: Difference) -> str:
 
 
 def _why_unrepeatable(one: Steps, other: Steps) -> str:
-    # Adam's first update has the same size whatever the gradient is, so the next step counts too.
-    if not (found := list(islice(comparison.differences(one, other), 2))):
+    # Adam's first update has the same size whatever the gradient is, so the next two count too.
+    if not (found := list(islice(comparison.differences(one, other), 3))):
         return ""
     (is_after, difference), size = found[0], max(each.size for _, each in found)
     if seeds := comparison.missing_seeds(one, other):
