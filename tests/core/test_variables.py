@@ -186,6 +186,21 @@ def test_a_change_inside_one_item_of_a_long_list_is_saved(tmp_path, make, change
     assert interrupted(script, tmp_path, 3) == 3
 
 
+@pytest.mark.parametrize("key", [0, 600])
+def test_a_long_dict_keeps_its_new_order(tmp_path, key):
+    def script(folder, stop):
+        run, _ = started(folder)
+        by_age = {n: n for n in range(1200)}
+        with run:
+            for _ in run.steps(range(3)):
+                if run.step == 1:
+                    by_age[key] = by_age.pop(key)
+                learn(run, stop=stop)
+        return list(by_age)[-1]
+
+    assert interrupted(script, tmp_path, 3) == key
+
+
 def test_aliases_stay_aliases_and_tensors_stay_where_they_are(tmp_path):
     def script(folder, stop):
         run, _ = started(folder)

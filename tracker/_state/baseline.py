@@ -238,7 +238,8 @@ def own_mark(value: Any) -> Any:
 def _is_equal(container: Any, before: Any) -> bool:
     """Python compares items by identity first, so an untouched container is quick."""
     try:
-        return bool(container == before)
+        is_reordered = isinstance(container, dict) and list(container) != list(before)
+        return not is_reordered and bool(container == before)
     except (RuntimeError, ValueError):  # two different arrays have no single answer
         return False
 
